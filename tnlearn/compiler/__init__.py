@@ -1,0 +1,1 @@
+"""Text in, text out: from an expression to the source of its Triton and torch modules."""

@@ -1,0 +1,169 @@
+"""From IR as written to its terms: one spelling for each function, with no coefficient.
+
+SymPy collects products and whole powers. All else is opaque to it, since it would change the function:
+it moves the 100 of exp(x - 100) into the coefficient, and turns exp(log(x)) into x.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import sympy
+
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform
+from tnlearn.compiler.parser import MAX_DEPTH, MAX_LENGTH, Reader, call, fault
+from tnlearn.compiler.printer import show, show_term
+from tnlearn.errors import ExpressionError
+
+MAX_TERMS = 512
+
+
+def read_terms(text: str) -> tuple[Node, ...]:
+    """The distinct terms of an expression, in written order."""
+    reader = Reader(text)
+    terms: dict[Node, None] = {}
+    for summand in summands(reader.read()):
+        try:
+            term = canonical_term(summand)
+        except ExpressionError as error:
+            reader.fail(error.cause, reader.spans.get(summand, (0, len(text))))
+        if not term.is_const:
+            terms[term] = None
+        if len(terms) > MAX_TERMS:
+            reader.fail(f"the number of terms is past the limit of {MAX_TERMS}", reader.spans[summand])
+    if not terms:
+        reader.fail("there is no term in x", (0, len(text)))
+    # A neuron is stored as its printed terms, so these must be within the limits too.
+    if sum(len(show_term(term)) + 3 for term in terms) > MAX_LENGTH:
+        reader.fail(f"written out, the terms are past the limit of {MAX_LENGTH} characters", (0, len(text)))
+    return tuple(terms)
+
+
+def summands(node: Node) -> Iterator[Node]:
+    """The top-level summands of `node`, looking through signs and numeric factors."""
+    varying = [arg for arg in node.args if not arg.is_const]
+    scaled = node.op == "neg" or node.op == "mul" or (node.op == "div" and node.args[1].is_const)
+    if node.op == "add" or (scaled and len(varying) == 1):
+        for arg in varying:
+            yield from summands(arg)
+    else:
+        yield node
+
+
+def canonical_term(node: Node) -> Node:
+    """`node` in canonical form, without its outer numeric factor."""
+    return _checked(_Product(canonical(node)).bare())
+
+
+def canonical(node: Node) -> Node:
+    """The one spelling of `node`. Constants keep their place, and so does the order of a long sum."""
+    return transform([node], _visit)[0]
+
+
+def _visit(old: Node, args: list[Node]) -> Node:
+    if old.op == "at":
+        return args[0]
+    if old.op not in FUNCTIONS:
+        return make(old.op, *args, name=old.name) if args else _checked(old)
+    if old.op == "where" and args[0].is_const:
+        return args[1] if args[0].value else args[2]
+    node = _checked(call(old.op, *args))
+    if node.op == "add":
+        return _sum(args)
+    if node.op == "pow" and args[1].value == 0.5:
+        return make("sqrt", args[0])
+    return _Product(node).scaled() if _is_product(node) else node
+
+
+def _checked(node: Node) -> Node:
+    if cause := fault(node):
+        raise ExpressionError(cause)
+    if node.depth > MAX_DEPTH - 2:  # printed, it gains a sign and a "1@"
+        raise ExpressionError(f"the nesting is past the limit of {MAX_DEPTH} levels")
+    if len(show(node)) > MAX_LENGTH:  # shorthand such as isinf(x) repeats its argument
+        raise ExpressionError(f"written out, this term is past the limit of {MAX_LENGTH} characters")
+    return node
+
+
+def _sum(args: list[Node]) -> Node:
+    # Only the first addition commutes exactly: log(1 - x + 1e-8) must not become log(1.00000001 - x).
+    args = [arg for arg in args if arg is not ZERO]
+    while len(args) > 1 and args[0].is_const and args[1].is_const:
+        args[:2] = [_checked(call("add", *args[:2]))]
+        args = args[1:] if args[0] is ZERO else args
+    args[:2] = sorted(args[:2], key=lambda arg: (arg.op != "add", show(arg)[0] == "-", arg.is_const, show(arg)))
+    if len(args) < 2:
+        return args[0]
+    return make("add", *(args[0].args if args[0].op == "add" else args[:1]), *args[1:])
+
+
+def _is_product(node: Node) -> bool:
+    whole_power = node.op == "pow" and node.args[1].is_const and node.args[1].value.is_integer()
+    return whole_power or node.op in ("mul", "div", "neg")
+
+
+class _Product:
+    """A node as `above / below` times whole powers of opaque factors."""
+
+    def __init__(self, node: Node) -> None:
+        self.above = self.below = 1.0
+        self.symbols: dict[Node, Any] = {}
+        powers = sympy.Mul(*self._factors(node, 1)).as_powers_dict()
+        self.powers = {base: int(powers[symbol]) for base, symbol in self.symbols.items() if powers.get(symbol)}
+        # (2*x)**3/(2*x)**2 leaves a plain product, which has factors of its own.
+        if any(_is_product(base) and abs(power) == 1 for base, power in self.powers.items()):
+            again = _Product(self.bare())
+            self.above, self.below = self.above * again.above, self.below * again.below
+            self.powers = again.powers
+
+    def _factors(self, node: Node, power: int) -> Iterator[Any]:
+        # A power of a product stays whole: (0.001*x)**16 and (x/(1 + x**2))**16 overflow when multiplied out.
+        if node.op == "pow" and _is_product(node):
+            yield from self._factors(node.args[0], power * int(node.args[1].value))
+        elif node.op == "neg":
+            self.above *= -1 if power % 2 else 1
+            yield from self._factors(node.args[0], power)
+        elif abs(power) == 1 and node.op in ("mul", "div"):
+            yield from self._factors(node.args[0], power)
+            yield from self._factors(node.args[1], power if node.op == "mul" else -power)
+        elif node.is_const and power > 0:
+            self.above *= node.value
+        elif node.is_const:
+            self.below *= node.value
+        elif node.op == "div" and node.args[0] is ONE:
+            yield from self._factors(node.args[1], -power)
+        else:
+            yield self.symbols.setdefault(node, sympy.Symbol(f"f{len(self.symbols)}")) ** power
+
+    def bare(self) -> Node:
+        return self._build(1.0, 1.0)
+
+    def scaled(self) -> Node:
+        if self.above == 0 or not self.powers:
+            return _checked(call("div", const(self.above), const(self.below)))
+        above = -self.above if self.below < 0 else self.above
+        return self._build(above, abs(self.below))
+
+    def _build(self, above: float, below: float) -> Node:
+        factors = sorted(self.powers.items(), key=lambda item: (item[0] is not X, show(item[0])))
+        if len(factors) == 1 and factors[0][1] < -1 and below == 1:
+            tops, bottoms = [_power(*factors[0])], []  # x**-2 has a finite slope where 1/x**2 overflows
+        else:
+            tops = [_power(base, power) for base, power in factors if power > 0]
+            bottoms = [_power(base, -power) for base, power in factors if power < 0]
+        negated = above == -1 and bool(tops)
+        node = _multiply(1 if negated else above, tops)
+        if bottoms or below != 1:
+            node = _checked(make("div", node, _multiply(below, bottoms)))
+        return make("neg", node) if negated else node
+
+
+def _power(base: Node, power: int) -> Node:
+    return base if power == 1 else _checked(make("pow", base, const(power)))
+
+
+def _multiply(coefficient: float, factors: list[Node]) -> Node:
+    if coefficient != 1 or not factors:
+        factors = [_checked(const(coefficient)), *factors]
+    return reduce(lambda left, right: make("mul", left, right), factors)

@@ -1,0 +1,84 @@
+"""The intermediate representation: frozen nodes, of which equal ones are one object."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation on `args`. Build it with `make`, so that `is`, `==` and `hash` take constant time.
+
+    `op` names a row of the function table, or is one of:
+    "const" (`value`), "var" (`name`), "at" (what follows an `@`), "project" (weight `name`, or none).
+    """
+
+    op: str
+    args: tuple[Node, ...]
+    value: float
+    name: str
+    depth: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (self.op, self.args, self.value, self.name)
+
+    @property
+    def is_const(self) -> bool:
+        return self.op == "const"
+
+
+_NODES: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_LOCK = threading.Lock()
+
+
+def _intern(op: str, args: tuple[Node, ...], value: float, name: str) -> Node:
+    key = (op, args, value, name)
+    with _LOCK:
+        node = _NODES.get(key)
+        if node is None:
+            node = _NODES[key] = Node(*key, depth=max((arg.depth + 1 for arg in args), default=0))
+        return node
+
+
+def make(op: str, *args: Node, name: str = "") -> Node:
+    return _intern(op, args, 0.0, name)
+
+
+def const(value: float) -> Node:
+    return _intern("const", (), float(value) + 0.0, "")  # adding zero turns -0.0 into 0.0
+
+
+def var(name: str) -> Node:
+    return make("var", name=name)
+
+
+X, ZERO, ONE = var("x"), const(0), const(1)
+
+
+def walk(roots: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:
+    """Each distinct node under `roots` once, arguments first. It does not recurse: gradients are deep."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            done[node] = None
+        elif node not in done and node not in skip:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(done)
+
+
+def transform(roots: Iterable[Node], visit: Callable[[Node, list[T]], T]) -> list[T]:
+    """What `visit(node, results for its arguments)` gives for each root, bottom up."""
+    roots = list(roots)
+    results: dict[Node, T] = {}
+    for node in walk(roots):
+        results[node] = visit(node, [results[arg] for arg in node.args])
+    return [results[root] for root in roots]

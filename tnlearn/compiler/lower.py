@@ -1,0 +1,114 @@
+"""From terms to what a backend can spell: gradients, then definitions, products for powers, and casts."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
+from tnlearn.compiler.parser import rule, substitute
+
+Backend = Literal["torch", "triton"]
+
+
+def gradient(term: Node, g: Node, of: Node = X) -> Node:
+    """The gradient of `of`, given the gradient `g` of `term`.
+
+    This is reverse mode, as in autograd. A derivative by the chain rule is not the same function:
+    it gives sqrt(relu(x)) a slope of inf * 0 for negative x, where torch gives 0.
+    """
+    grads = {term: g}
+    for node in reversed(walk([term])):
+        if node not in grads or not node.args or FUNCTIONS[node.op].boolean:
+            continue
+        row = FUNCTIONS[node.op]
+        scope = {**dict(zip(row.parameters, node.args)), "y": node, "g": grads[node]}
+        operands = [arg for arg, setting in zip(node.args, row.settings) if not setting]
+        pairs = zip(node.args, "g" * len(node.args)) if node.op == "add" else zip(operands, row.gradient.split(";"))
+        for arg, formula in pairs:
+            if not arg.is_const and (part := substitute(rule(formula), scope)) is not ZERO:
+                grads[arg] = make("add", grads[arg], part) if arg in grads else part
+    return grads.get(of, ZERO)
+
+
+def lower(roots: Iterable[Node], backend: Backend) -> list[Node]:
+    """`roots` as numbers, in two-argument operations that `backend` spells (if it has any way to).
+
+    Beyond the table's rows this adds "sub", and "number", which turns a mask into 0 and 1.
+    """
+
+    def inline(old: Node, args: list[Node]) -> Node:
+        if old.op not in FUNCTIONS:
+            return args[0] if old.op == "at" else old
+        row = FUNCTIONS[old.op]
+        if backend == "triton" and not row.triton and row.definition:
+            scope = dict(zip(row.parameters, args))
+            # Bottom up over the definition alone, so that the arguments are not lowered again.
+            return transform(
+                [rule(row.definition)], lambda part, inner: scope.get(part.name) or inline(part, inner)
+            )[0]
+        return _primitive(old.op, args, backend)
+
+    return [_number(root) for root in transform(roots, inline)]
+
+
+def missing_in_triton(terms: Iterable[Node]) -> list[str]:
+    """The functions that keep these terms, or their gradients, off the Triton routes."""
+    ops = dict.fromkeys(node.op for node in walk(terms) if node.op in FUNCTIONS)
+    return [op for op in ops if not FUNCTIONS[op].triton and not FUNCTIONS[op].definition]
+
+
+def at_zero(term: Node) -> float | None:
+    """f(0), if every precision gets a finite value for it."""
+    values = transform(walk([term]), lambda node, args: substitute(make(node.op, *args), {}) if args else _zero(node))
+    tame = all(value is ZERO or 1e-30 < abs(value.value) < 6e4 for value in values)
+    return values[-1].value if tame else None
+
+
+def _zero(leaf: Node) -> Node:
+    return leaf if leaf.is_const else ZERO
+
+
+def _primitive(op: str, args: list[Node], backend: Backend) -> Node:
+    if all(arg.is_const for arg in args):
+        return substitute(make(op, *args), {})
+    if op == "where" and args[0].is_const:
+        return args[1] if args[0].value else args[2]
+    masks = len(args) if op.startswith("logical") else int(op == "where")
+    args = [_mask(arg) if i < masks else _number(arg) for i, arg in enumerate(args)]
+    if op == "add":
+        total = args[0]
+        for arg in args[1:]:
+            total = make("sub", total, arg.args[0]) if arg.op == "neg" else make("add", total, arg)
+        return total
+    if op in ("mul", "div") and args[1] is ONE:
+        return args[0]
+    if op == "mul" and args[0] is ONE:
+        return args[1]
+    if op == "pow" and args[1].is_const and args[1].value.is_integer():
+        if args[1].value >= 0:
+            return _whole_power(args[0], int(args[1].value))
+        if backend == "triton":
+            return _whole_power(make("div", ONE, args[0]), -int(args[1].value))
+    return make(op, *args)
+
+
+def _whole_power(base: Node, power: int) -> Node:
+    """By squaring, so that the terms of a polynomial share their products."""
+    if power < 2:
+        return base if power else ONE
+    if power % 2:
+        return make("mul", _whole_power(base, power - 1), base)
+    half = _whole_power(base, power // 2)
+    return make("mul", half, half)
+
+
+def _is_mask(node: Node) -> bool:
+    return node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
+
+
+def _mask(node: Node) -> Node:
+    return node if _is_mask(node) else make("ne", node, const(0))
+
+
+def _number(node: Node) -> Node:
+    return make("number", node) if _is_mask(node) else node

@@ -1,0 +1,92 @@
+"""From lowered IR to straight-line Python, with each shared subexpression named once."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import Node, walk
+from tnlearn.compiler.lower import Backend, lower
+
+_LONGEST = 60  # characters; a longer subexpression gets a line of its own
+_ARITHMETIC = {"add": 1, "sub": 1, "mul": 2, "div": 2, "neg": 3}  # how tightly each binds
+_CONDITION, _ATOM = 0, 4
+_EXTRA = {"sub": "{0} - {1}", "number": "{0}.to({like}.dtype)", "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})"}
+_CONSTANT = {"torch": "{like}.new_full((), {0})", "triton": "tl.full({like}.shape, {0}, {like}.dtype)"}
+_WHOLE = {"torch": "torch.full_like({like}, {0})", "triton": _CONSTANT["triton"]}
+
+
+class Code(NamedTuple):
+    """The statements to run first, then the expression that has the value."""
+
+    setup: list[str]
+    value: str
+
+
+def spell(roots: Sequence[Node], backend: Backend, like: str = "x", prefix: str = "t") -> list[Code]:
+    """Code for each root, to be run in order. `like` is a variable with the shape and type of the results."""
+    return spell_lowered(lower(roots, backend), backend, like, prefix)
+
+
+def spell_lowered(roots: Sequence[Node], backend: Backend, like: str = "x", prefix: str = "t") -> list[Code]:
+    uses = Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
+    texts: dict[Node, tuple[str, int]] = {}
+    degrees: dict[Node, int] = {}
+    names: set[str] = set()
+    codes = []
+    for root in roots:
+        setup = []
+        for node in walk([root], skip=texts):
+            texts[node] = _text(node, texts, backend, like)
+            if node.op == "var" and node.name == like:
+                degrees[node] = 1
+            elif node.op == "mul" and all(arg in degrees for arg in node.args):
+                degrees[node] = sum(degrees[arg] for arg in node.args)
+            if node.args and (uses[node] > 1 or (len(texts[node][0]) > _LONGEST and node is not root)):
+                name = f"{like}{degrees.get(node)}"
+                if node not in degrees or name in names or prefix != "t":
+                    name = f"{prefix}{len(names)}"
+                names.add(name)
+                setup.append(f"{name} = {texts[node][0]}")
+                texts[node] = name, _ATOM
+        value = texts[root][0]
+        codes.append(Code(setup, _WHOLE[backend].format(value, like=like) if root.is_const else value))
+    return codes
+
+
+def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: Backend, like: str) -> tuple[str, int]:
+    if node.op == "var":
+        return node.name, _ATOM
+    if node.is_const:
+        literal = repr(node.value) if math.isfinite(node.value) else f"float('{node.value}')"
+        return literal, _ARITHMETIC["neg"] if node.value < 0 else _ATOM
+    form = _EXTRA.get(node.op) or getattr(FUNCTIONS[node.op], backend)
+    mask = node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
+    binding = _CONDITION if mask else _ARITHMETIC.get(node.op, _ATOM)
+    parts = []
+    for position, arg in enumerate(node.args):
+        text, inner = texts[arg]
+        if node.op == "polygamma" and position == 0:
+            text = str(int(arg.value))
+        elif arg.is_const and not _takes_literal(node, position, backend):
+            text, inner = _CONSTANT[backend].format(text, like=like), _ATOM
+        if node.op == "number" or mask:
+            bracket = inner == _CONDITION
+        else:  # floating-point operations do not associate
+            bracket = binding < _ATOM and inner < binding + (position > 0 or node.op == "neg")
+        parts.append(f"({text})" if bracket else text)
+    return form.format(*parts, like=like), binding
+
+
+def _takes_literal(node: Node, position: int, backend: Backend) -> bool:
+    """Whether a bare number keeps its precision here. Most of torch's functions also want a tensor."""
+    if node.op in _ARITHMETIC or (node.op == "addcmul" and position == 3):
+        return True
+    if node.op not in FUNCTIONS or all(arg.is_const for arg in node.args[node.op == "where" :]):
+        return False
+    row = FUNCTIONS[node.op]
+    if backend == "triton":  # it rounds a literal to float32 in these, even in a float64 kernel
+        value = node.args[position].value
+        return (row.boolean or node.op == "where") and abs(value) < 4096 and (value * 4096).is_integer()
+    return row.boolean or node.op in ("where", "pow") or row.settings[position]

@@ -1,0 +1,3 @@
+"""Layers with task-based neurons."""
+
+from tnlearn.modules.linear import TNLinear as TNLinear

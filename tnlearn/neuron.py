@@ -1,0 +1,112 @@
+"""`compile`, and the `CompiledNeuron` that it returns."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlearn.compiler.canonical import read_terms
+from tnlearn.compiler.ir import Node
+from tnlearn.compiler.printer import show_term
+from tnlearn.errors import BackendError
+from tnlearn.ops import expand, linear
+from tnlearn.runtime import gpus
+from tnlearn.runtime.basis import basis_of
+from tnlearn.runtime.dispatch import DTYPES, is_fast
+from tnlearn.runtime.resources import Recorder, Resources, compile_launches
+
+
+class CompiledNeuron:
+    """The terms of an expression, and the kernels that compute them. `tnlearn.compile` makes one.
+
+    Attributes:
+        terms: the canonical terms in written order. Each compiles back to itself.
+        expression: the terms joined by " + ". A neuron pickles as this text.
+        blocks: how many blocks of weights a layer holds, side by side.
+    """
+
+    def __init__(self, nodes: tuple[Node, ...]) -> None:
+        self.terms = tuple(map(show_term, nodes))
+        self.expression = " + ".join(self.terms)
+        self.blocks = len(nodes)
+        self.basis = basis_of(nodes)
+
+    @property
+    def source(self) -> str:
+        """The Triton module that runs on a GPU. Reading it needs neither a GPU nor Triton."""
+        return self.basis.source
+
+    @property
+    def torch_source(self) -> str:
+        """The torch module that runs everywhere else."""
+        return self.basis.torch_source
+
+    def expand(self, x: Tensor) -> Tensor:
+        """The terms side by side: (..., width) to (..., K * width).
+
+        >>> compile("x + x**2").expand(torch.tensor([2.0, 3.0]))
+        tensor([2., 3., 4., 9.])
+        """
+        return expand.expand(self.basis, x)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """(..., in) to (..., out), for a weight of (out, blocks * in) and a bias of (out,).
+
+        >>> compile("x + x**2").linear(torch.tensor([3.0]), torch.tensor([[1.0, 10.0]]))
+        tensor([93.])
+        """
+        return linear.linear(self.basis, x, weight, bias)
+
+    def resources(
+        self,
+        gpu: str = "sm_90",
+        in_features: int = 64,
+        out_features: int = 64,
+        dtype: torch.dtype = torch.bfloat16,
+        rows: int = 65536,
+        route: str = "fused",
+    ) -> dict[str, Resources]:
+        """Registers, spills, shared memory and PTX of each kernel of a linear layer's forward and backward.
+
+        `gpu` is an architecture or a card, such as "sm_80" or "H100". None needs to be present.
+        """
+        if route not in ("fused", "expand") or dtype not in DTYPES or min(in_features, out_features, rows) < 1:
+            raise ValueError("resources needs the route 'fused' or 'expand', a floating dtype and positive sizes")
+        if self.basis.missing:
+            raise BackendError(f"there are no kernels: Triton has no {', '.join(self.basis.missing)}")
+        recorder = Recorder(self.basis, gpus.named(gpu))
+        linear.rehearse(recorder, route, is_fast(dtype), dtype, rows, in_features, out_features)
+        return {found.kernel: found for found in compile_launches(recorder.launches)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return compile, (self.expression,)
+
+    def __repr__(self) -> str:
+        return f"CompiledNeuron({self.expression!r})"
+
+
+def compile(expression: str | CompiledNeuron) -> CompiledNeuron:
+    """Compile an expression in x. Expressions with the same terms give the same object.
+
+    >>> compile("2@x + 4@x**3 + torch.sin(x)").terms
+    ('x', 'x**3', 'sin(x)')
+
+    Raises:
+        ExpressionError: with the place and the cause.
+    """
+    if isinstance(expression, CompiledNeuron):
+        return expression
+    if not isinstance(expression, str):
+        raise TypeError(f"an expression is a string such as 'x + x**2', not {type(expression).__name__}")
+    return _from_text(expression)
+
+
+@lru_cache(maxsize=1024)
+def _from_text(text: str) -> CompiledNeuron:
+    return _from_terms(read_terms(text))
+
+
+_from_terms = cache(CompiledNeuron)

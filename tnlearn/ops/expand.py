@@ -1,0 +1,71 @@
+"""The expansion: every term of x, side by side on the last axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlearn.errors import InputError
+from tnlearn.ops.op import Call, Grads, Op, cast, takes_autograd, widen
+from tnlearn.runtime import tiles
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.dispatch import DTYPES, forced_route, resolve
+
+
+def launch_forward(basis: Basis, x: Tensor, e: Tensor, width: int, fast: bool) -> None:
+    """Fill `e`, whose memory is (rows, K, width), from `x`, whose memory is (rows, width)."""
+    _launch(basis, "expand_forward", (x, e), width, fast)
+
+
+def launch_backward(basis: Basis, x: Tensor, g: Tensor, dx: Tensor, e: Tensor | None, width: int, fast: bool) -> None:
+    """Fill `dx` from `g`, the gradient of the expansion; and `e`, which may be `g` itself, with the expansion."""
+    _launch(basis, "expand_backward", (x, g, dx, e), width, fast)
+
+
+def _launch(basis: Basis, kernel: str, tensors: tuple[Any, ...], width: int, fast: bool) -> None:
+    rows, tile = tensors[0].numel() // max(width, 1), tiles.expand(width)
+    grid = (tiles.cdiv(rows, tile.rows) * tiles.cdiv(width, tile.cols),)
+    basis.launch(kernel, grid, *tensors, rows, width, fast, tile.rows, tile.cols, warps=tile.warps)
+
+
+def torch_expand(basis: Basis, x: Tensor, dtype: torch.dtype, dim: int = -1) -> Tensor:
+    """The terms of `x`, joined on `dim`, in differentiable torch. For the basis `x` it may be `x` itself."""
+    terms = basis.torch.terms(widen(x))
+    return cast(torch.cat(terms, dim) if basis.size > 1 else terms[0], dtype)
+
+
+class Expand(Op):
+    def reference(self, call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+        return [torch_expand(call.basis, tensors[0], tensors[0].dtype)]
+
+    def forward(self, call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+        basis, x = call.basis, tensors[0].contiguous()
+        e = x.new_empty((*x.shape[:-1], basis.size * x.shape[-1]))
+        if resolve(call.route, x.device, basis.missing) == "torch":
+            torch.cat(basis.torch.terms(widen(x)), -1, out=e)
+        else:
+            launch_forward(basis, x, e, x.shape[-1], x.itemsize == 2)
+        return [e]
+
+    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Tensor) -> Grads:
+        basis, x, g = call.basis, saved[0].contiguous(), grads[0].contiguous()
+        dx = torch.empty_like(x)
+        if resolve(call.route, x.device, basis.missing) == "torch":
+            dx.copy_(basis.torch.backward(widen(x), *widen(g).tensor_split(basis.size, -1)))
+        else:
+            launch_backward(basis, x, g, dx, None, x.shape[-1], x.itemsize == 2)
+        return [dx]
+
+
+_EXPAND = Expand("expand", inputs=1)
+
+
+def expand(basis: Basis, x: Tensor) -> Tensor:
+    """(..., width) to (..., K * width)."""
+    if x.dim() == 0 or x.dtype not in DTYPES:
+        raise InputError(f"the input must be real floating point, with an axis; it is {x.dtype}, {tuple(x.shape)}")
+    route = forced_route()
+    if takes_autograd(basis, route, x, x):
+        return torch_expand(basis, x, x.dtype)
+    return _EXPAND(Call(basis, route), x)[0]

@@ -1,0 +1,116 @@
+"""The linear operation, y = sum_k f_k(x) @ W_k.T + b, on its three routes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tnlearn.errors import InputError
+from tnlearn.ops import expand, linear_blocks, linear_fused
+from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
+
+
+def _route(call: Call, x: Tensor, weight: Tensor, fast: bool) -> str:
+    route = resolve(call.route, x.device, call.basis.missing)
+    if not x.numel() or not weight.numel():
+        return "torch"
+    if route != "auto":
+        return route
+    return linear_route(weight.dtype, fast, x.numel() // x.shape[-1], x.shape[-1], weight.shape[0], call.basis.size)
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _expanded(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> Tensor:
+    e = weight.new_empty((x.numel() // x.shape[-1], weight.shape[1]))
+    expand.launch_forward(basis, x, e, x.shape[-1], fast)
+    return e
+
+
+def forward(basis: Basis, route: str, fast: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = weight.new_empty((*x.shape[:-1], weight.shape[0]))
+    if route == "torch":
+        linear_blocks.forward(basis, _matrix(x), weight, bias, _matrix(y))
+    elif route == "fused":
+        bias = None if bias is None else bias.contiguous()
+        linear_fused.forward(basis, x.contiguous(), weight.contiguous(), bias, y, fast)
+    elif bias is None:
+        torch.mm(_expanded(basis, x.contiguous(), weight, fast), weight.T, out=_matrix(y))
+    else:
+        torch.addmm(bias, _expanded(basis, x.contiguous(), weight, fast), weight.T, out=_matrix(y))
+    return y
+
+
+def backward(
+    basis: Basis, route: str, fast: bool, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
+) -> Grads:
+    if route == "fused":
+        return linear_fused.backward(basis, needs, dy.contiguous(), x.contiguous(), weight.contiguous(), fast)
+    dx = x.new_empty(x.shape) if needs[0] else None
+    if route == "torch":
+        flat = None if dx is None else _matrix(dx)
+        return dx, *linear_blocks.backward(basis, needs, _matrix(dy), _matrix(x), weight, flat)
+    x, dy = x.contiguous(), _matrix(dy.contiguous())
+    e = dw = None
+    if dx is not None:
+        g = torch.mm(dy, weight, out=dy.new_empty((dy.shape[0], weight.shape[1])))
+        e = g if needs[1] else None  # one pass reads each gradient, and leaves the term in its place
+        expand.launch_backward(basis, x, g, dx, e, x.shape[-1], fast)
+    if needs[1]:
+        dw = torch.mm(dy.T, _expanded(basis, x, weight, fast) if e is None else e, out=dy.new_empty(weight.shape))
+    return dx, dw, dy.sum(0, dtype=dy.dtype) if needs[2] else None
+
+
+class Linear(Op):
+    def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        x, weight, bias = tensors
+        return [F.linear(expand.torch_expand(call.basis, x, weight.dtype), weight, bias)]
+
+    def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        x, weight, bias = tensors
+        fast = is_fast(weight.dtype)
+        return [forward(call.basis, _route(call, x, weight, fast), fast, x, weight, bias)]
+
+    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+        x, weight, _ = saved
+        fast = is_fast(weight.dtype)
+        return backward(call.basis, _route(call, x, weight, fast), fast, needs, grads[0], x, weight)
+
+
+_LINEAR = Linear("linear", inputs=3)
+
+
+def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(..., in) to (..., out), for a weight of (out, K * in) and a bias of (out,)."""
+    route = forced_route()
+    if basis.is_identity and route in ("auto", "torch"):
+        return F.linear(x, weight, bias)
+    check_shapes(basis.size, x, weight, bias)
+    weight, bias = match_parameters(x, weight, bias)
+    if takes_autograd(basis, route, x, weight):
+        return F.linear(expand.torch_expand(basis, x, weight.dtype), weight, bias)
+    return _LINEAR(Call(basis, route), x, weight, bias)[0]
+
+
+def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if weight.dim() != 2 or weight.shape[1] % blocks:
+        raise InputError(f"the weight must be (out, {blocks} * in), not {tuple(weight.shape)}")
+    if x.dim() == 0 or x.size(-1) * blocks != weight.shape[1]:
+        raise InputError(f"the input must be (..., {weight.shape[1] // blocks}), not {tuple(x.shape)}")
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != weight.shape[0]):
+        raise InputError(f"the bias must be ({weight.shape[0]},), not {tuple(bias.shape)}")
+
+
+def rehearse(basis: Basis, route: str, fast: bool, dtype: torch.dtype, rows: int, n_in: int, n_out: int) -> None:
+    """Make every launch of a layer's forward and backward on meta tensors, for a `Recorder`."""
+    x = torch.empty(rows, n_in, dtype=dtype, device="meta")
+    weight = x.new_empty((n_out, basis.size * n_in))
+    y = forward(basis, route, fast, x, weight, x.new_empty(n_out))
+    backward(basis, route, fast, (True, False, False), y, x, weight)
+    backward(basis, route, fast, (True, True, True), y, x, weight)

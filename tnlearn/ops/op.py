@@ -1,0 +1,189 @@
+"""The one wrapper that makes a pair of launchers a full torch operation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tnlearn.errors import InputError
+from tnlearn.runtime.basis import Basis, basis_named
+from tnlearn.runtime.dispatch import DTYPES
+
+Grads = Sequence[Tensor | None]
+
+SMALL = 1 << 18
+"""Below this many expanded elements, plain autograd is the fastest way on a CPU, and keeps little."""
+
+
+class Call(NamedTuple):
+    """All of a call but its tensors. The launchers settle `route`, which may still be "auto"."""
+
+    basis: Basis
+    route: str
+    options: tuple[int, ...] = ()
+
+
+def widen(x: Tensor) -> Tensor:
+    """Terms are computed in float32 at least: in float16, abs(x) + 1e-8 is 0 at 0."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # the test is cheaper than a call that does nothing
+
+
+def needs_plain_torch(*tensors: Tensor) -> bool:
+    """Whether something is transforming or tracing this call that can see only torch's own operations."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return True
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+            return True
+    return False
+
+
+def takes_autograd(basis: Basis, route: str, x: Tensor, weight: Tensor) -> bool:
+    """Whether a call skips the launchers, and runs the generated torch under plain autograd."""
+    if needs_plain_torch(x, weight):
+        return True
+    return x.is_cpu and route in ("auto", "torch") and x.numel() * basis.size < SMALL
+
+
+def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Check devices and types, and give the parameters autocast's type. The output has the weight's.
+
+    `x` keeps its own type, so that its terms are rounded once, after they are computed.
+    """
+    dtype, device = weight.dtype, x.device
+    if weight.device != device or (bias is not None and bias.device != device):
+        raise InputError(f"the input is on {device}, but the weight and bias are not both there")
+    if dtype not in DTYPES or x.dtype not in DTYPES:
+        raise InputError(f"the input and weight must be real floating point, not {x.dtype} and {dtype}")
+    kind = device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, x.dtype):
+        dtype = torch.get_autocast_dtype(kind)
+        return weight.to(dtype), None if bias is None else bias.to(dtype)
+    if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        raise InputError(f"the input, weight and bias must have the same dtype; the first two are {x.dtype}, {dtype}")
+    return weight, bias
+
+
+class Op:
+    """A subclass gives `reference`, `forward` and `backward`; an instance is called as `op(call, *tensors)`.
+
+    It returns a sequence of new tensors. Only the inputs are kept for backward, unless `keeps_outputs`.
+    Eager calls go through an `autograd.Function`, which costs half as much as the registered operator
+    that `torch.compile` sees. Higher derivatives come from `reference`.
+    """
+
+    keeps_outputs = False
+
+    def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        """The outputs in differentiable torch."""
+        raise NotImplementedError
+
+    def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+        """A gradient for each input; one that `needs` does not ask for may be None."""
+        raise NotImplementedError
+
+    def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        """Tensors with the shapes, types and strides of what `forward` returns."""
+        return [output.new_empty(output.shape) for output in self.reference(call, *tensors)]
+
+    def empty_grad(self, call: Call, tensor: Tensor) -> Tensor:
+        """A tensor with the strides of the gradient that `backward` returns for `tensor`."""
+        return tensor.new_empty(tensor.shape)
+
+    def __init__(self, name: str, inputs: int) -> None:
+        self.inputs = inputs
+        self._function: Any = type(f"TN{name.title()}", (_Function,), {})
+        static = "str expression, str route, SymInt[] options"
+        self._operator = torch.library.custom_op(
+            f"tnlearn::{name}",
+            lambda *args: list(self.forward(_call(*args[:3]), *args[3:])),
+            mutates_args=(),
+            schema=f"({static}, {', '.join(f'Tensor? t{i}' for i in range(inputs))}) -> Tensor[]",
+        )
+        self._operator.register_fake(lambda *args: list(self.empty_outputs(_call(*args[:3]), *args[3:])))
+        self._operator.register_autograd(self._traced_backward, setup_context=self._traced_context)
+        self._backward_operator = torch.library.custom_op(
+            f"tnlearn::{name}_backward",
+            lambda e, r, o, needs, grads, saved: _needed(self.backward(_call(e, r, o), needs, grads, *saved), needs),
+            mutates_args=(),
+            schema=f"({static}, bool[] needs, Tensor[] grads, Tensor?[] saved) -> Tensor[]",
+        )
+        self._backward_operator.register_fake(
+            lambda e, r, o, needs, grads, saved: [self.empty_grad(_call(e, r, o), t) for t in _needed(saved, needs)]
+        )
+
+    def __call__(self, call: Call, *tensors: Tensor | None) -> Sequence[Tensor]:
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            return self._operator(call.basis.expression, call.route, list(call.options), *tensors)
+        if not torch.is_grad_enabled():
+            return self.forward(call, *tensors)
+        return self._function.apply(self, call, *tensors)
+
+    def _traced_context(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.static = inputs[:3]
+        ctx.needs = [tensor is not None and tensor.requires_grad for tensor in inputs[3:]]
+        ctx.save_for_backward(*inputs[3:], *(output if self.keeps_outputs else ()))
+
+    def _traced_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            found = self._reference_backward(_call(*ctx.static), ctx.needs, grads, ctx.saved_tensors)
+        else:
+            found = self._backward_operator(*ctx.static, ctx.needs, grads, list(ctx.saved_tensors))
+        # torch takes an empty list for a list of tensors, and wants one back.
+        return None, None, None if ctx.static[2] else [], *_placed(found, ctx.needs)
+
+    def _reference_backward(self, call: Call, needs: Sequence[bool], grads: Any, saved: Any) -> Grads:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases give partial derivatives, even where one input was computed from another.
+            inputs = [t.view_as(t) if need else t for t, need in zip(saved, needs)]
+            outputs = self.reference(call, *inputs)
+        pairs = [(output, grad) for output, grad in zip(outputs, grads) if output.requires_grad]
+        return torch.autograd.grad(
+            [output for output, _ in pairs],
+            _needed(inputs, needs),
+            [grad for _, grad in pairs],
+            create_graph=create_graph,
+            materialize_grads=True,
+        )
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Op, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        outputs = tuple(op.forward(call, *tensors))
+        ctx.op, ctx.call = op, call
+        ctx.save_for_backward(*tensors, *(outputs if op.keeps_outputs else ()))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        op, needs = ctx.op, ctx.needs_input_grad[2:]
+        batched = torch._C._functorch.is_legacy_batchedtensor(grads[0])  # is_grads_batched=True
+        if torch.is_grad_enabled() or batched or needs_plain_torch():
+            return None, None, *_placed(op._reference_backward(ctx.call, needs, grads, ctx.saved_tensors), needs)
+        return None, None, *op.backward(ctx.call, needs, grads, *ctx.saved_tensors)
+
+
+def _call(expression: str, route: str, options: Sequence[int]) -> Call:
+    return Call(basis_named(expression), route, tuple(options))
+
+
+def _needed(items: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
+    return [item for item, need in zip(items, needs) if need]
+
+
+def _placed(needed: Grads, needs: Sequence[bool]) -> Grads:
+    found = iter(needed)
+    return [next(found) if need else None for need in needs]

@@ -1,0 +1,98 @@
+"""Which route a call takes, and at what precision."""
+
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from tnlearn.errors import BackendError
+from tnlearn.runtime.gpus import gpu_of
+
+ROUTES = ("auto", "fused", "expand", "torch")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class _Forced(threading.local):  # not a ContextVar, which torch.compile cannot trace
+    def __init__(self) -> None:
+        self.route = ""
+
+
+_forced = _Forced()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force a route for this thread: "fused", "expand" or "torch"; "auto" lets each call choose.
+
+    A backward pass follows its forward pass, wherever it runs. A forced route raises if it cannot run.
+
+    >>> with backend("torch"):
+    ...     forced_route()
+    'torch'
+    """
+    before, _forced.route = _forced.route, _known(name, "backend")
+    try:
+        yield
+    finally:
+        _forced.route = before
+
+
+def forced_route() -> str:
+    return _forced.route or _known(os.environ.get("TNLEARN_BACKEND") or "auto", "TNLEARN_BACKEND")
+
+
+def _known(name: str, what: str) -> str:
+    route = str(name).strip().lower()
+    if route not in ROUTES:
+        raise ValueError(f"unknown {what} {name!r}; choose from {', '.join(ROUTES)}")
+    return route
+
+
+def interpreting() -> bool:
+    from triton import knobs
+
+    return bool(knobs.runtime.interpret)
+
+
+@cache
+def triton_obstacle(device: torch.device) -> str:
+    """Why Triton kernels cannot run on `device`, or "" if they can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cuda":
+        supported = torch.version.hip is None and gpu_of(device).capability >= 80
+        return "" if supported else "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if device.type == "cpu" and interpreting():
+        return ""
+    return f"the tensors are on {device.type}; use CUDA, or set TRITON_INTERPRET=1 for CPU tensors"
+
+
+def resolve(route: str, device: torch.device, missing: list[str]) -> str:
+    """The forced route, once it is known to run; "torch" where nothing else can; or else "auto".
+
+    `missing` lists the functions of the basis that Triton lacks.
+    """
+    if route == "torch" or (route == "auto" and device.type != "cuda"):
+        return "torch"
+    obstacle = f"Triton has no {', '.join(missing)}" if missing else triton_obstacle(device)
+    if obstacle and route != "auto":
+        raise BackendError(f"the {route!r} route cannot run: {obstacle}")
+    return "torch" if obstacle else route
+
+
+def is_fast(dtype: torch.dtype) -> bool:
+    """Whether matrix products of `dtype` are of reduced precision, and so run on tensor cores."""
+    if dtype == torch.float32:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype != torch.float64
+
+
+def linear_route(dtype: torch.dtype, fast: bool, rows: int, n_in: int, n_out: int, terms: int) -> str:
+    """The faster Triton route for a linear layer. Fusing saves memory traffic; cuBLAS multiplies faster."""
+    if dtype == torch.float64 or terms > 16:
+        return "expand"
+    return "fused" if n_out <= (128 if fast else 32) else "expand"

@@ -1,0 +1,34 @@
+"""What Triton's interpreter (TRITON_INTERPRET=1) lacks: libdevice, and a right bfloat16 product."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from tnlearn.compiler.parser import ufunc
+
+
+class _Libdevice:
+    """Each function of libdevice, as the NumPy or SciPy function of the same name."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = ufunc(name[5:-1] if name.startswith("fast_") else name)
+
+        def apply(*args: Any) -> Any:
+            like = next(arg for arg in args if isinstance(arg, tl.tensor))
+            data = function(*(arg.handle.data if isinstance(arg, tl.tensor) else arg for arg in args))
+            return tl.tensor(TensorHandle(data.astype(like.handle.data.dtype), like.handle.dtype), like.type)
+
+        return apply
+
+
+def complete(module: ModuleType) -> None:
+    """Make the kernels of `module` run in the interpreter."""
+    dot = module.dot
+
+    def wide_dot(a: Any, b: Any, *rest: Any) -> Any:
+        return dot(a.to(tl.float32), b.to(tl.float32), *rest) if a.dtype == tl.bfloat16 else dot(a, b, *rest)
+
+    vars(module).update(libdevice=_Libdevice(), dot=wide_dot)

@@ -1,0 +1,1 @@
+"""Searchers that find a neuron for a data set."""
