@@ -1,0 +1,6 @@
+"""scikit-learn estimators with task-based neurons."""
+
+from tnlearn.estimators.mlp import MLPClassifier, MLPRegressor
+from tnlearn.estimators.preprocessing import DataPreprocessor
+
+__all__ = ["DataPreprocessor", "MLPClassifier", "MLPRegressor"]

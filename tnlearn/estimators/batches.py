@@ -1,0 +1,81 @@
+"""Rows on their way to the device: resident when they fit, streamed in chunks when they do not."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlearn.estimators.stack import Stack
+from tnlearn.estimators.targets import dense
+
+CHUNK = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements of the widest tensor of a chunk
+_HOST_ROOM = 1 << 29  # bytes that prepared rows may take on a CPU
+
+
+class Table(NamedTuple):
+    """Scaled features, encoded targets, and row weights with a mean of 1."""
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+
+
+Batch = tuple[Tensor, Tensor, Tensor]
+"""Prepared inputs, dense targets, and the factor on each row's losses, as (rows, 1)."""
+
+
+def room(device: torch.device) -> int:
+    """The bytes that one table may take on `device`."""
+    return torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else _HOST_ROOM
+
+
+class Rows:
+    """A table as one of `world` processes reads it."""
+
+    def __init__(self, table: Table, stack: Stack, device: torch.device, rank: int, world: int) -> None:
+        self.stack, self.device, self.rank, self.world = stack, device, rank, world
+        self.count, self.n_out = len(table.x), stack.shapes[-1][0]
+        self.chunk = max(1, CHUNK[device.type] // stack.widest)
+        free = room(device) - table.y.nbytes
+        self.home = device if table.x.nbytes < free else table.x.device
+        self.x, self.y = table.x.to(self.home), table.y.to(self.home)
+        # One more weight, of 0, for the rows that pad a short batch.
+        self.weights = (
+            torch.cat([table.weights, table.weights.new_zeros(1)]).to(self.home)[:, None] / self.n_out
+        )
+        self.prepared = not stack.expands or 4 * self.count * stack.prepared_width < free
+        if self.prepared and stack.expands:
+            prepared = self.x.new_empty((self.count, stack.prepared_width))
+            for target, block in zip(prepared.split(self.chunk), self.x.split(self.chunk)):
+                target.copy_(stack.prepare(block))
+            self.x = prepared
+
+    def batches(self, order: np.ndarray, size: int) -> Iterator[Batch]:
+        """This process's share of each batch. All have one shape, so that one CUDA graph serves them."""
+        steps = -(-self.count // size)
+        index = np.full((steps, size), self.count)
+        index.reshape(-1)[: self.count] = order
+        if size % self.world:
+            index = np.pad(index, ((0, 0), (0, -size % self.world)), constant_values=self.count)
+        own = torch.from_numpy(index[:, self.rank :: self.world].copy()).to(self.home)
+        for chunk in own.split(max(1, self.chunk // own.shape[1])):
+            x, y, weights = self._gather(chunk.flatten())
+            yield from zip(*(tensor.split(own.shape[1]) for tensor in (x, y, weights / size)))
+
+    def blocks(self) -> Iterator[Batch]:
+        """This process's share of the rows, with factors that make the sum of all losses their mean."""
+        for start in range(self.rank, self.count, self.chunk * self.world):
+            stop = min(self.count, start + self.chunk * self.world)
+            x, y, weights = self._gather(torch.arange(start, stop, self.world, device=self.home))
+            yield x, y, weights / self.count
+
+    def _gather(self, index: Tensor) -> Batch:
+        # A copy to the device waits for the steps before it, so the host runs one chunk ahead and no more.
+        real = index.clamp(max=self.count - 1)
+        x, y, weights = (
+            tensor.index_select(0, rows).to(self.device)
+            for tensor, rows in ((self.x, real), (self.y, real), (self.weights, index))
+        )
+        return x if self.prepared else self.stack.prepare(x), dense(y, self.n_out), weights

@@ -1,0 +1,173 @@
+"""From an estimator's parameters, as people type them, to the checked settings of a fit."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+
+from tnlearn.estimators.architecture import Architecture
+from tnlearn.estimators.optimizers import OPTIMIZERS
+from tnlearn.estimators.portfolio import AUTO
+from tnlearn.modules.mlp import ACTIVATIONS
+from tnlearn.neuron import CompiledNeuron, compile
+
+LAYERS = (50, 30, 10)
+L1, L2 = 1e-5, 1e-4  # what True means
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to train. `rates` is None for a constant rate, "cosine", or StepLR's (step_size, gamma)."""
+
+    optimizer: str
+    epochs: int
+    batch_size: int
+    lr: float
+    rates: str | tuple[int, float] | None
+    l1: float
+    l2: float
+    patience: int | None
+    tol: float
+    mixed_precision: bool
+
+    def rate(self, epoch: int) -> float:
+        """The learning rate of an epoch, counted from 0."""
+        if isinstance(self.rates, tuple):
+            return self.lr * self.rates[1] ** (epoch // self.rates[0])
+        return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.rates else self.lr
+
+
+def choice(name: str, value: Any, known: Collection[str]) -> str:
+    key = re.sub(r"[\s_-]", "", value.lower()) if isinstance(value, str) else None
+    if key is None or key not in known:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, known))}")
+    return key
+
+
+def flag(name: str, value: Any) -> bool:
+    if not (value is None or (isinstance(value, Integral | np.bool_) and value in (0, 1))):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(float(value))
+
+
+def number(name: str, value: Any, positive: bool = False, below: float = math.inf) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not 0 <= float(value) < below
+        or positive > bool(value)
+    ):
+        raise ValueError(f"{name} must be a number in {'(' if positive else '['}0, {below}), not {value!r}")
+    return float(value)
+
+
+def read_seed(random_state: Any) -> int:
+    if random_state is None:
+        return int(np.random.default_rng().integers(1 << 32))
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(4))
+    return count("random_state", random_state, least=0)
+
+
+def read_settings(params: Mapping[str, Any]) -> Settings:
+    patience = params["n_iter_no_change"]
+    return Settings(
+        optimizer=choice("optimizer_name", params["optimizer_name"], OPTIMIZERS),
+        epochs=count("max_iter", params["max_iter"]),
+        batch_size=count("batch_size", params["batch_size"]),
+        lr=number("lr", params["lr"], positive=True),
+        rates=_rates(params["scheduler"]),
+        l1=_penalty("l1_reg", params["l1_reg"], L1),
+        l2=_penalty("l2_reg", params["l2_reg"], L2),
+        patience=None if patience is None else count("n_iter_no_change", patience),
+        tol=number("tol", params["tol"]),
+        mixed_precision=flag("mixed_precision", params["mixed_precision"]),
+    )
+
+
+def _penalty(name: str, value: Any, mild: float) -> float:
+    return mild * bool(value) if value is None or isinstance(value, bool | np.bool_) else number(name, value)
+
+
+def _rates(scheduler: Any) -> str | tuple[int, float] | None:
+    if scheduler is None:
+        return None
+    if isinstance(scheduler, str) and scheduler.strip().lower() == "cosine":
+        return "cosine"
+    if isinstance(scheduler, Mapping) and {"step_size"} <= set(scheduler) <= {"step_size", "gamma"}:
+        gamma = number("the scheduler's gamma", scheduler.get("gamma", 0.1), positive=True)
+        return count("the scheduler's step_size", scheduler["step_size"]), gamma
+    raise ValueError(
+        f"unknown scheduler {scheduler!r}; give None, 'cosine', or a dict such as {{'step_size': 30, 'gamma': 0.2}}"
+    )
+
+
+def read_architecture(params: Mapping[str, Any], n_in: int, n_out: int) -> Architecture:
+    layers = LAYERS if params["layers_list"] is None else params["layers_list"]
+    hidden = [count("each width in layers_list", width) for width in _listed(layers)]
+    names = _listed("relu" if params["activation_funcs"] is None else params["activation_funcs"])
+    activations = [choice("activation_funcs", name, ACTIVATIONS) for name in names]
+    if len(activations) not in (1, len(hidden)):
+        raise ValueError(
+            f"activation_funcs has {len(activations)} names, but there are {len(hidden)} hidden layers"
+        )
+    neurons = params["neurons"]
+    if isinstance(neurons, str) and neurons.strip().lower() == "auto":
+        neurons = AUTO
+    if not _listed(neurons):
+        raise ValueError("neurons is an empty list; give at least one expression")
+    return Architecture(
+        expressions=tuple(_neuron(neuron).expression for neuron in _listed(neurons)),
+        portfolio=_is_list(neurons),
+        sizes=(n_in, *hidden, n_out),
+        activations=tuple(activations * len(hidden) if len(activations) == 1 else activations),
+        stabilize=flag("stabilize", params["stabilize"]),
+    )
+
+
+def architecture_params(architecture: Architecture) -> dict[str, Any]:
+    """The parameters that `read_architecture` turns into `architecture`."""
+    expressions, activations = architecture.expressions, architecture.activations
+    is_auto = expressions == tuple(compile(expression).expression for expression in AUTO)
+    return {
+        "neurons": "auto" if is_auto else list(expressions) if architecture.portfolio else expressions[0],
+        "layers_list": list(architecture.sizes[1:-1]),
+        "activation_funcs": activations[0] if len(set(activations)) == 1 else list(activations) or None,
+        "stabilize": architecture.stabilize,
+    }
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if _is_list(value) else [value]
+
+
+def _neuron(neuron: Any) -> CompiledNeuron:
+    if hasattr(neuron, "get_neuron"):
+        try:
+            neuron = neuron.get_neuron()
+        except NotFittedError as error:
+            raise NotFittedError(
+                f"neurons is a {type(neuron).__name__} that is not fitted; fit it first. "
+                "A parameter grid unfits its values, so put searcher.get_neuron() there."
+            ) from error
+    if not isinstance(neuron, str | CompiledNeuron):
+        raise ValueError(
+            "neurons must be an expression, a compiled neuron, a fitted searcher, a list of those, "
+            f"or 'auto'; got {neuron!r}"
+        )
+    return compile(neuron)

@@ -1,0 +1,71 @@
+"""Several networks with different neurons, and their blend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tnlearn.estimators.targets import Loss
+from tnlearn.modules.mlp import TNMLP
+
+
+def _waves(*frequencies: int) -> str:
+    return "x + " + " + ".join(f"sin({f}*x) + cos({f}*x)" for f in frequencies)
+
+
+def _shifted(term: str, *centres: float) -> str:
+    return "x + " + " + ".join(term.format(f"(x - {centre})") for centre in centres)
+
+
+AUTO = (
+    "x",
+    "x + x**2 + x**3",
+    _waves(1, 2, 4),
+    _waves(2, 4, 8),
+    _waves(4, 11, 30),
+    _shifted("relu{}", -1.2, -0.4, 0.4, 1.2),
+    _shifted("tanh(5*{})", -1, -0.33, 0.33, 1),
+    _shifted("exp(-2*{}**2)", -1.2, -0.4, 0.4, 1.2),
+)
+"""The portfolio of `neurons="auto"`, for standardised features."""
+
+_ROUNDS = 32
+
+
+class Member(NamedTuple):
+    """A neuron of a fitted estimator, its weight in the blend, and its own validation score."""
+
+    expression: str
+    weight: float
+    score: float
+
+
+class Blend(nn.Module):
+    """The weighted sum of the outputs of `members`, each a `TNMLP`. One of weight 0 does not run."""
+
+    def __init__(self, members: Sequence[TNMLP], weights: Sequence[float]) -> None:
+        super().__init__()
+        self.members, self.weights = nn.ModuleList(members), tuple(weights)
+
+    def forward(self, input: Tensor) -> Tensor:
+        outputs = [weight * member(input) for member, weight in zip(self.members, self.weights) if weight]
+        return torch.stack(outputs).sum(0)
+
+    def extra_repr(self) -> str:
+        return f"weights={tuple(round(weight, 3) for weight in self.weights)}"
+
+
+def blend_weights(outputs: Tensor, targets: Tensor, row_weights: Tensor, loss: Loss) -> list[float]:
+    """Weights that sum to 1, for validation `outputs` of (members, rows, out).
+
+    Members are picked greedily with replacement, each time the one that most lowers the blend's loss
+    (Caruana et al., 2004). Whole picks cannot fit a small validation set as closely as free weights would.
+    """
+    picks, total = torch.zeros(len(outputs), dtype=torch.float64), torch.zeros_like(outputs[0])
+    for size in range(1, _ROUNDS + 1):
+        losses = loss.elements((total + outputs) / size, targets).mean(2) @ row_weights
+        pick = losses.argmin()
+        picks[pick] += 1
+        total += outputs[pick]
+    return (picks / _ROUNDS).tolist()

@@ -1,0 +1,58 @@
+"""What keeps a deep polynomial trainable: bounded activations, and terms that start at a common size."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tnlearn.modules.mlp import activation_module
+from tnlearn.neuron import CompiledNeuron
+
+NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
+_CAP = 3.0  # the root mean square that a narrow layer approaches
+_GAINS = {"sigmoid": 4.0, "softmax": 2.0}  # these are nearly linear on values of size 1
+_NONLINEAR = 0.1  # beside a linear term, the others start and learn at this fraction
+
+
+class Bounded(nn.Module):
+    """An activation on normalised values, plus `lift`. It has no parameters."""
+
+    def __init__(self, name: str, width: int, lift: bool) -> None:
+        super().__init__()
+        self.activation = activation_module(name)
+        self.width, self.gain = width, _GAINS.get(name, 1.0)
+        self.lift = (2.0 if name in ("tanh", "elu") else 1.0) * lift
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.width < NARROW:
+            input = _CAP * F.rms_norm(input, (self.width,), eps=_CAP**2)
+        else:
+            input = torch.layer_norm(input, (self.width,))
+        output = self.activation.forward(input if self.gain == 1 else self.gain * input)
+        return output + self.lift if self.lift else output
+
+    def extra_repr(self) -> str:
+        return f"width={self.width}, gain={self.gain}, lift={self.lift}"
+
+
+def values_and_slopes(neuron: CompiledNeuron, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block's function and its derivative at `points`, as (points, blocks)."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = points[:, None].repeat(1, neuron.blocks).requires_grad_()
+        values = neuron.expand(x).unflatten(1, (neuron.blocks, neuron.blocks)).diagonal(dim1=1, dim2=2)
+        slopes = torch.autograd.grad(values.sum(), x)[0] if values.requires_grad else torch.zeros_like(x)
+    return values.detach(), slopes
+
+
+def is_blind_at_zero(neuron: CompiledNeuron) -> bool:
+    """Whether the neuron, like x**2, is flat at 0 and not far from it. Centred inputs would hide their signs."""
+    values, slopes = values_and_slopes(neuron, torch.tensor([0.0, -4.0, 4.0], dtype=torch.float64))
+    return bool(values.isfinite().all() and (slopes[0] == 0).all() and (slopes[2].abs() > 0.01).any())
+
+
+def term_scales(neuron: CompiledNeuron, inputs: Tensor) -> Tensor:
+    """The factor on the starting weights and learning rate of each block, from a sample of a layer's inputs."""
+    terms = neuron.expand(inputs.double()).unflatten(1, (neuron.blocks, -1))
+    scales = 1 / terms.square().mean((0, 2)).sqrt().clamp(min=1).nan_to_num(1.0, 1.0)
+    points = torch.tensor([[-1.7], [0.3], [2.9]], dtype=torch.float64)
+    linear = (neuron.expand(points) == points).all(0)
+    return (torch.where(linear, scales, _NONLINEAR * scales) if linear.any() else scales).float()

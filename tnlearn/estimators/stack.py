@@ -1,0 +1,86 @@
+"""All members of an architecture as one batched model, over one flat buffer of weights."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tnlearn.estimators.architecture import Architecture, Weights
+
+
+class Stack:
+    """Lays the members' weights out as the rows of one (members, size) tensor, and runs them together.
+
+    An optimiser then takes a few operations for the whole model, and a member that diverges spoils only
+    its own row. First layers with fewer terms than the widest are padded with zeros.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.members = len(architecture.expressions)
+        self.batched = self.members > 1
+        self.firsts = [architecture.neurons(member)[0] for member in range(self.members)]
+        self.later = architecture.neurons(0)[1:]
+        self.activations = [module.forward for module in architecture.activation_modules()]
+        self.n_in = architecture.sizes[0]
+        # A sum of terms is a plain product with their values, which no weight changes: `prepare` computes
+        # them ahead, for many batches at once.
+        self.expands = all("<w" not in neuron.expression for neuron in self.firsts)
+        blocks = [max(neuron.blocks for neuron in self.firsts), *(neuron.blocks for neuron in self.later)]
+        self.shapes: list[tuple[int, ...]] = []
+        for k, n_in, n_out in zip(blocks, architecture.sizes, architecture.sizes[1:]):
+            self.shapes += [(n_out, k * n_in), (n_out,)]
+        self.size = sum(torch.Size(shape).numel() for shape in self.shapes)
+        self.prepared_width = self.members * self.shapes[0][1] if self.expands else self.n_in
+        self.widest = max(self.prepared_width, self.members * max(architecture.sizes[1:]))
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """The operands that `forward` takes. Batched weights are (members, in, out), as `baddbmm` wants them."""
+        pieces = flat.split([torch.Size(shape).numel() for shape in self.shapes], 1)
+        if self.batched:
+            return [piece.unflatten(1, (-1, shape[0])) for piece, shape in zip(pieces, self.shapes)]
+        return [piece.view(shape) for piece, shape in zip(pieces, self.shapes)]
+
+    def unpack(self, flat: Tensor, member: int) -> Weights:
+        """A member's own weights, as views of `flat`."""
+        weights = self.views(flat)
+        if self.batched:
+            weights = [view[member].T.view(shape) for view, shape in zip(weights, self.shapes)]
+        weights[0] = weights[0][:, : self.firsts[member].blocks * self.n_in]
+        return weights
+
+    def pack(self, members: Sequence[Weights]) -> Tensor:
+        flat = members[0][0].new_zeros((self.members, self.size))
+        for member, weights in enumerate(members):
+            for view, tensor in zip(self.unpack(flat, member), weights, strict=True):
+                view.copy_(tensor)
+        return flat
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """The part of the work that needs no weights: (rows, in) to (rows, prepared_width)."""
+        if not self.expands:
+            return x
+        if not self.batched:
+            return self.firsts[0].expand(x)
+        terms = x.new_zeros((len(x), self.members, self.shapes[0][1]))
+        for member, neuron in enumerate(self.firsts):
+            terms[:, member, : neuron.blocks * self.n_in] = neuron.expand(x)
+        return terms.flatten(1)
+
+    def forward(self, prepared: Tensor, views: Sequence[Tensor]) -> Tensor:
+        """The outputs: (members, rows, out), without the first axis for one member."""
+        hidden = self._first(prepared, views[0], views[1])
+        for activation, neuron, weight, bias in zip(self.activations, self.later, views[2::2], views[3::2]):
+            hidden = activation(hidden)
+            hidden = (
+                torch.baddbmm(bias, hidden, weight) if self.batched else neuron.linear(hidden, weight, bias)
+            )
+        return hidden
+
+    def _first(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if not self.batched:
+            return F.linear(x, weight, bias) if self.expands else self.firsts[0].linear(x, weight, bias)
+        if self.expands:
+            return torch.baddbmm(bias, x.view(len(x), self.members, -1).transpose(0, 1), weight)
+        own = zip(self.firsts, weight.unbind(), bias.squeeze(1).unbind())
+        return torch.stack([neuron.linear(x, w[: neuron.blocks * self.n_in].T, b) for neuron, w, b in own])

@@ -1,0 +1,103 @@
+"""One training step. It changes tensors in place and reads none on the host, so it replays as a CUDA graph."""
+
+import torch
+from torch import Tensor
+
+from tnlearn.estimators.batches import Batch
+from tnlearn.estimators.optimizers import ADAM_DECAYS, OPTIMIZERS, Moments
+from tnlearn.estimators.options import Settings
+from tnlearn.estimators.stack import Stack
+from tnlearn.estimators.targets import Loss
+
+_AVERAGE_SHARE = 0.1  # the average of the weights spans about this share of the steps so far,
+_AVERAGE_STEPS = 300  # and at most this many
+
+
+class Step:
+    """The weights of every member, and all that the optimiser remembers.
+
+    `scales` holds a factor for each weight. Training runs as if on `weights / scales`.
+    """
+
+    def __init__(
+        self, stack: Stack, loss: Loss, settings: Settings, stabilize: bool, weights: Tensor, scales: Tensor
+    ) -> None:
+        self.stack, self.loss, self.settings, self.stabilize = stack, loss, settings, stabilize
+        self.optimizer = OPTIMIZERS[settings.optimizer]
+        self.weights, self.scales = weights.clone(), scales.clone()
+        self.average = weights.clone() if stabilize else self.weights
+        self.gradient, self.rates = torch.zeros_like(weights), torch.zeros_like(weights)
+        self.leaves = [view.detach().requires_grad_() for view in stack.views(self.weights)]
+        self.averages = stack.views(self.average)
+        # A running mean gives a new value the share 1 / total, where total = decay * total + increment.
+        self.decays = weights.new_tensor([*ADAM_DECAYS, 1 - _AVERAGE_SHARE / _AVERAGE_STEPS])
+        self.increments = weights.new_tensor([1, 1, _AVERAGE_SHARE])
+        self.totals = weights.new_tensor([0, 0, 1 - _AVERAGE_SHARE])
+        self.shares = torch.zeros_like(self.totals)
+        first_share, second_share, self.average_share = self.shares
+        self.moments = Moments(
+            torch.zeros_like(weights), torch.zeros_like(weights), first_share, second_share
+        )
+        self.penalized = torch.zeros_like(weights)
+        for view in stack.views(self.penalized)[::2]:
+            view.fill_(1)
+        self.losses = weights.new_zeros(())
+
+    @property
+    def memory(self) -> list[Tensor]:
+        """All that a later fit needs to go on from here."""
+        return [self.weights, self.average, self.scales, self.totals, self.moments.first, self.moments.second]
+
+    def begin(self, rows: int) -> list[Tensor]:
+        """Make room for the losses of batches of `rows`, and return every tensor that a step builds on."""
+        members = (self.stack.members,) if self.stack.batched else ()
+        self.losses = self.weights.new_zeros((*members, rows, self.stack.shapes[-1][0]))
+        return [*self.memory, self.gradient, self.losses]
+
+    def begin_epoch(self, rate: float) -> None:
+        torch.mul(self.scales, -rate, out=self.rates)
+        self.losses.zero_()
+        for moment in self.moments[
+            :2
+        ]:  # those of dead units decay to denormal numbers, which CPUs are slow on
+            torch.hardshrink(moment, 1e-30, out=moment)
+
+    def _losses(self, x: Tensor, y: Tensor, views: list[Tensor]) -> Tensor:
+        if not self.settings.mixed_precision:
+            return self.loss.elements(self.stack.forward(x, views), y)
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+            outputs = self.stack.forward(x, views)
+        return self.loss.elements(outputs.float(), y)
+
+    def differentiate(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+        losses = self._losses(x, y, self.leaves)
+        gradients = torch.autograd.grad(losses, self.leaves, factors.expand_as(losses))
+        torch.cat([gradient.reshape(self.stack.members, -1) for gradient in gradients], 1, out=self.gradient)
+        self.losses.addcmul_(losses.detach(), factors)
+
+    def update(self) -> None:
+        gradient, weights, settings = self.gradient, self.weights, self.settings
+        if settings.l1:
+            gradient.addcmul_(weights.sign(), self.penalized, value=settings.l1)
+        if settings.l2:
+            gradient.addcmul_(weights, self.penalized, value=2 * settings.l2)
+        if self.stabilize:
+            gradient.mul_(self.scales)
+            gradient.div_(torch.linalg.vector_norm(gradient, dim=1, keepdim=True).clamp_min_(1))
+        torch.addcmul(self.increments, self.totals, self.decays, out=self.totals)
+        torch.reciprocal(self.totals, out=self.shares)
+        weights.addcmul_(self.optimizer(gradient, weights, self.moments), self.rates)
+        if self.stabilize:
+            self.average.lerp_(weights, self.average_share)
+
+    def __call__(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+        self.differentiate(x, y, factors)
+        self.update()
+
+    def by_member(self, losses: Tensor) -> Tensor:
+        return losses.view(self.stack.members, -1).sum(1)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        """Each member's loss on `batch`, with the averaged weights."""
+        x, y, factors = batch
+        return self.by_member(self._losses(x, y, self.averages) * factors)

@@ -1,0 +1,109 @@
+"""The multilayer perceptron."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlearn.modules.linear import TNLinear
+from tnlearn.neuron import CompiledNeuron
+
+Activation = str | Callable[[Tensor], Tensor]
+Expression = str | CompiledNeuron
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "leakyrelu": nn.LeakyReLU,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+    "softmax": partial(nn.Softmax, dim=-1),
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "softplus": nn.Softplus,
+    "identity": nn.Identity,
+}
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.function(input)
+
+    def extra_repr(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+def activation_module(activation: Activation) -> nn.Module:
+    """A module for a name, a function or a module. "leaky_relu" and "LeakyReLU" are "leakyrelu"."""
+    if isinstance(activation, nn.Module):
+        return activation
+    if isinstance(activation, type):
+        return activation()
+    if callable(activation):
+        return _Function(activation)
+    name = re.sub(r"[\s_-]", "", str(activation).lower())
+    if name not in ACTIVATIONS:
+        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]()
+
+
+def _each(value: Any, count: int, what: str) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(
+            f"these layer sizes take one {what} or a list of {count}, not a list of {len(value)}"
+        )
+    return list(value)
+
+
+class TNMLP(nn.Module):
+    """`TNLinear` layers with an activation between them, and none after the last.
+
+    It maps (..., layer_sizes[0]) to (..., layer_sizes[-1]).
+
+    Args:
+        layer_sizes: every width, from the input's to the output's.
+        activation: a name, a function or a module; or a list with one for each hidden layer.
+        symbolic_expression: the neuron of every layer, or a list with one for each layer.
+
+    >>> TNMLP((2, 32, 32, 1), "tanh", "x + x**2")(torch.randn(5, 2)).shape
+    torch.Size([5, 1])
+    """
+
+    def __init__(
+        self,
+        layer_sizes: Sequence[int],
+        activation: Activation | Sequence[Activation] = "relu",
+        symbolic_expression: Expression | Sequence[Expression] = "x",
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if len(layer_sizes) < 2 or not all(isinstance(size, Integral) and size > 0 for size in layer_sizes):
+            raise ValueError(
+                f"layer_sizes is two or more positive integers, input first; got {layer_sizes!r}"
+            )
+        sizes = self.layer_sizes = tuple(map(int, layer_sizes))
+        expressions = _each(symbolic_expression, len(sizes) - 1, "expression")
+        self.layers = nn.ModuleList(
+            TNLinear(n_in, n_out, expression, bias, device, dtype)
+            for n_in, n_out, expression in zip(sizes, sizes[1:], expressions)
+        )
+        self.activations = nn.ModuleList(
+            map(activation_module, _each(activation, len(sizes) - 2, "activation"))
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        for layer, activation in zip(self.layers, self.activations):
+            input = activation(layer(input))
+        return self.layers[-1](input)
