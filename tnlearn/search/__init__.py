@@ -1,1 +1,7 @@
-"""Searchers that find a neuron for a data set."""
+"""Searchers, which find a neuron for a task."""
+
+from tnlearn.search.genetic import VecSymRegressor
+
+Regressor = VecSymRegressor
+
+__all__ = ["Regressor", "VecSymRegressor"]

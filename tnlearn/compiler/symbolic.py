@@ -1,0 +1,77 @@
+"""From IR to SymPy, for people to read and to work with. Nothing that runs is made from it."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import Node, transform
+from tnlearn.compiler.parser import rule
+from tnlearn.compiler.printer import number
+
+
+def _mask(relation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: sympy.Piecewise((1, relation(*args)), (0, True))
+
+
+def _holds(mask: Any) -> Any:
+    return sympy.piecewise_fold(sympy.Ne(mask, 0))
+
+
+_SAME_NAME = "sqrt exp log sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv"
+_FORMS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(sympy, name) for name in f"{_SAME_NAME} sign floor digamma polygamma zeta".split()},
+    **{name: _mask(getattr(sympy, name.title())) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    "add": sympy.Add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "pow": operator.pow,
+    "abs": sympy.Abs,
+    "ceil": sympy.ceiling,
+    "lgamma": lambda x: sympy.log(sympy.Abs(sympy.gamma(x))),
+    "hypot": lambda a, b: sympy.sqrt(a**2 + b**2),
+    "exp2": lambda x: 2**x,
+    "expm1": lambda x: sympy.exp(x) - 1,
+    "log1p": lambda x: sympy.log(x + 1),
+    "log2": lambda x: sympy.log(x, 2),
+    "log10": lambda x: sympy.log(x, 10),
+    "remainder": sympy.Mod,
+    "relu": lambda x: sympy.Max(x, 0),
+    **dict.fromkeys(("maximum", "clamp_min"), sympy.Max),
+    **dict.fromkeys(("minimum", "clamp_max"), sympy.Min),
+    "logical_and": operator.mul,
+    "logical_or": sympy.Max,
+    "logical_not": lambda mask: 1 - mask,
+    "where": lambda mask, a, b: sympy.Piecewise((a, _holds(mask)), (b, True)),
+}
+
+
+def to_number(value: float) -> Any:
+    """`value` with the digits that the printer gives it."""
+    if abs(value) == math.pi:
+        return sympy.pi if value > 0 else -sympy.pi
+    return sympy.Integer(int(value)) if value.is_integer() and abs(value) < 1e15 else sympy.Float(number(value))
+
+
+def to_sympy(node: Node, scope: dict[str, Any] | None = None) -> Any:
+    """`node` in real symbols. A function that SymPy lacks becomes its definition, or else keeps its name."""
+
+    def visit(part: Node, args: list[Any]) -> Any:
+        if part.is_const:
+            return to_number(part.value)
+        if part.op == "var":
+            return scope[part.name] if scope else sympy.Symbol(part.name, real=True)
+        if part.op == "at":
+            return args[0]
+        if part.op in _FORMS:
+            return _FORMS[part.op](*args)
+        row = FUNCTIONS[part.op]
+        if row.definition:
+            return to_sympy(rule(row.definition), dict(zip(row.parameters, args)))
+        return sympy.Function(part.op, real=True)(*args)
+
+    return transform([node], visit)[0]

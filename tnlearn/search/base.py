@@ -1,0 +1,171 @@
+"""What every searcher is to its user: a scikit-learn regressor whose model is a neuron."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import sympy
+import torch
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import check_random_state, check_scalar, check_X_y
+from sklearn.utils.validation import check_is_fitted, validate_data
+from tqdm import tqdm
+
+from tnlearn.compiler.bytecode import Floats
+from tnlearn.search.data import Data, choose_device, slices, transposed
+from tnlearn.search.formula import Model
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DTYPES = [np.float64, np.float32]  # float32 is widened a block at a time, not copied whole
+
+
+class Limit(NamedTuple):
+    """The range of a numeric parameter. `closed` says which ends belong to it, as in `check_scalar`."""
+
+    kind: type
+    low: float
+    high: float | None = None
+    closed: str = "both"
+
+
+COUNT = Limit(Integral, 1, closed="left")
+SHARE = Limit(Real, 0, 1)
+POSITIVE = Limit(Real, 0, math.inf, "neither")
+NOT_NEGATIVE = Limit(Real, 0, math.inf, "left")
+
+
+def check_limit(value: Any, name: str, limit: Limit) -> None:
+    check_scalar(value, name, limit.kind, min_val=limit.low, max_val=limit.high, include_boundaries=limit.closed)
+    if math.isnan(value):
+        raise ValueError(f"{name} is NaN")
+
+
+class History(list[dict[str, Any]]):
+    """A record for each step of a search, shown as a progress bar while it grows."""
+
+    def __init__(self, unit: str, steps: int, verbose: int) -> None:
+        self.unit = unit
+        self.bar = tqdm(total=steps, unit=unit) if verbose else None
+
+    def add(self, r2: float, **figures: Any) -> None:
+        self.append({self.unit: len(self) + 1, "r2": float(r2), **figures})
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"R²={r2:.6f}", refresh=False)
+            self.bar.update()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class Found(NamedTuple):
+    """The outcome of a search. `attributes` are those that only this searcher has."""
+
+    front: Sequence[Model]
+    best: Model
+    history: History
+    attributes: dict[str, Any]
+
+
+class Searcher(RegressorMixin, BaseEstimator, ABC):
+    """The interface of all searchers.
+
+    Attributes:
+        formula_: the model that was found. `str` gives `neuron`, and `.terms` its terms.
+        front_: the best formula at each size, as {number of terms: formula}.
+        history_: a dict for each step of the search; "r2" is the best score so far.
+    """
+
+    device: str | torch.device | None
+    random_state: Any
+    _limits: ClassVar[dict[str, Limit]]
+
+    @abstractmethod
+    def _search(self, data: Data, rng: np.random.Generator) -> Found: ...
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Search for the neuron that explains y, of (rows,), from X, of (rows, features)."""
+        for name, limit in self._limits.items():
+            check_limit(getattr(self, name), name, limit)
+        device, X = choose_device(self.device), _from_torch(X)
+        values, y = check_X_y(X, _from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self)
+        try:
+            y = np.asarray(y, dtype=np.float64)
+        except ValueError:
+            raise ValueError("y must hold numbers; encode class labels as numbers first") from None
+        if not np.isfinite(y).all():  # None and "nan" have only now become numbers
+            raise ValueError("Input y contains NaN or infinity.")
+        with torch.inference_mode():
+            found = self._search(Data.of(values, y, device), _generator(self.random_state))
+        # Nothing is set until now, so a fit that fails leaves the earlier model whole.
+        validate_data(self, X, skip_check_array=True)
+        self.formula_, self.history_ = found.best, list(found.history)
+        self.front_ = {len(formula.terms): formula for formula in found.front}
+        vars(self).update(found.attributes)
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        """The formula on each row of X, with each term summed over the features and the constant added once."""
+        check_is_fitted(self)
+        X = validate_data(self, _from_torch(X), dtype=_DTYPES, reset=False)
+        device, y = choose_device(self.device), np.empty(len(X))
+        for rows in slices(len(X), X.shape[1] + len(self.formula_.terms), device):
+            y[rows] = self.formula_(transposed(X[rows], device)).cpu().numpy()
+        return y
+
+    @property
+    def neuron(self) -> str:
+        """The formula, as an expression for `MLPRegressor`, `TNLinear` or `tnlearn.compile`."""
+        check_is_fitted(self)
+        return str(self.formula_)
+
+    def get_neuron(self) -> str:
+        """`neuron`, as a method."""
+        return self.neuron
+
+    def to_sympy(self) -> Any:
+        """The formula as a SymPy expression in the real symbol x."""
+        check_is_fitted(self)
+        return self.formula_.to_sympy()
+
+    def to_latex(self) -> str:
+        """The formula in LaTeX."""
+        return sympy.latex(self.to_sympy())
+
+    def plot(self, path: Any = None) -> Figure:
+        """The progress of the search and the best formula at each size. It is saved to `path`, if one is given."""
+        from tnlearn.search.plot import draw
+
+        check_is_fitted(self)
+        figure = draw(self.history_, self.front_, self.formula_)
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True  # all features share one formula
+        return tags
+
+
+def _from_torch(values: Any) -> Any:
+    if not isinstance(values, torch.Tensor):
+        return values
+    return values.to(torch.promote_types(values.dtype, torch.float32)).numpy(force=True)
+
+
+def _generator(seed: Any) -> np.random.Generator:
+    """None draws fresh entropy, where scikit-learn would advance NumPy's global generator."""
+    if seed is None or isinstance(seed, np.random.Generator):
+        return np.random.default_rng(seed)
+    return np.random.default_rng(check_random_state(seed).randint(2**31, size=4))

@@ -1,0 +1,142 @@
+"""The last word on a few terms: all rows are reduced to one QR factor, on which any subset is fitted exactly.
+
+A Gram matrix squares the condition number, which is too much for powers of features that lie far from zero.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from scipy.linalg import solve_triangular
+
+from tnlearn.compiler.bytecode import Floats, encode
+from tnlearn.compiler.ir import Node, X
+from tnlearn.ops.population import row_sums
+from tnlearn.search.data import Data
+from tnlearn.search.formula import Formula
+from tnlearn.search.scoring import NODE_COST, criterion
+from tnlearn.search.terms import in_order, size_of
+
+Subset = tuple[int, ...]
+
+_ROUNDING = 2e-15  # relative to the size of a column
+_BEAM = 64
+
+
+class Finalists:
+    """Least squares for the subsets of `terms`, in memory that does not grow with the rows.
+
+    Args:
+        like: finalists of the same terms on other rows, whose shifts and scales these take.
+
+    Attributes:
+        factor: R for the columns [1, terms, y], each of them shifted and scaled.
+    """
+
+    def __init__(self, terms: Iterable[Node], data: Data, like: "Finalists | None" = None) -> None:
+        self.terms, self.data = in_order(terms), data
+        self.costs = 1 + NODE_COST * np.array([size_of(term) for term in self.terms])
+        programs, width = encode(self.terms), len(self.terms) + 2
+        factor = torch.zeros((width, width), dtype=torch.float64, device=data.device)
+        finite = torch.ones(width - 2, dtype=torch.bool, device=data.device)
+        self.units: torch.Tensor | None = like and like.units  # type: ignore[assignment]
+        for x, y in data.blocks(width):
+            sums = row_sums(programs, x)
+            if self.units is None:
+                sizes = sums.abs().amax(1).nan_to_num(0, 0)
+                scales = torch.where(sizes > 1e-300, sizes.log2().floor().exp2(), 1)
+                self.units = torch.stack([scales, (sums / scales[:, None]).mean(1).nan_to_num(0, 0, 0)])
+            stacked = x.new_empty((width, width + len(y)))
+            stacked[:, :width], stacked[0, width:], stacked[-1, width:] = factor.T, 1, y
+            columns = torch.div(sums, self.units[0, :, None], out=sums).sub_(self.units[1, :, None])
+            finite &= columns.sum(1).abs() < 1e100
+            stacked[1:-1, width:] = columns if finite.all() else torch.where(finite[:, None], columns, 0)
+            factor = torch.linalg.qr(stacked.T, mode="r").R
+        assert self.units is not None
+        self.scales, self.shifts = self.units.cpu().numpy()
+        self.finite = finite.cpu().numpy()
+        self.factor = factor.cpu().numpy() * np.r_[1, self.finite, 1]
+        # What is left of a column below these norms is rounding.
+        levels = np.r_[self.shifts, data.centre / data.scale] * math.sqrt(len(data))
+        self.noise = _ROUNDING * np.hypot(np.linalg.norm(self.factor[:, 1:], axis=0), levels) + 1e-150
+        self.spreads = np.linalg.norm(self.factor[1:, 1:], axis=0)
+        self.fits: dict[Subset, float] = {}  # the criterion of each subset that `explore` has met
+
+    def explore(self, most: int, among: Sequence[int] | None = None) -> None:
+        """Fill `fits` by a beam search over the subsets of up to `most` terms."""
+        terms = np.arange(len(self.terms)) if among is None else np.array(sorted(among), dtype=np.int64)
+        subsets: list[Subset] = [()]
+        # For each subset in the beam, the part of every column that it leaves unexplained.
+        rest, costs = self.factor[None, 1:, 1 + np.r_[terms, len(self.terms)]], np.zeros(1)
+        for _ in range(most):
+            norms = np.linalg.norm(rest[..., :-1], axis=1)
+            fresh = norms > self.noise[terms]
+            directions = rest[..., :-1] / np.where(fresh, norms, np.inf)[:, None]
+            residuals = rest[..., -1:] - directions * (rest[..., -1:] * directions).sum(1, keepdims=True)
+            squares = np.maximum(np.square(residuals).sum(1), (10 * self.noise[-1]) ** 2)
+            totals = costs[:, None] + self.costs[terms]
+            scores = criterion(squares, totals, len(self.data))
+            beam: dict[Subset, tuple[int, int]] = {}
+            order = np.argsort(scores, axis=None, kind="stable")
+            for parent, term in zip(*np.divmod(order[fresh.ravel()[order]], len(terms))):
+                if len(beam) == _BEAM:
+                    break
+                if terms[term] not in subsets[parent]:
+                    beam.setdefault(tuple(sorted((*subsets[parent], int(terms[term])))), (parent, term))
+            if not beam:
+                return
+            subsets, (parents, added) = list(beam), np.array(list(beam.values())).T
+            self.fits.update(zip(subsets, scores[parents, added].tolist()))
+            rest, costs, direction = rest[parents], totals[parents, added], directions[parents, :, added, None]
+            rest -= direction * (direction * rest).sum(1, keepdims=True)
+
+    def front(self, ridge: Floats | None = None) -> tuple[list[Formula], Formula]:
+        """The best formula at each size that was explored, and the best of those."""
+        best: dict[int, Formula] = {}
+        for subset in sorted(self.fits, key=self.fits.__getitem__):
+            if len(subset) not in best and (formula := self.formula(subset, ridge)):
+                best[len(subset)] = formula
+        if not best:  # no term varies from row to row
+            squares = float(self.spreads[-1]) ** 2 / len(self.data) * self.data.scale * self.data.scale
+            best[1] = Formula((X,), (0.0,), self.data.centre, 0.0, squares)
+        return [best[size] for size in sorted(best)], next(iter(best.values()))
+
+    def formula(self, subset: Subset, ridge: Floats | None = None) -> Formula | None:
+        """The fit of these terms, if its coefficients are finite. `ridge` has a penalty for each column."""
+        chosen, data = list(subset), self.data
+        design, y = self.factor[:, [0, *(1 + term for term in chosen)]], self.factor[:, -1]
+        system = np.column_stack([design, y])
+        if ridge is not None:
+            system = np.vstack([system, np.pad(np.diag(np.sqrt(ridge[chosen])), ((0, 0), (1, 1)))])
+        triangle = np.linalg.qr(system, mode="r")
+        exact = solve_triangular(triangle[:-1, :-1], triangle[:-1, -1])
+        scales, shifts = self.scales[chosen], self.shifts[chosen]
+
+        def squares(weights: Floats) -> float:
+            return float(np.square(design @ weights - y).sum())
+
+        # Take the fewest digits that change the fit by less than its own uncertainty.
+        slack = squares(exact) * min(1e-3, 1 / len(data)) + (10 * self.noise[-1]) ** 2
+        with np.errstate(all="ignore"):
+            for digits in range(4, 18):
+                coefficients = np.array([_rounded(c, digits) for c in exact[1:] * data.scale / scales])
+                weights = coefficients * scales / data.scale
+                level = exact[0] + design[0, 1:] @ (exact[1:] - weights) / design[0, 0]
+                offset = data.centre + data.scale * (level - weights @ shifts)
+                error = abs(offset / data.scale) * math.sqrt(len(data))
+                negligible = error <= 1e-7 * self.spreads[-1] + 10 * self.noise[-1] and error**2 <= 10 * slack
+                intercept = 0.0 if negligible else _rounded(offset, digits)
+                weights = np.r_[level + (intercept - offset) / data.scale, weights]
+                if np.square(design @ (weights - exact)).sum() <= 10 * slack:
+                    break
+        if not np.isfinite(weights).all():
+            return None
+        r2 = 1 - squares(weights) / self.spreads[-1] ** 2 if self.spreads[-1] > self.noise[-1] else 1.0
+        mse = squares(weights) / len(data) * data.scale * data.scale
+        nodes = tuple(self.terms[term] for term in chosen)
+        return Formula(nodes, tuple(coefficients.tolist()), intercept, float(r2), mse)
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}") + 0.0

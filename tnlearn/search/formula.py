@@ -1,0 +1,70 @@
+"""What a search finds: a formula with fitted coefficients, which prints as the very model that it computes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+from torch import Tensor
+
+from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.ir import Node
+from tnlearn.compiler.printer import number, show_term
+from tnlearn.compiler.symbolic import to_number, to_sympy
+from tnlearn.ops.population import row_sums
+
+
+class Model(ABC):
+    """A fitted neuron. `str` gives its expression.
+
+    Attributes:
+        r2: its R² on the data that it was fitted to.
+    """
+
+    r2: float
+
+    @property
+    @abstractmethod
+    def terms(self) -> tuple[str, ...]:
+        """Its terms, without their coefficients. Their number is its size."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """(features, rows) to (rows,), in float64."""
+
+    @abstractmethod
+    def to_sympy(self) -> Any: ...
+
+    def __repr__(self) -> str:
+        return f"<{self}; R²={self.r2:.6g}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Formula(Model):
+    """`intercept + Σ_k coefficients[k] Σ_j nodes[k](x_j)`."""
+
+    nodes: tuple[Node, ...]
+    coefficients: tuple[float, ...]
+    intercept: float
+    r2: float
+    mse: float
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return tuple(map(show_term, self.nodes))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        total = x.new_zeros(x.shape[1])
+        for coefficient, sums in zip(self.coefficients, row_sums(encode(self.nodes), x)):
+            if coefficient:
+                total += coefficient * sums
+        return total + self.intercept
+
+    def __str__(self) -> str:
+        parts = [f"{number(c)}@{term.removeprefix('1@')}" for c, term in zip(self.coefficients, self.terms)]
+        first, *rest = parts + [number(self.intercept)] * bool(self.intercept)
+        return first + "".join(f" - {part[1:]}" if part[0] == "-" else f" + {part}" for part in rest)
+
+    def to_sympy(self) -> Any:
+        products = (to_number(c) * to_sympy(node) for c, node in zip(self.coefficients, self.nodes))
+        return sympy.Add(*products, to_number(self.intercept))

@@ -1,0 +1,124 @@
+"""`VecSymRegressor`: the search for a neuron by genetic programming."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from tnlearn.compiler.bytecode import Operation
+from tnlearn.compiler.ir import Node, X
+from tnlearn.compiler.parser import substitute
+from tnlearn.search.base import COUNT, SHARE, Found, History, Limit, Searcher
+from tnlearn.search.data import Data
+from tnlearn.search.evolution import Evolution
+from tnlearn.search.finalists import Finalists
+from tnlearn.search.operations import read_operations
+from tnlearn.search.terms import degree_of, pieces, power, trainable
+
+_LEADERS = 24  # candidates whose terms reach the final
+_FINALISTS = 24  # terms in the final, besides the powers of x
+
+
+class VecSymRegressor(Searcher):
+    """Evolves the terms f_k of `y = b + Σ_k c_k Σ_j f_k(x_j)`; least squares gives b and the c_k.
+
+    Args:
+        random_state: the seed.
+        pop_size: candidates in a generation.
+        max_generations: generations, the random first one included. All of them are run.
+        tournament_size: candidates that compete to be a parent.
+        x_pct: the chance that a new leaf is x, and not a constant.
+        xover_pct: the chance that a child comes from crossover, and not from mutation.
+        save: whether to write each generation's figures, and the result, to log.txt.
+        operations: what terms are made of, as dicts with an "arg_count" and a "format_str" such as
+            "sin({})". None is addition, subtraction, multiplication and negation.
+        max_terms: the most terms in a formula.
+        max_samples: the most rows that the evolution sees. The final fit and choice use all rows.
+        device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
+        verbose: whether to show a progress bar.
+
+    >>> X = np.random.default_rng(0).normal(size=(600, 10))
+    >>> y = (6 * X**2 + 1.46 * X).sum(1) - 0.1316
+    >>> VecSymRegressor(verbose=False).fit(X, y).neuron
+    '6@x**2 + 1.46@x - 0.1316'
+    """
+
+    _limits: ClassVar[dict[str, Limit]] = {
+        **dict.fromkeys(("pop_size", "max_generations", "tournament_size"), COUNT),
+        "x_pct": SHARE._replace(closed="right"),
+        "xover_pct": SHARE,
+        "max_terms": COUNT._replace(high=32, closed="both"),
+        "max_samples": COUNT._replace(low=2),
+    }
+
+    def __init__(
+        self,
+        random_state: Any = 100,
+        pop_size: int = 5000,
+        max_generations: int = 20,
+        tournament_size: int = 10,
+        x_pct: float = 0.7,
+        xover_pct: float = 0.3,
+        save: bool = False,
+        operations: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        max_terms: int = 5,
+        max_samples: int = 2048,
+        device: str | torch.device | None = None,
+        verbose: bool = True,
+    ) -> None:
+        self.random_state = random_state
+        self.pop_size = pop_size
+        self.max_generations = max_generations
+        self.tournament_size = tournament_size
+        self.x_pct = x_pct
+        self.xover_pct = xover_pct
+        self.save = save
+        self.operations = operations
+        self.max_terms = max_terms
+        self.max_samples = max_samples
+        self.device = device
+        self.verbose = verbose
+
+    def _search(self, data: Data, rng: np.random.Generator) -> Found:
+        operations, sample = read_operations(self.operations), data.sample(self.max_samples, rng)
+        self._log({"search": repr(self), "rows": len(data)})
+        with History("generation", self.max_generations, self.verbose) as history:
+            evolution = Evolution(sample, operations, self.pop_size, self.max_terms, self.x_pct, rng)
+            for generation in range(self.max_generations):
+                if generation:
+                    evolution.step(self.tournament_size, self.xover_pct)
+                history.add(
+                    1 - evolution.unexplained[0],
+                    median_r2=1 - float(np.median(evolution.unexplained)),
+                    candidates=(generation + 1) * self.pop_size,
+                    distinct_candidates=len(evolution.seen),
+                    distinct_terms=len(evolution.library) - 1,
+                )
+                self._log(history[-1])
+        finalists = Finalists(_finalists(evolution, operations), data)
+        finalists.explore(self.max_terms)
+        front, best = finalists.front()
+        self._log({"neuron": str(best), "r2": best.r2})
+        return Found(front, best, history, {})
+
+    def _log(self, record: dict[str, Any]) -> None:
+        if self.save:
+            with Path("log.txt").open("a", encoding="utf-8") as log:
+                print(json.dumps(record), file=log)
+
+
+def _finalists(evolution: Evolution, operations: Sequence[Operation]) -> list[Node]:
+    """The leaders' terms, multiplied out so that each piece gets a coefficient, and their simpler rivals."""
+    alone = [substitute(op.node, dict.fromkeys(op.operands, X)) for op in operations]
+    evolved = dict.fromkeys(term for leader in evolution.leaders(_LEADERS) for term in leader)
+    simple, found = ([piece for node in nodes for piece in pieces(node)] for nodes in (alone, evolved))
+    powers = [term for term in (X, *simple, *found) if degree_of(term)]
+    if any(op.arity > 1 and power(2) in pieces(node) for op, node in zip(operations, alone)):
+        # Far from zero, neighbouring powers look alike to the evolution's Gram matrices. QR can tell them apart.
+        powers += map(power, range(2, min(int(max(map(degree_of, powers))) + 3, 13)))
+    others = list(dict.fromkeys(term for term in found if not degree_of(term)))[:_FINALISTS]
+    return trainable(list(dict.fromkeys([*powers, *simple, *others])))

@@ -1,0 +1,125 @@
+"""Scores for many candidates at once: row sums cached by term, and least squares on their Gram matrices.
+
+A candidate is a row of term numbers, in which 0 is an empty place.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlearn.compiler.bytecode import Floats, Integers, Programs
+from tnlearn.ops.population import row_sums
+from tnlearn.search.data import Data
+
+NODE_COST = 0.05
+"""What one node of a term costs, where its coefficient costs 1."""
+
+_RESOLUTION = 1e-12  # the least share of a variance that a Gram matrix can tell from rounding
+_CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
+_AT_ONCE = {"cpu": 1 << 15, "cuda": 1 << 24}  # values gathered for dot products
+
+
+def criterion(unexplained: Floats, cost: Floats, rows: int) -> Floats:
+    """Lower is better. This is BIC at twice its price, since the best of many terms fits noise well."""
+    return rows * np.log(unexplained) + 2 * math.log(rows + 1) * cost
+
+
+def eliminate(gram: Floats) -> Floats:
+    """Gaussian elimination, in place, on (k + 1, k + 1, candidates) Gram matrices whose last column is y.
+
+    The columns have unit norm. It returns their inverse pivots: 0 for a column that the earlier ones explain.
+    Only the upper triangles are used, and gram[k, k] ends as the residual sum of squares.
+    """
+    inverses = np.zeros_like(gram[0, 1:])
+    for k, inverse in enumerate(inverses):
+        np.divide(1, gram[k, k], out=inverse, where=gram[k, k] > _RESOLUTION)
+        for row in range(k + 1, len(gram)):
+            gram[row, row:] -= (gram[k, row] * inverse) * gram[k, row:]
+    return inverses
+
+
+def solve(gram: Floats) -> Floats:
+    """The (k, candidates) coefficients for Gram matrices as in `eliminate`, which overwrites them."""
+    solution = eliminate(gram)
+    for k in reversed(range(len(solution))):
+        solution[k] *= gram[k, -1] - (gram[k, k + 1 : -1] * solution[k + 1 :]).sum(0)
+    return solution
+
+
+def standardise(columns: Tensor) -> Tensor:
+    """Give each of (columns, rows) mean 0 and norm 1, in place; or zeros, if it is constant or not finite."""
+    columns /= torch.maximum(columns.amax(1, True), -columns.amin(1, True))  # so that no square overflows
+    columns -= columns.mean(1, True)
+    norms = torch.linalg.vector_norm(columns, dim=1)
+    columns /= norms[:, None]
+    return columns.index_fill_(0, (~(norms > _RESOLUTION)).nonzero()[:, 0], 0)
+
+
+class Scorer:
+    """Fits candidates to `data`, all of which it holds. `programs` gives the programs for term numbers."""
+
+    def __init__(self, data: Data, programs: Callable[[Integers], Programs]) -> None:
+        self.x, y = data.tensors()
+        self.y = standardise(y[None])[0]
+        self.programs = programs
+        self.columns = self.x.new_empty((max(2, _CACHED // len(data)), len(data)))
+        self.columns[0] = 0
+        self.used = 1
+        self.places = np.zeros(1, dtype=np.int64)  # each term's column, or -1
+        self.moments = np.zeros((2, 1))  # each term's product with itself, and with y
+
+    def unexplained(self, candidates: Integers) -> Floats:
+        """1 - R² for each candidate. Its terms must be in order."""
+        terms, k = candidates.T, candidates.shape[1]
+        self._load(np.flatnonzero(np.bincount(terms.ravel())))
+        gram = np.empty((k + 1, k + 1, len(candidates)))
+        own, (first, second) = np.arange(k), np.triu_indices(k, 1)
+        gram[own, own], gram[own, k] = self.moments[:, terms]
+        gram[first, second] = self._products(terms[first], terms[second])
+        gram[k, k] = 1
+        eliminate(gram)
+        # Well below zero, it is rounding that has won; such a candidate must not look exact.
+        return np.maximum(np.abs(gram[k, k]), 100 * _RESOLUTION)
+
+    def _products(self, first: Integers, second: Integers) -> Floats:
+        """The dot products of pairs of terms. Relatives share most of their pairs, so each is taken once."""
+        products, filled = np.zeros(first.shape), (first > 0) & (second > 0)
+        pairs, which = np.unique(first[filled] * len(self.places) + second[filled], return_inverse=True)
+        places = torch.from_numpy(self.places[np.stack(np.divmod(pairs, len(self.places)))]).to(self.x.device)
+        step = max(16, _AT_ONCE[self.x.device.type] // len(self.y))
+        dots = [
+            self.columns.index_select(0, left).mul_(self.columns.index_select(0, right)).sum(1)
+            for left, right in zip(places[0].split(step), places[1].split(step))
+        ]
+        products[filled] = torch.cat(dots).cpu().numpy()[which]
+        return products
+
+    def _load(self, terms: Integers) -> None:
+        """Make sure that the cache holds the columns of these distinct terms."""
+        if (more := terms[-1] + 1 - len(self.places)) > 0:
+            self.places = np.pad(self.places, (0, more), constant_values=-1)
+            self.moments = np.pad(self.moments, ((0, 0), (0, more)))
+        new = terms[self.places[terms] < 0]
+        if self.used + len(new) > len(self.columns):
+            self._keep(np.union1d(0, terms[self.places[terms] >= 0]), room=len(terms) + 1)
+        step = max(1, _CACHED // 8 // len(self.y))
+        for start in range(0, len(new), step):
+            part = new[start : start + step]
+            columns = standardise(row_sums(self.programs(part), self.x))
+            self.columns[self.used : self.used + len(part)] = columns
+            self.places[part] = self.used + np.arange(len(part))
+            self.moments[0, part] = torch.linalg.vector_norm(columns, dim=1).square().cpu().numpy()
+            self.moments[1, part] = (columns @ self.y).cpu().numpy()
+            self.used += len(part)
+
+    def _keep(self, terms: Integers, room: int) -> None:
+        """Forget every column but those of `terms`."""
+        kept = self.columns[torch.from_numpy(self.places[terms]).to(self.x.device)]
+        if room > len(self.columns):
+            self.columns = self.x.new_empty((room, len(self.y)))
+        self.columns[: len(terms)] = kept
+        self.places[:] = -1
+        self.places[terms], self.used = np.arange(len(terms)), len(terms)

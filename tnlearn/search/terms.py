@@ -1,0 +1,140 @@
+"""Terms that a network can train with: finite on all reals, multiplied out, and in one order."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import product
+
+import numpy as np
+import torch
+
+from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.canonical import canonical_term
+from tnlearn.compiler.ir import ONE, Node, X, const, make, transform, walk
+from tnlearn.compiler.lower import gradient
+from tnlearn.compiler.parser import rule, substitute
+from tnlearn.compiler.printer import show
+from tnlearn.errors import ExpressionError
+from tnlearn.ops.population import torch_row_sums
+
+LARGEST = 1e18
+"""The most that a term may reach on a layer's usual inputs. Its square still fits in float32."""
+
+_POSITIVE = "abs(x) + 1e-8"
+_INVERSE = "x/(x**2 + 1e-8)"
+# For a function that is not defined everywhere: which argument is at fault, and what takes its place.
+_GUARDS = {
+    **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "entr"), (0, _POSITIVE)),
+    **dict.fromkeys(("xlogy", "fmod", "remainder", "floor_divide"), (1, _POSITIVE)),
+    **dict.fromkeys(("lgamma", "digamma"), (0, _POSITIVE)),
+    **dict.fromkeys(("asin", "acos", "atanh", "erfinv"), (0, "clamp(x, -0.999999, 0.999999)")),
+    **dict.fromkeys(("logit", "ndtri"), (0, "clamp(x, 1e-6, 0.999999)")),
+    "log1p": (0, "abs(x)"),
+    "xlog1py": (1, "abs(x)"),
+    "acosh": (0, "clamp_min(abs(x), 1.000001)"),
+}
+_MOST_PIECES = 64
+_SMALL = np.geomspace(1e-9, 0.1, 17)
+_USUAL_INPUTS = torch.from_numpy(np.concatenate([np.arange(-128, 129) / 16, _SMALL, -_SMALL]))[None]
+
+
+def protect(node: Node) -> Node:
+    """`node` with each function kept inside its domain: log(x) becomes log(abs(x) + 1e-8)."""
+
+    def visit(old: Node, args: list[Node]) -> Node:
+        if not args:
+            return old
+        if old.op == "at":
+            return args[0]
+        if old.op == "div" and _is_open(args[1]):
+            return make("mul", args[0], _apply(_INVERSE, args[1]))
+        if old.op == "pow" and _is_open(args[0]):
+            if not (args[1].is_const and args[1].value.is_integer()):
+                args[0] = _apply(_POSITIVE, args[0])
+            elif args[1].value < 0:
+                args = [_apply(_INVERSE, args[0]), const(-args[1].value)]
+        elif old.op in _GUARDS:
+            position, guard = _GUARDS[old.op]
+            if _is_open(args[position]) or (guard.startswith("clamp") and not args[position].is_const):
+                args[position] = _apply(guard, args[position])
+        return make(old.op, *args)
+
+    return transform([node], visit)[0]
+
+
+def _apply(guard: str, node: Node) -> Node:
+    return substitute(rule(guard), {"x": node.args[0] if guard == _POSITIVE and node.op == "abs" else node})
+
+
+def _is_open(node: Node) -> bool:
+    """Whether `node` varies, and may reach zero."""
+    return not node.is_const and transform([node], _sign)[0] < 1
+
+
+def _sign(node: Node, signs: list[int]) -> int:
+    """1 if `node` is surely positive, 0 if it is surely not negative, and otherwise -1."""
+    if node.is_const:
+        return int(np.sign(node.value))
+    if node.op in ("exp", "exp2", "cosh", "sigmoid"):
+        return 1
+    even = node.op == "pow" and node.args[1].is_const and node.args[1].value % 2 == 0
+    if node.op in ("abs", "relu") or even or (node.op == "mul" and node.args[0] is node.args[1]):
+        return max(0, signs[0])
+    if node.op in ("add", "mul", "div", "sqrt") and min(signs) >= 0:
+        return max(signs) if node.op == "add" else min(signs)
+    return signs[0] if node.op == "pow" else -1
+
+
+def trainable(terms: Sequence[Node]) -> list[Node]:
+    """Those of `terms` whose values and slopes stay in range on what a layer usually sees, zero included."""
+    values = torch_row_sums(encode([*terms, *(gradient(term, ONE) for term in terms)]), _USUAL_INPUTS)
+    tame = (values.abs().amax(1) < LARGEST).view(2, -1).all(0).tolist()
+    return [term for term, keep in zip(terms, tame) if keep]
+
+
+def pieces(node: Node) -> list[Node]:
+    """The canonical terms of `node`, once its products of sums are multiplied out."""
+    found = []
+    for degree, factors in transform([node], _multiply_out)[0]:
+        piece = power(degree)
+        for factor in factors:
+            piece = make("mul", piece, factor)
+        with suppress(ExpressionError):  # a constant that overflowed
+            found.append(canonical_term(piece) if factors else piece)
+    return [piece for piece in dict.fromkeys(found) if not piece.is_const]
+
+
+def _multiply_out(node: Node, args: list[list[tuple[int, tuple[Node, ...]]]]) -> list[tuple[int, tuple[Node, ...]]]:
+    """Each summand as a power of x and its other factors, without its coefficient."""
+    if not node.args:
+        return [(int(node is X), ())]
+    if node.op in ("add", "neg") or (node.op == "div" and node.args[1].is_const):
+        return list(dict.fromkeys(args[0] if node.op == "div" else [part for arg in args for part in arg]))
+    whole = node.op == "pow" and node.args[1].is_const and node.args[1].value in range(1, _MOST_PIECES)
+    if node.op != "mul" and not whole:
+        return [(0, (node,))]
+    total = args[0]
+    for other in [args[0]] * (int(node.args[1].value) - 1) if whole else args[1:]:
+        pairs = product(total, other)
+        total = list(dict.fromkeys((m + n, tuple(sorted(f + g, key=show))) for (m, f), (n, g) in pairs))
+        if len(total) > _MOST_PIECES:
+            return [(0, (node,))]
+    return total
+
+
+def power(degree: int) -> Node:
+    return make("pow", X, const(degree)) if degree > 1 else X if degree else ONE
+
+
+def degree_of(term: Node) -> float:
+    """n for the term x**n, and 0 for any other."""
+    return 1 if term is X else term.args[1].value if term.op == "pow" and term.args[0] is X else 0
+
+
+def size_of(term: Node) -> int:
+    """The nodes of `term` as a tree."""
+    return transform([term], lambda _, sizes: 1 + sum(sizes))[0]  # type: ignore[arg-type]
+
+
+def in_order(terms: Iterable[Node]) -> list[Node]:
+    """Powers of x from the highest down, then the rest from the simplest up."""
+    return sorted(set(terms), key=lambda term: (-degree_of(term), len(walk([term])), show(term)))
