@@ -1,0 +1,90 @@
+"""The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tnlearn.errors import InputError
+from tnlearn.ops import conv_blocks, conv_expand
+from tnlearn.ops import conv_native as native
+from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.conv_geometry import Geometry
+from tnlearn.runtime.dispatch import forced_route, resolve
+
+_ROUTES = {"fused": conv_expand, "expand": conv_expand, "torch": conv_blocks}
+
+
+def _options(geometry: Geometry, last: bool) -> tuple[int, ...]:
+    stride, dilation, padding, extra, groups, transposed = geometry
+    return int(last), groups, int(transposed), *stride, *dilation, *padding, *extra
+
+
+def _read(options: tuple[int, ...]) -> tuple[Geometry, bool]:
+    """The inverse of `_options`: the geometry, and whether the output and the gradients are channels-last."""
+    n, axes = len(options) // 4, options[3:]
+    stride, dilation, padding, extra = axes[:n], axes[n : 2 * n], axes[2 * n : 3 * n], axes[3 * n :]
+    return Geometry(stride, dilation, padding, extra, options[1], bool(options[2])), bool(options[0])
+
+
+def _route(call: Call, x: Tensor) -> Any:
+    route = resolve(call.route, x.device, call.basis.missing)
+    return _ROUTES["torch" if not x.numel() else "expand" if route == "auto" else route]
+
+
+class Conv(Op):
+    def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        return [native.reference(call.basis, *_read(call.options), *tensors)]
+
+    def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        return [_route(call, tensors[0]).forward(call.basis, *_read(call.options), *tensors)]
+
+    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+        x, weight, _ = saved
+        return _route(call, x).backward(call.basis, *_read(call.options), needs, grads[0], x, weight)
+
+    def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        (x, weight, _), (geometry, last) = tensors, _read(call.options)
+        return [native.empty(weight, geometry.output_shape(x.shape, weight.shape), last)]
+
+    def empty_grad(self, call: Call, tensor: Tensor) -> Tensor:
+        return native.empty(tensor, tensor.shape, _read(call.options)[1])
+
+
+_CONV = Conv("conv", inputs=3)
+
+
+def conv(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    """(batch, in, *size) to (batch, out, *output size). Padding is zero after the terms are taken.
+
+    The weight is (out, K * in / groups, *kernel), or (K * in, out / groups, *kernel) if transposed.
+    """
+    route = forced_route()
+    if basis.is_identity and route in ("auto", "torch"):
+        return native.convolve(geometry, x, weight, bias)
+    _check_shapes(basis.size, geometry, x, weight, bias)
+    last = native.is_channels_last(x) or native.is_channels_last(weight)
+    weight, bias = match_parameters(x, weight, bias)
+    if takes_autograd(basis, route, x, weight):
+        return native.reference(basis, geometry, last, x, weight, bias)
+    return _CONV(Call(basis, route, _options(geometry, last)), x, weight, bias)[0]
+
+
+def _check_shapes(terms: int, geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    dims, shape = len(geometry.stride) + 2, weight.shape
+    if len(shape) != dims or shape[0 if geometry.transposed else 1] % terms:
+        raise InputError(f"the weight must have {dims} axes and {terms} equal blocks; it is {tuple(shape)}")
+    n_in, n_out = geometry.channels(shape, terms)
+    if n_in % geometry.groups or n_out % geometry.groups:
+        raise InputError(f"a weight of {tuple(shape)} does not divide into {geometry.groups} groups")
+    if x.dim() != dims or x.shape[1] != n_in:
+        raise InputError(f"the input must have {n_in} channels, then {dims - 2} axes; it is {tuple(x.shape)}")
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != n_out):
+        raise InputError(f"the bias must be ({n_out},), not {tuple(bias.shape)}")
+    size = x.shape[2:]
+    if any(n < 1 for n in geometry.output_size(size, shape[2:])) or (x.numel() == 0 and x.shape[0] != 0):
+        raise InputError(
+            f"an input of size {tuple(size)} is too small for a kernel of {tuple(shape[2:])} "
+            f"with dilation {geometry.dilation} and padding {geometry.padding}"
+        )

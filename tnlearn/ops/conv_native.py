@@ -1,0 +1,93 @@
+"""torch's own convolution and its gradients, on an expansion whose channels are (group, term, channel)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tnlearn.ops.op import cast, widen
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.conv_geometry import Geometry
+
+_CONV = (F.conv1d, F.conv2d, F.conv3d)
+_CONV_TRANSPOSE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def is_channels_last(t: Tensor) -> bool:
+    """Whether `t` would give torch's convolution a channels-last output. One with a single axis never does."""
+    return t.dim() > 3 and 0 < t.stride(1) <= t.stride(-1) <= t.stride(2) and t.stride(1) < t.stride(2)
+
+
+def memory_format(dims: int, last: bool) -> torch.memory_format:
+    return _CHANNELS_LAST[dims] if last and dims > 3 else torch.contiguous_format
+
+
+def empty(like: Tensor, shape: Sequence[int], last: bool) -> Tensor:
+    layout = memory_format(len(shape), last)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def dense(t: Tensor, last: bool) -> Tensor:
+    return t.contiguous(memory_format=memory_format(t.dim(), last))
+
+
+def join(terms: Sequence[Tensor], groups: int, last: bool) -> Tensor:
+    """The expansion, in differentiable torch."""
+    if len(terms) == 1:
+        return terms[0]
+    if groups == 1:
+        return torch.cat(list(terms), 1)
+    if last:
+        grouped = [term.movedim(1, -1).unflatten(-1, (groups, -1)) for term in terms]
+        return torch.cat(grouped, -1).flatten(-2).movedim(-1, 1)
+    return torch.cat([term.unflatten(1, (groups, -1)) for term in terms], 2).flatten(1, 2)
+
+
+def by_group(weight: Tensor, terms: int, geometry: Geometry) -> Tensor:
+    """`weight` in the expansion's order. Only a transposed one with groups is not: it is (term, group, channel)."""
+    return _swap(weight, terms, geometry.groups) if geometry.transposed else weight
+
+
+def by_term(weight: Tensor, terms: int, geometry: Geometry) -> Tensor:
+    """The inverse of `by_group`."""
+    return _swap(weight, geometry.groups, terms) if geometry.transposed else weight
+
+
+def _swap(weight: Tensor, outer: int, inner: int) -> Tensor:
+    if outer == 1 or inner == 1:
+        return weight
+    return weight.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def reference(
+    basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """The whole layer, in differentiable torch."""
+    e = cast(join(basis.torch.terms(widen(x)), geometry.groups, last), weight.dtype)
+    return convolve(geometry, e, by_group(weight, basis.size, geometry), bias)
+
+
+def convolve(geometry: Geometry, e: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    stride, dilation, padding, extra, groups, transposed = geometry
+    if transposed:
+        return _CONV_TRANSPOSE[len(stride) - 1](e, weight, bias, stride, padding, extra, groups, dilation)
+    return _CONV[len(stride) - 1](_lengthened(e, extra), weight, bias, stride, padding, dilation, groups)
+
+
+def gradients(
+    geometry: Geometry, needs: Sequence[bool], dy: Tensor, e: Tensor, weight: Tensor
+) -> list[Tensor]:
+    """The gradients of `convolve` that `needs` asks for. That of `e` reads only its shape and layout."""
+    stride, dilation, padding, extra, groups, transposed = geometry
+    padded, extra = (e, extra) if transposed else (_lengthened(e, extra), (0,) * len(extra))
+    g, dw, db = torch.ops.aten.convolution_backward.default(
+        dy, padded, weight, dy.shape[1:2], stride, padding, dilation, transposed, extra, groups, needs
+    )
+    return [g[tuple(map(slice, e.shape))] if needs[0] and padded is not e else g, dw, db]
+
+
+def _lengthened(e: Tensor, extra: Sequence[int]) -> Tensor:
+    """torch pads both ends alike, so what the far end has more of is added here: to f(x), not to x."""
+    return F.pad(e, [n for more in extra[::-1] for n in (0, more)]) if sum(extra) != 0 else e
