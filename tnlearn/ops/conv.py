@@ -1,19 +1,23 @@
 """The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.ops import conv_blocks, conv_expand
+from tnlearn.ops import conv_blocks, conv_expand, conv_fused
 from tnlearn.ops import conv_native as native
 from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
+from tnlearn.runtime import conv_tiles
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry
+from tnlearn.runtime.conv_tiles import Layer
 from tnlearn.runtime.dispatch import forced_route, resolve
 
-_ROUTES = {"fused": conv_expand, "expand": conv_expand, "torch": conv_blocks}
+ROUTES = {"fused": conv_fused, "expand": conv_expand, "torch": conv_blocks}
 
 
 def _options(geometry: Geometry, last: bool) -> tuple[int, ...]:
@@ -28,9 +32,24 @@ def _read(options: tuple[int, ...]) -> tuple[Geometry, bool]:
     return Geometry(stride, dilation, padding, extra, options[1], bool(options[2])), bool(options[0])
 
 
-def _route(call: Call, x: Tensor) -> Any:
+def describe(basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor) -> Layer:
+    """What the routes need to know of a call."""
+    shape, dtype, groups = weight.shape, weight.dtype, geometry.groups
+    n_in, n_out = geometry.channels(shape, basis.size)
+    # torch has a setting of its own for convolutions, and unlike that for products it allows TF32 by default.
+    fast = dtype.itemsize == 2 or (
+        dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    )
+    sizes = (tuple(shape[2:]), tuple(x.shape[2:]), n_in // groups, n_out // groups, basis.size)
+    return Layer(basis.gpu(x.device), geometry, *sizes, last, dtype.itemsize, x.itemsize, fast)
+
+
+def _settle(call: Call, x: Tensor, weight: Tensor) -> tuple[ModuleType, Layer]:
+    layer = describe(call.basis, *_read(call.options), x, weight)
     route = resolve(call.route, x.device, call.basis.missing)
-    return _ROUTES["torch" if not x.numel() else "expand" if route == "auto" else route]
+    if not x.numel():
+        route = "torch"
+    return ROUTES[conv_tiles.route(layer, x.shape[0]) if route == "auto" else route], layer
 
 
 class Conv(Op):
@@ -38,11 +57,12 @@ class Conv(Op):
         return [native.reference(call.basis, *_read(call.options), *tensors)]
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        return [_route(call, tensors[0]).forward(call.basis, *_read(call.options), *tensors)]
+        route, layer = _settle(call, *tensors[:2])
+        return [route.forward(call.basis, layer, *tensors)]
 
     def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
-        x, weight, _ = saved
-        return _route(call, x).backward(call.basis, *_read(call.options), needs, grads[0], x, weight)
+        route, layer = _settle(call, *saved[:2])
+        return route.backward(call.basis, layer, needs, grads[0], *saved[:2])
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, weight, _), (geometry, last) = tensors, _read(call.options)

@@ -9,15 +9,15 @@ from tnlearn.ops import conv_native as native
 from tnlearn.ops.op import Grads, cast, widen
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry
+from tnlearn.runtime.conv_tiles import Layer
 
 
 def _block(x: Tensor, weight: Tensor, terms: int) -> int:
     return max(1, (1 << 21 if x.is_cpu else 1 << 26) // max(terms * x.shape[1:].numel(), 1))
 
 
-def forward(
-    basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
+def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    geometry, last = layer.geometry, layer.last
     y = native.empty(weight, geometry.output_shape(x.shape, weight.shape), last)
     size = _block(x, weight, basis.size)
     for x_block, y_block in zip(x.split(size), y.split(size)):
@@ -26,8 +26,9 @@ def forward(
 
 
 def backward(
-    basis: Basis, geometry: Geometry, last: bool, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
+    basis: Basis, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
 ) -> Grads:
+    geometry, last = layer.geometry, layer.last
     size, wide = _block(x, weight, basis.size), torch.promote_types(weight.dtype, torch.float32)
     dx = native.empty(x, x.shape, last) if needs[0] else None
     dw, db = weight.new_zeros(weight.shape, dtype=wide), weight.new_zeros(dy.shape[1], dtype=wide)

@@ -10,6 +10,7 @@ from tnlearn.ops import expand
 from tnlearn.ops.op import Grads
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry
+from tnlearn.runtime.conv_tiles import Layer
 
 
 def _width(geometry: Geometry, last: bool, x: Tensor) -> int:
@@ -20,9 +21,8 @@ def _room(basis: Basis, last: bool, x: Tensor, weight: Tensor) -> Tensor:
     return native.empty(weight, (len(x), basis.size * x.shape[1], *x.shape[2:]), last)
 
 
-def forward(
-    basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
+def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    geometry, last = layer.geometry, layer.last
     x, e = native.dense(x, last), _room(basis, last, x, weight)
     expand.launch_forward(basis, x, e, _width(geometry, last, x), False)
     return native.dense(
@@ -31,8 +31,9 @@ def forward(
 
 
 def backward(
-    basis: Basis, geometry: Geometry, last: bool, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
+    basis: Basis, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
 ) -> Grads:
+    geometry, last = layer.geometry, layer.last
     x, dy, e = native.dense(x, last), native.dense(dy, last), _room(basis, last, x, weight)
     weight, width = native.by_group(weight, basis.size, geometry), _width(geometry, last, x)
     dx = dw = db = None

@@ -88,6 +88,10 @@ def gradients(
     return [g[tuple(map(slice, e.shape))] if needs[0] and padded is not e else g, dw, db]
 
 
+def grad_bias(dy: Tensor) -> Tensor:
+    return dy.sum((0, *range(2, dy.dim())), dtype=dy.dtype)
+
+
 def _lengthened(e: Tensor, extra: Sequence[int]) -> Tensor:
     """torch pads both ends alike, so what the far end has more of is added here: to f(x), not to x."""
     return F.pad(e, [n for more in extra[::-1] for n in (0, more)]) if sum(extra) != 0 else e

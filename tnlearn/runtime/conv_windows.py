@@ -1,0 +1,108 @@
+"""How the convolution kernels index: one formula for the windows on x and y, and the strides of the weight."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tnlearn.runtime.conv_geometry import Geometry, Sizes
+
+
+class Axis(NamedTuple):
+    """Along one axis, tap t of grid pixel i lies at (i * stride + t * dilation - padding) / divisor.
+
+    Where that is no whole number, there is no such pixel. The tap adds t * step to the weight's index.
+    """
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+    divisor: int = 1
+    step: int = 1
+
+
+class Window(NamedTuple):
+    """What each grid pixel sees of a dense tensor. The fields of `Axis` come first, with a number for each axis."""
+
+    kernel: Sizes
+    stride: Sizes
+    dilation: Sizes
+    padding: Sizes
+    divisor: Sizes
+    step: Sizes
+    rank: int
+    taps: int
+    groups: int
+    channels: int  # in one group
+    columns: int  # taps * channels
+    direct: bool  # whether the grid is the tensor's own pixels
+    last: bool  # whether it is channels-last
+    huge: bool  # whether offsets within an image need 64 bits
+
+
+class Weights(NamedTuple):
+    """The kernel's size, the strides of a dense weight, and the count of its elements."""
+
+    kernel: Sizes
+    group: int
+    term: int
+    input: int
+    output: int
+    axes: Sizes
+    tap: int  # of the flattened kernel
+    size: int
+
+
+class Walk(NamedTuple):
+    """A grid, and the axes of its windows on the wide side and on the narrow side; None is the grid itself.
+
+    The narrow side is the one that the stride has thinned: y, or x if the convolution is transposed.
+    """
+
+    grid: Sizes
+    wide: tuple[Axis, ...] | None
+    narrow: tuple[Axis, ...] | None
+
+
+def gather(geometry: Geometry, kernel: Sizes, narrow: Sizes) -> Walk:
+    """Walk the narrow side. Each of its pixels sees a whole kernel's worth of the wide side."""
+    axes = tuple(map(Axis, kernel, geometry.stride, geometry.dilation, geometry.padding))
+    return Walk(narrow, None if geometry.is_pointwise(kernel) else axes, None)
+
+
+def spread(geometry: Geometry, kernel: Sizes, wide: Sizes, cells: bool) -> Walk:
+    """Walk the wide side, so that each of its pixels is met once.
+
+    With a stride, only one tap in `stride` reaches a given pixel. So as not to multiply by the others, with
+    `cells` a grid pixel is `stride` neighbours, which all see the same pixels of the narrow side.
+    """
+    if geometry.is_pointwise(kernel):
+        return Walk(wide, None, None)
+    steps = []
+    for n, k, s, d, p in zip(wide, kernel, geometry.stride, geometry.dilation, geometry.padding):
+        if cells and d == 1:
+            cell, seen = Axis(s, s, 1, p % s), Axis(-(-k // s), 1, -1, -(p // s), step=s)
+            steps.append((-(-(n + p % s) // s), cell, seen))
+        else:
+            steps.append((n, Axis(), Axis(k, 1, -d, -p, divisor=s)))
+    grid, own, narrow = zip(*steps)
+    return Walk(grid, None if set(own) == {Axis()} else own, narrow)
+
+
+def window(
+    axes: tuple[Axis, ...] | None, rank: int, groups: int, channels: int, last: bool, huge: bool
+) -> Window:
+    kernel, stride, dilation, padding, divisor, step = zip(*(axes or [Axis()] * rank))
+    taps = math.prod(kernel)
+    counts = (rank, taps, groups, channels, taps * channels)
+    return Window(kernel, stride, dilation, padding, divisor, step, *counts, axes is None, last, huge)
+
+
+def weights(order: str, sizes: dict[str, int], kernel: Sizes) -> Weights:
+    """A dense weight whose axes lie in `order`: (g)roup, ter(m), (i)nput, (o)utput and (t)ap."""
+    sizes = {**sizes, "t": math.prod(kernel)}
+    strides = {name: math.prod(sizes[inner] for inner in order[at + 1 :]) for at, name in enumerate(order)}
+    axes = tuple(strides["t"] * math.prod(kernel[at + 1 :]) for at in range(len(kernel)))
+    group, term, input, output, tap = (strides[name] for name in "gmiot")
+    return Weights(kernel, group, term, input, output, axes, tap, math.prod(sizes.values()))
