@@ -1,5 +1,6 @@
 """The row sums of a whole population of programs: one Triton launch, or batched torch."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -14,8 +15,7 @@ from tnlearn.runtime.loader import load
 from tnlearn.runtime.tiles import cdiv
 
 _BLOCK_ROWS, _WARPS = 256, 2
-_MERGED = 2048  # programs that share their subexpressions in torch
-_TABLE = {"cpu": 1 << 19, "cuda": 1 << 25}  # values held at once in torch; on the CPU they stay in the cache
+_SMALL = {"cpu": 1 << 10, "cuda": 1 << 16}  # the most values of x for which torch merges programs
 
 
 class Interpreter(Kernels):
@@ -46,41 +46,53 @@ def launch(kernels: Kernels, programs: Programs, x: Tensor) -> Tensor:
 
 
 @cache
-def _functions(operations: tuple[Operation, ...]) -> dict:
+def _functions(operations: tuple[Operation, ...]) -> dict[int, tuple[Callable[..., Tensor], int]]:
     module = load(torch_interpreter(operations))
-    return {code: getattr(module, f"operation_{code}") for code in range(1, len(operations) + 1)}
+    return {code: (getattr(module, f"operation_{code}"), op.arity) for code, op in enumerate(operations, 1)}
 
 
 def torch_row_sums(programs: Programs, x: Tensor) -> Tensor:
-    """Each distinct subexpression is computed once, together with all others of its operation and level."""
-    sums = x.new_zeros((len(programs), x.shape[1]))
-    for start in range(0, len(programs), _MERGED):
-        _add_row_sums(programs.part(start, start + _MERGED), x, sums[start : start + _MERGED])
+    sums = x.new_empty((len(programs), x.shape[1]))
+    if x.numel() > _SMALL[x.device.type] or len(programs) < 32:
+        _run_each(programs, x, sums)
+    else:
+        step = _SMALL[x.device.type] * 128 // max(x.numel(), 32)
+        for start in range(0, len(programs), step):
+            _run_merged(programs.part(start, start + step), x, sums[start : start + step])
     return sums
 
 
-def _add_row_sums(programs: Programs, x: Tensor, sums: Tensor) -> None:
+def _run_each(programs: Programs, x: Tensor, sums: Tensor) -> None:
+    """One program after another: on a large x, its few values stay in the cache and nothing is copied."""
+    functions, ones = _functions(programs.operations), x.new_ones(len(x))
+    constants = torch.from_numpy(programs.constants).to(x)
+    leaves = {0: x, **dict(enumerate(constants, len(functions) + 1))}
+    codes, offsets = programs.codes.tolist(), programs.offsets.tolist()
+    for out, start, stop in zip(sums, offsets, offsets[1:]):
+        stack: list[Tensor] = []
+        for code in codes[start:stop]:
+            if code in leaves:
+                stack.append(leaves[code])
+            else:
+                function, arity = functions[code]
+                stack[-arity:] = [function(x, *stack[-arity:])]
+        if stack[0].dim():
+            torch.mv(stack[0].T, ones, out=out)  # twice as fast as sum(0)
+        else:
+            out.copy_(stack[0] * len(x))
+
+
+def _run_merged(programs: Programs, x: Tensor, sums: Tensor) -> None:
+    """On a small x the calls are the cost, so each computes all distinct nodes of one operation and level."""
     graph, functions = programs.graph, _functions(programs.operations)
-    constants = torch.from_numpy(programs.constants[graph.constants]).to(x)[:, None]
-    roots = torch.from_numpy(graph.roots).to(x.device)
-    steps = [
-        (functions[code], slice(start, start + operands.shape[1]), torch.from_numpy(operands).to(x.device).unbind())
-        for code, start, operands in graph.steps
-    ]
-    room = max(128, _TABLE[x.device.type] // graph.size)
-    rows = cdiv(x.shape[1], cdiv(x.shape[1], room))
-    features = min(len(x), room // rows)
-    memory = x.new_empty(graph.size * features * rows)
-    for x_rows, sums_rows in zip(x.split(rows, 1), sums.split(rows, 1)):
-        for tile in x_rows.split(features):
-            table = memory[: graph.size * tile.numel()].view(graph.size, -1)
-            values = table[0]
-            values.view_as(tile).copy_(tile)
-            table[1 : 1 + len(constants)] = constants
-            for function, results, operands in steps:
-                table[results] = function(values, *[table.index_select(0, nodes) for nodes in operands])
-            found = table.index_select(0, roots)
-            sums_rows += found.view(-1, *tile.shape).sum(1) if len(tile) > 1 else found
+    table = x.new_empty((graph.size, x.numel()))
+    table[0] = values = x.flatten()
+    table[1 : 1 + len(graph.constants)] = torch.from_numpy(programs.constants[graph.constants, None])
+    for code, start, nodes in graph.steps:
+        operands = table.index_select(0, torch.from_numpy(nodes.ravel()).to(x.device)).view(*nodes.shape, -1)
+        table[start : start + nodes.shape[1]] = functions[code][0](values, *operands.unbind())
+    roots = table.index_select(0, torch.from_numpy(graph.roots).to(x.device))
+    torch.sum(roots.view(-1, *x.shape), 1, out=sums)
 
 
 def row_sums(programs: Programs, x: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
-"""Genetic programming on arrays: a candidate is a row of term numbers, and a generation is varied at once."""
+"""Genetic programming on arrays: a candidate is a rising row of term numbers, and a generation varies at once."""
 
 import numpy as np
 
 from tnlearn.compiler.bytecode import Floats, Integers, Operation
 from tnlearn.compiler.ir import Node
 from tnlearn.search.data import Data
-from tnlearn.search.library import Library, row_keys
+from tnlearn.search.library import Library
 from tnlearn.search.scoring import NODE_COST, Scorer, criterion
 from tnlearn.search.trees import Nursery
 
 _CONSTANTS = (-3, -2, -1, -0.5, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5)
-_MUTATIONS = {"borrow": 0.4, "drop": 0.1, "wrap": 0.2, "replace": 0.15, "alter": 0.1, "hoist": 0.05}
+_MUTATIONS = {"replace": 0.12, "wrap": 0.15, "alter": 0.08, "hoist": 0.05, "borrow": 0.45, "drop": 0.15}
+_RETRIES = 3  # further mutations for a child that repeats an earlier candidate
 _ELITE = 0.01  # the share of a generation that passes on unchanged
 
 
@@ -19,7 +20,7 @@ class Evolution:
 
     Attributes:
         fitness: lower is better.
-        seen: every distinct candidate so far.
+        seen: a hash of every distinct candidate so far, in order.
     """
 
     def __init__(
@@ -36,25 +37,21 @@ class Evolution:
         self.nursery = Nursery(operations, _constants(inputs), x_share, rng)
         self.library = Library(self.nursery, inputs[[5, 64, 128, 192, 250]])
         self.scorer = Scorer(data, self.library.programs)
-        self.seen: set[bytes] = set()
+        self.seen = np.zeros(1, dtype=np.int64)  # the candidate with no terms
+        self.hashing = rng.integers(2**63, size=width) | 1
         self.grafts = self.nursery.random(1024, 2)
-        self.founders = self.library.number(self.nursery.random(max(2 * size, 64), 6))
-        terms = rng.choice(self.founders, (size, width))
-        self._score(np.where(np.arange(width) <= rng.integers(width, size=(size, 1)), terms, 0))
+        self.library.number(self.nursery.random(max(size, 256), 7))
+        filled = np.arange(width) <= rng.integers(width, size=(size, 1))
+        self._score(self._novel(self._borrow(size * width).reshape(size, width) * filled))
 
     def step(self, tournament: int, crossover_share: float) -> None:
         """Replace the population by its offspring."""
-        rng, (size, width) = self.rng, self.population.shape
+        size = len(self.population)
         elite = min(size - 1, 1 + int(_ELITE * size))
         children = self._select(size - elite, tournament)
-        # Terms are in rising order, so the place that varies holds a term, or is the one empty place before them.
-        choices = np.minimum(np.count_nonzero(children, axis=1) + 1, width)
-        places = np.arange(len(children)), width - 1 - rng.integers(choices)
-        terms, crossed = children[places], rng.random(len(children)) < crossover_share
-        terms[crossed] = self._cross(terms[crossed], self._select(int(crossed.sum()), tournament))
-        terms[~crossed] = self._mutate(terms[~crossed])
-        children[places] = terms
-        self._score(np.concatenate([self.population[:elite], children]))
+        places = self._places(children)
+        children[places] = self._vary(children[places], tournament, crossover_share)
+        self._score(np.concatenate([self.population[:elite], self._novel(children)]))
 
     def leaders(self, count: int) -> list[list[Node]]:
         """The terms of the fittest `count` distinct candidates."""
@@ -71,32 +68,55 @@ class Evolution:
         ranks = (1 - self.rng.random(count) ** (1 / tournament)) * len(self.population)
         return self.population[np.minimum(ranks.astype(np.int64), len(self.population) - 1)]
 
-    def _cross(self, terms: Integers, mates: Integers) -> Integers:
-        """Half take a whole term of their mate, and half a subtree of it."""
-        filled = np.maximum(np.count_nonzero(mates, axis=1), 1)
-        given = mates[np.arange(len(mates)), mates.shape[1] - 1 - self.rng.integers(filled)]
-        deep, trees = self.rng.random(len(terms)) < 0.5, self.library.trees
-        grafts = self.nursery.subtrees(trees[given[deep]])
-        given[deep] = self.library.number(self.nursery.replace(trees[terms[deep]], grafts))
-        return given
+    def _places(self, candidates: Integers, empty: int = 1) -> tuple[Integers, Integers]:
+        """For each candidate, the place of one of its terms, or one of `empty` free places."""
+        width = candidates.shape[1]
+        choices = np.clip(np.count_nonzero(candidates, axis=1) + empty, 1, width)
+        return np.arange(len(candidates)), width - 1 - (self.rng.random(len(choices)) * choices).astype(np.int64)
 
-    def _mutate(self, terms: Integers) -> Integers:
-        rng, nursery = self.rng, self.nursery
-        order = rng.permutation(len(terms))
-        ends = np.cumsum(rng.multinomial(len(terms), list(_MUTATIONS.values())))
-        borrow, drop, *varied = np.split(order, ends[:-1])
-        wrap, replace, alter, hoist = (self.library.trees[terms[part]] for part in varied)
-        grafts = self.grafts[rng.integers(len(self.grafts), size=len(replace))]
-        trees = [nursery.wrap(wrap), nursery.replace(replace, grafts), nursery.alter(alter), nursery.subtrees(hoist)]
-        terms[np.concatenate(varied)] = self.library.number(np.concatenate(trees))
-        terms[borrow], terms[drop] = rng.choice(self.founders, len(borrow)), 0
-        return terms
+    def _borrow(self, count: int) -> Integers:
+        """Terms from the library, the short ones most often."""
+        by_size = np.argsort(self.library.sizes.astype(np.int8), kind="stable")
+        ranks = 1 + (self.rng.random(count) ** 3 * (len(by_size) - 1)).astype(np.int64)
+        return by_size[np.minimum(ranks, len(by_size) - 1)]
+
+    def _novel(self, children: Integers) -> Integers:
+        """`children`, with the repeats mutated again: selection soon fills a population with copies."""
+        waiting = np.arange(len(children))
+        for attempt in range(1 + _RETRIES):
+            rows = children[waiting]
+            if attempt:
+                rows[self._places(rows)] = self._borrow(len(rows))
+            rows.sort(axis=1)
+            rows[:, :-1][rows[:, :-1] == rows[:, 1:]] = 0
+            children[waiting] = rows = np.sort(rows, axis=1)
+            hashes, first = np.unique(rows @ self.hashing, return_index=True)
+            positions = np.searchsorted(self.seen, hashes)
+            new = self.seen.take(positions, mode="clip") != hashes
+            self.seen = np.insert(self.seen, positions[new], hashes[new])
+            waiting = np.delete(waiting, first[new])
+        return children
+
+    def _vary(self, terms: Integers, tournament: int, crossover_share: float) -> Integers:
+        """Cross or mutate each term. Half of the crosses take a whole term of a mate, and half a subtree."""
+        rng, nursery, trees = self.rng, self.nursery, self.library.trees
+        shares = np.r_[[crossover_share / 2] * 2, (1 - crossover_share) * np.array(list(_MUTATIONS.values()))]
+        # The children are in no order, so each kind of variation can take a run of them.
+        ends = np.cumsum(rng.multinomial(len(terms), shares))
+        whole, crossed, replace, wrap, alter, hoist, borrow, drop = np.split(terms, ends[:-1])
+        mates = self._select(ends[1], tournament)
+        given = mates[self._places(mates, empty=0)]
+        grafts = [nursery.subtrees(trees[given[len(whole) :]]), rng.choice(self.grafts, len(replace))]
+        grown = [
+            nursery.replace(trees[np.r_[crossed, replace]], np.concatenate(grafts)),
+            nursery.wrap(trees[wrap]),
+            nursery.alter(trees[alter]),
+            nursery.subtrees(trees[hoist]),
+        ]
+        numbers = self.library.number(np.concatenate(grown))
+        return np.concatenate([given[: len(whole)], numbers, self._borrow(len(borrow)), np.zeros_like(drop)])
 
     def _score(self, population: Integers) -> None:
-        population.sort(axis=1)
-        population[:, :-1][population[:, :-1] == population[:, 1:]] = 0
-        population.sort(axis=1)
-        self.seen.update(row_keys(population))
         unexplained = self.scorer.unexplained(population)
         costs = np.count_nonzero(population, axis=1) + NODE_COST * self.library.sizes[population].sum(1)
         fitness = criterion(unexplained, costs, self.rows)

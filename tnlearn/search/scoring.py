@@ -17,6 +17,7 @@ from tnlearn.search.data import Data
 NODE_COST = 0.05
 """What one node of a term costs, where its coefficient costs 1."""
 
+_MOST_DIRECTIONS = 32
 _RESOLUTION = 1e-12  # the least share of a variance that a Gram matrix can tell from rounding
 _CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
 _AT_ONCE = {"cpu": 1 << 15, "cuda": 1 << 24}  # values gathered for dot products
@@ -59,14 +60,18 @@ def standardise(columns: Tensor) -> Tensor:
 
 
 class Scorer:
-    """Fits candidates to `data`, all of which it holds. `programs` gives the programs for term numbers."""
+    """Fits candidates to `data`, all of which it holds. `programs` gives the programs for term numbers.
+
+    Thousands of terms often span few directions: all polynomials of degree 8 span eight. While they do,
+    a column is kept as its coordinates in an orthonormal basis, where a dot product is a few numbers long.
+    """
 
     def __init__(self, data: Data, programs: Callable[[Integers], Programs]) -> None:
         self.x, y = data.tensors()
         self.y = standardise(y[None])[0]
         self.programs = programs
-        self.columns = self.x.new_empty((max(2, _CACHED // len(data)), len(data)))
-        self.columns[0] = 0
+        self.basis: Tensor | None = self.y[None]
+        self.columns = self.x.new_zeros((1, 1))
         self.used = 1
         self.places = np.zeros(1, dtype=np.int64)  # each term's column, or -1
         self.moments = np.zeros((2, 1))  # each term's product with itself, and with y
@@ -89,7 +94,7 @@ class Scorer:
         products, filled = np.zeros(first.shape), (first > 0) & (second > 0)
         pairs, which = np.unique(first[filled] * len(self.places) + second[filled], return_inverse=True)
         places = torch.from_numpy(self.places[np.stack(np.divmod(pairs, len(self.places)))]).to(self.x.device)
-        step = max(16, _AT_ONCE[self.x.device.type] // len(self.y))
+        step = max(16, _AT_ONCE[self.x.device.type] // self.columns.shape[1])
         dots = [
             self.columns.index_select(0, left).mul_(self.columns.index_select(0, right)).sum(1)
             for left, right in zip(places[0].split(step), places[1].split(step))
@@ -104,22 +109,45 @@ class Scorer:
             self.moments = np.pad(self.moments, ((0, 0), (0, more)))
         new = terms[self.places[terms] < 0]
         if self.used + len(new) > len(self.columns):
-            self._keep(np.union1d(0, terms[self.places[terms] >= 0]), room=len(terms) + 1)
+            self._make_room(terms, len(new))
         step = max(1, _CACHED // 8 // len(self.y))
         for start in range(0, len(new), step):
             part = new[start : start + step]
             columns = standardise(row_sums(self.programs(part), self.x))
-            self.columns[self.used : self.used + len(part)] = columns
+            stored = self._coordinates(columns)
+            self.columns[self.used : self.used + len(part)] = stored
             self.places[part] = self.used + np.arange(len(part))
             self.moments[0, part] = torch.linalg.vector_norm(columns, dim=1).square().cpu().numpy()
             self.moments[1, part] = (columns @ self.y).cpu().numpy()
             self.used += len(part)
 
-    def _keep(self, terms: Integers, room: int) -> None:
-        """Forget every column but those of `terms`."""
+    def _coordinates(self, columns: Tensor) -> Tensor:
+        """`columns` as they are kept. The basis grows to hold them, or is given up."""
+        if self.basis is None:
+            return columns
+        rest = torch.addmm(columns, columns @ self.basis.T, self.basis, alpha=-1)
+        while (worst := torch.linalg.vector_norm(rest, dim=1).max(0)).values > 1e-10:
+            if len(self.basis) == _MOST_DIRECTIONS:
+                kept, self.columns = self.columns[: self.used], self.x.new_empty((len(self.columns), len(self.y)))
+                self.columns[: self.used], self.basis = kept @ self.basis[: kept.shape[1]], None
+                return columns
+            direction = rest[worst.indices] - (self.basis @ rest[worst.indices]) @ self.basis
+            direction /= direction.norm()
+            self.basis = torch.cat([self.basis, direction[None]])
+            rest.addr_(rest @ direction, direction, alpha=-1)
+        if (more := len(self.basis) - self.columns.shape[1]) > 0:
+            self.columns = torch.nn.functional.pad(self.columns, (0, more))
+        return columns @ self.basis.T
+
+    def _make_room(self, needed: Integers, more: int) -> None:
+        """Enlarge the cache for `more` columns. Past its limit, it forgets those that are not `needed`."""
+        limit = _CACHED // self.columns.shape[1]
+        terms = np.flatnonzero(self.places >= 0)
+        if self.used + more > limit:
+            terms = np.union1d(0, np.intersect1d(terms, needed))
         kept = self.columns[torch.from_numpy(self.places[terms]).to(self.x.device)]
-        if room > len(self.columns):
-            self.columns = self.x.new_empty((room, len(self.y)))
+        least = len(terms) + more
+        self.columns = self.x.new_empty((max(least, min(2 * least, limit)), kept.shape[1]))
         self.columns[: len(terms)] = kept
         self.places[:] = -1
         self.places[terms], self.used = np.arange(len(terms)), len(terms)
