@@ -1,0 +1,320 @@
+"""The recurrent layers and cells against their torch.nn twins, against each other, and on bad input."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves
+
+import tnlearn
+from tests.modules.contract import LayerContract
+from tests.support import DEVICE, assert_near
+from tnlearn import TNGRU, TNLSTM, TNRNN, TNGRUCell, TNLSTMCell, TNRNNCell
+from tnlearn.errors import InputError
+
+KINDS = {"RNN": {}, "RNN relu": {"nonlinearity": "relu"}, "LSTM": {}, "GRU": {}}
+DOUBLE = {"device": DEVICE, "dtype": torch.float64}
+kinds = pytest.mark.parametrize("kind", KINDS)
+
+
+def build(kind, *sizes, twin=False, cell=False, **options):
+    name = kind.split()[0] + "Cell" * cell
+    return (getattr(nn, name) if twin else getattr(tnlearn, "TN" + name))(
+        *sizes, **KINDS[kind], **options, **DOUBLE
+    )
+
+
+def state(kind, *shape):
+    h, c = (torch.randn(shape, **DOUBLE, requires_grad=True) for _ in range(2))
+    return (h, c) if kind == "LSTM" else h
+
+
+def floats(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
+
+
+def everything(module, *args, call=None):
+    """The outputs, then the gradients of the arguments and of the module's parameters."""
+    outputs = floats((module if call is None else call)(*args))
+    loss = sum(((index + 1) * output).sin().sum() for index, output in enumerate(outputs))
+    return [*outputs, *torch.autograd.grad(loss, [*floats(args), *module.parameters()], retain_graph=True)]
+
+
+def assert_all_near(got, want, tolerance=1e-11):
+    for actual, expected in zip(got, want, strict=True):
+        assert_near(actual, expected, tolerance)
+
+
+def sequence(form):
+    """An input with 3 features, and the batch axes of its state."""
+    if form == "packed":
+        pieces = [torch.randn(steps, 3, **DOUBLE, requires_grad=True) for steps in (2, 6, 1, 6, 4)]
+        return pack_sequence(pieces, enforce_sorted=False), (5,)
+    shape, batch = {"batched": ((6, 2), (2,)), "batch_first": ((2, 6), (2,)), "unbatched": ((6,), ())}[form]
+    return torch.randn(*shape, 3, **DOUBLE, requires_grad=True), batch
+
+
+class TestLSTM(LayerContract):
+    """The interpreter is slow, so the fused route gets short sequences and the others cover the options."""
+
+    def make(self, expression, **factory):
+        return TNLSTM(3, 4, batch_first=True, symbolic_expression=expression, **factory)
+
+    def twin(self):
+        return nn.LSTM(3, 4, batch_first=True)
+
+    def shape(self, batch):
+        return (batch, 4, 3)
+
+    def input(self, batch=2, **factory):
+        return super().input(batch, **factory)
+
+    def output(self, layer, x):
+        y, finals = layer(x)
+        return torch.cat([y, *(final.transpose(0, 1) for final in tree_leaves(finals))], 1)
+
+
+class Unfused:
+    @pytest.fixture(params=["fused", "torch"] if DEVICE == "cuda" else ["torch"])
+    def route(self, request):
+        with tnlearn.backend(request.param):
+            yield request.param
+
+
+class TestGRU(Unfused, TestLSTM):
+    def make(self, expression, **factory):
+        return TNGRU(3, 4, 2, batch_first=True, bidirectional=True, symbolic_expression=expression, **factory)
+
+    def twin(self):
+        return nn.GRU(3, 4, 2, batch_first=True, bidirectional=True)
+
+    def output(self, layer, x):
+        y, h = layer(x)
+        return torch.cat([y[..., :4], y[..., 4:], h.transpose(0, 1)], 1)
+
+
+class TestRNN(Unfused, TestLSTM):
+    def make(self, expression, **factory):
+        return TNRNN(3, 4, bias=False, batch_first=True, symbolic_expression=expression, **factory)
+
+    def twin(self):
+        return nn.RNN(3, 4, bias=False, batch_first=True)
+
+
+class TestCell(Unfused, LayerContract):
+    def make(self, expression, **factory):
+        return TNLSTMCell(3, 4, symbolic_expression=expression, **factory)
+
+    def twin(self):
+        return nn.LSTMCell(3, 4)
+
+    def shape(self, batch):
+        return (batch, 3)
+
+    def output(self, layer, x):
+        return torch.cat(layer(x, layer(x)), -1)
+
+
+@kinds
+@pytest.mark.parametrize("form", ["batched", "batch_first", "unbatched", "packed"])
+@pytest.mark.parametrize("expression", ["x", "x + sin(x)"])
+def test_a_layer_whose_other_terms_have_no_weight_is_the_twin(kind, form, expression):
+    options = {
+        "bidirectional": form != "batched",
+        "batch_first": form != "batched",
+        "bias": form != "unbatched",
+    }
+    twin, layer = (
+        build(kind, 3, 4, 2, twin=True, **options),
+        build(kind, 3, 4, 2, symbolic_expression=expression, **options),
+    )
+    with torch.no_grad():
+        for name, value in twin.named_parameters():
+            getattr(layer, name).zero_()[..., : value.shape[-1]] = value
+    x, batch = sequence(form)
+    for hx in (None, state(kind, 2 * (1 + twin.bidirectional), *batch, 4)):
+        got, want = everything(layer, x, hx), everything(twin, x, hx)
+        assert_all_near([ours[..., : theirs.shape[-1]] for ours, theirs in zip(got, want, strict=True)], want)
+    with torch.no_grad():
+        assert_all_near(floats(layer.eval()(x)), floats(twin.eval()(x)))
+
+
+@kinds
+@pytest.mark.parametrize("cell", [False, True])
+def test_with_x_alone_a_seed_gives_the_twins_weights_and_results(kind, cell):
+    def seeded(twin):
+        torch.manual_seed(3)
+        return build(kind, 3, 4, twin=twin, cell=cell, **({} if cell else {"num_layers": 3, "dropout": 0.3}))
+
+    x = torch.randn(5, 3, **DOUBLE, requires_grad=True)
+    assert_all_near(everything(seeded(False), x), everything(seeded(True), x))
+    assert list(seeded(False).state_dict()) == list(seeded(True).state_dict())
+
+
+@kinds
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("expression", ["x", "x + 0.1@x**2 + cos(x)"])
+def test_a_cell_is_one_step_of_its_layer(kind, batch, expression):
+    layer, cell = (build(kind, 3, 4, cell=cell, symbolic_expression=expression) for cell in (False, True))
+    cell.load_state_dict({name.removesuffix("_l0"): value for name, value in layer.state_dict().items()})
+
+    def stepped(x):
+        states = [None]
+        for step in x:
+            states.append(cell(step, states[-1]))
+        return torch.stack([floats(hx)[0] for hx in states[1:]]), [
+            final[None] for final in floats(states[-1])
+        ]
+
+    x = torch.randn(6, *batch, 3, **DOUBLE, requires_grad=True)
+    assert_all_near(everything(cell, x, call=stepped), everything(layer, x))
+
+
+@kinds
+def test_the_second_layer_applies_the_basis_too(kind):
+    stack = build(kind, 3, 4, 2, symbolic_expression="x + cos(x)")
+    x = y = torch.randn(6, 2, 3, **DOUBLE)
+    for index, weights in enumerate(stack.all_weights):
+        layer = build(kind, 4 if index else 3, 4, symbolic_expression="x + cos(x)")
+        layer.load_state_dict(dict(zip(layer.state_dict(), weights)))
+        y = layer(y)[0]
+    assert_near(stack(x)[0], y)
+
+
+@kinds
+@pytest.mark.parametrize("form", ["batched", "packed"])
+def test_basis_on_input_is_the_twin_on_the_expanded_input(kind, form):
+    layer = build(kind, 3, 4, 2, bidirectional=True, symbolic_expression="x + sin(x)", basis_on="input")
+    twin = build(kind, 6, 4, 2, bidirectional=True, twin=True)
+    twin.load_state_dict(layer.state_dict())
+    layer = copy.deepcopy(layer)
+    layer.flatten_parameters()
+
+    def expanded(x):
+        wide = torch.cat([floats(x)[0], floats(x)[0].sin()], -1)
+        return twin(x._replace(data=wide) if form == "packed" else wide)
+
+    x, _ = sequence(form)
+    assert_all_near(everything(layer, x), everything(twin, x, call=expanded))
+    assert layer.input_size == 3
+
+
+def test_each_packed_sequence_runs_as_it_would_alone():
+    layer = build("LSTM", 3, 4, 2, bidirectional=True, symbolic_expression="x + cos(x)")
+    pieces = [torch.randn(steps, 3, **DOUBLE) for steps in (2, 9, 5)]
+    packed, (h, c) = layer(pack_sequence(pieces, enforce_sorted=False))
+    padded, _ = pad_packed_sequence(packed)
+    for index, piece in enumerate(pieces):
+        assert_all_near([padded[: len(piece), index], h[:, index], c[:, index]], floats(layer(piece)))
+
+
+def test_dropout_is_between_layers_and_only_in_training():
+    layer = build("GRU", 3, 4, 2, dropout=1.0, symbolic_expression="x + cos(x)")
+    plain = build("GRU", 3, 4, 2, symbolic_expression="x + cos(x)")
+    plain.load_state_dict(layer.state_dict())
+    x = torch.randn(6, 2, 3, **DOUBLE)
+    (y, h), (other, _) = layer(x), layer(-x)
+    assert torch.equal(y, other) and y.all()
+    assert_near(h[0], plain(x)[1][0])
+    assert_near(layer.eval()(x)[0], plain(x)[0])
+
+
+def test_outputs_can_be_changed_in_place_and_the_state_is_left_alone():
+    layer, x = build("LSTM", 3, 4, symbolic_expression="x + cos(x)"), sequence("batched")[0]
+    hx = state("LSTM", 1, 2, 4)
+    before = [tensor.detach().clone() for tensor in hx]
+    got = everything(layer, x, hx, call=lambda *args: layer(*args)[0].relu_())
+    assert_all_near(got, everything(layer, x, hx, call=lambda *args: layer(*args)[0].relu()))
+    assert all(map(torch.equal, hx, before))
+
+
+@pytest.mark.parametrize("expression", ["x", "x + cos(x)"])
+def test_weights_that_are_computed_or_swapped_in(expression):
+    layer, other = (build("GRU", 3, 4, symbolic_expression=expression) for _ in range(2))
+    x = sequence("batched")[0]
+    assert_near(torch.func.functional_call(layer, other.state_dict(), x)[0], other(x)[0])
+    want = layer(x)[0]
+    parametrizations.weight_norm(layer, "weight_hh_l0")
+    assert_near(layer(x)[0], want)
+    assert all(grad.any() for grad in everything(layer, x))
+
+
+@pytest.mark.parametrize("basis_on", ["both", "input"])
+def test_torch_compile_with_a_state_and_new_lengths(basis_on):
+    torch.compiler.reset()
+    layer = build("LSTM", 3, 4, symbolic_expression="x + cos(x)", basis_on=basis_on)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for steps in (5, 9, 6)[: 3 if basis_on == "both" else 1]:
+        args = torch.randn(steps, 2, 3, **DOUBLE, requires_grad=True), state("LSTM", 1, 2, 4)
+        with torch.compiler.set_stance("default" if steps == 5 else "fail_on_recompile"):
+            assert_all_near(everything(layer, *args, call=compiled), everything(layer, *args))
+
+
+def test_weights_have_a_block_for_each_term_and_start_as_the_twins():
+    layer = TNGRU(30, 25, 2, bidirectional=True, symbolic_expression="x + sin(x)")
+    assert [block.shape for block in layer.term_weights()] == [(75, 30)] * 2
+    assert torch.equal(layer.term_weights("weight_ih_l1_reverse")[1], layer.weight_ih_l1_reverse[:, 50:])
+    assert all(0.15 < parameter.abs().max() <= 0.2 for parameter in layer.parameters())
+    assert repr(layer) == "TNGRU(30, 25, num_layers=2, bidirectional=True, symbolic_expression='x + sin(x)')"
+    with pytest.raises(ValueError, match="choose from weight_ih, weight_hh"):
+        TNGRUCell(3, 4).term_weights("bias_ih")
+
+
+def test_arguments_by_position():
+    layer = TNRNN(3, 4, 2, "relu", False, True, 0.5, True, "x + sin(x)", "cpu", torch.float64)
+    assert layer.mode == "RNN_RELU" and (layer.bias, layer.batch_first, layer.dropout) == (False, True, 0.5)
+    assert layer.weight_ih_l1_reverse.shape == (4, 16) and layer.weight_hh_l0.dtype == torch.float64
+    assert TNLSTM(3, 4, 2, True, False, 0.0, False, "x + sin(x)").weight_hh_l1.shape == (16, 8)
+    assert TNRNNCell(3, 4, False, "relu", "x + sin(x)").weight_ih.shape == (4, 6)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: TNRNN(3, 4, nonlinearity="gelu"), ValueError, "'tanh' or 'relu'"),
+        (lambda: TNRNNCell(3, 4, True, "x + sin(x)"), ValueError, "'tanh' or 'relu'"),
+        (lambda: TNGRUCell(3, 4, "x + sin(x)"), TypeError, "bias must be a bool"),
+        (lambda: TNLSTM(3, 4, 1, "x + sin(x)"), TypeError, "bias"),
+        (lambda: TNLSTM(3, 4, basis_on="hidden"), ValueError, "'both' or 'input'"),
+        (lambda: TNGRU(3, 0), ValueError, "hidden_size"),
+        (lambda: TNLSTMCell(0, 4), ValueError, "must be positive"),
+        (lambda: TNGRU(3, 4, 2, dropout=1.5), ValueError, "dropout"),
+    ],
+)
+def test_bad_arguments(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+@pytest.mark.parametrize("expression", ["x", "x + sin(x)"])
+def test_bad_input(expression):
+    lstm, gru, cell = (kind(3, 4, symbolic_expression=expression) for kind in (TNLSTM, TNGRU, TNGRUCell))
+    x, h = torch.randn(5, 2, 3), torch.randn(1, 2, 4)
+    packed = functools.partial(PackedSequence, x.view(10, 3))
+    for call, message in [
+        (lambda: gru(x[..., :2]), r"\(steps, batch, 3\) or \(steps, 3\), not \(5, 2, 2\)"),
+        (lambda: gru(x[None]), "the input must be"),
+        (lambda: gru(x[:0]), "at least one step"),
+        (lambda: gru(x.double()), "dtype"),
+        (lambda: gru(x.long()), "int64"),
+        (lambda: gru(x, h[:, :1]), r"state h must be \(1, 2, 4\), not \(1, 1, 4\)"),
+        (lambda: gru(x[:, 0], h), r"state h must be \(1, 4\)"),
+        (lambda: gru(x, (h, h)), "one tensor"),
+        (lambda: gru(x, h.double()), "state h has torch.float64"),
+        (lambda: gru(x, h.to("meta")), "state h is on meta"),
+        (lambda: lstm(x, h), "a pair"),
+        (lambda: lstm(x, (h, h[0])), "state c must be"),
+        (lambda: gru(packed(torch.tensor([5, 4, 2]))), "batch_sizes"),
+        (lambda: gru(packed(torch.tensor([4, 6]))), "batch_sizes"),
+        (lambda: cell(x), r"\(batch, 3\) or \(3,\)"),
+        (lambda: cell(x[0], h), r"state h must be \(2, 4\)"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    gru.weight_hh_l0 = nn.Parameter(torch.zeros(12, 3))
+    with pytest.raises(InputError, match="weight_hh_l0 must be"):
+        gru(x)

@@ -1,0 +1,244 @@
+"""Every route of the recurrent operation against the textbook equations in float64."""
+
+import functools
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton.language as tl  # noqa: F401  (the interpreter looks for it beside the function that it runs)
+
+import tnlearn
+from tests.support import DEVICE, ROUTES, TOLERANCE, assert_near, guarded_launches, kept_for_backward
+from tnlearn.errors import BackendError
+from tnlearn.ops import recurrent_steps
+from tnlearn.ops.recurrent import layer_of, recurrent
+from tnlearn.runtime import recurrent as plans
+from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.gpus import GPUS
+from tnlearn.runtime.recurrent import Tile
+
+GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "LSTM": 4, "GRU": 3}
+BASES = {
+    "x": lambda x: [x],
+    "x + cos(x)": lambda x: [x, x.cos()],
+    "sign(x)": lambda x: [x.sign()],
+    "x + sqrt(x)": lambda x: [x, x.sqrt()],
+    "x*log(abs(x)) + x": lambda x: [x * x.abs().log(), x],
+    "x + x**2 + x**3 + sin(x) + tanh(x)": lambda x: [x, x**2, x**3, x.sin(), x.tanh()],
+}
+HELD, SHARED = Tile(1, 16, 4, 2, 1), Tile(16, 16, 16, 4, 2)
+PLANS = {
+    "held": ("fused", HELD),
+    "shared": ("fused", SHARED),
+    "expand": ("expand", None),
+    "torch": ("torch", None),
+}
+
+
+def textbook_step(mode, p, q, h, c):
+    if mode == "LSTM":
+        i, f, g, o = (p + q).chunk(4, -1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c
+    if mode == "GRU":
+        (pr, pz, pn), (qr, qz, qn) = p.chunk(3, -1), q.chunk(3, -1)
+        z = (pz + qz).sigmoid()
+        return (1 - z) * (pn + (pr + qr).sigmoid() * qn).tanh() + z * h, c
+    return (p + q).tanh() if mode == "RNN_TANH" else (p + q).relu(), c
+
+
+def textbook(mode, basis, x, lengths, states, weights):
+    """A padded x, (steps, batch, in), gives a padded output. A sequence that is over keeps its state."""
+    outputs, finals = [], []
+    for direction, (w_ih, w_hh, *biases) in enumerate(weights):
+        h = c = x.new_zeros((x.shape[1], len(w_hh) // GATES[mode]))
+        if states:
+            h, c = states[0][direction], states[-1][direction]
+        steps = {}
+        for t in reversed(range(len(x))) if direction else range(len(x)):
+            p = F.linear(torch.cat(basis(x[t]), -1), w_ih, *biases[:1])
+            q = F.linear(torch.cat(basis(h), -1), w_hh, *biases[1:])
+            running = (t < lengths)[:, None]
+            h, c = (
+                torch.where(running, new, old) for new, old in zip(textbook_step(mode, p, q, h, c), (h, c))
+            )
+            steps[t] = h
+        outputs.append(torch.stack([steps[t] for t in range(len(x))]))
+        finals.append((h, c) if mode == "LSTM" else (h,))
+    return [torch.cat(outputs, -1), *map(torch.stack, zip(*finals))]
+
+
+def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1, lengths=None, dtype=torch.float32,
+          given=True, bias=True, tolerance=None):  # fmt: skip
+    """Outputs, final states and all gradients match, and no kernel strays. Returns the kernels that ran."""
+    basis, rows = tnlearn.compile(expression).basis, GATES[mode] * width
+    shapes = [(rows, basis.size * 3), (rows, basis.size * width), (rows,), (rows,)][: 4 if bias else 2]
+    n_states = given * (1 + (mode == "LSTM"))
+    tensors = [
+        torch.rand(steps, batch, 3) + 0.1,
+        *(torch.rand(directions, batch, width) + 0.1 for _ in range(n_states)),
+    ]
+    tensors += [torch.randn(shape) / (basis.size * width) ** 0.5 / 2 for shape in shapes * directions]
+    ends = torch.tensor(lengths or [steps] * batch)
+    present = torch.arange(steps)[:, None] < ends
+
+    def ours(x, states, weights):
+        x, sizes = (x[present], present.sum(1)) if lengths else (x, None)
+        return recurrent(basis, mode, directions, layer_of(x, sizes, states, weights))
+
+    def theirs(x, states, weights):
+        y, *finals = textbook(mode, BASES[expression], x, ends, states, weights)
+        return [y[present] if lengths else y, *finals]
+
+    def results(function, **to):
+        x, *rest = inputs = [tensor.to(dtype).to(**to).detach().requires_grad_() for tensor in tensors]
+        weights = [rest[start : start + len(shapes)] for start in range(n_states, len(rest), len(shapes))]
+        outputs = function(x, rest[:n_states], weights)
+        generator = torch.Generator().manual_seed(1)
+        grads = [(torch.randint(-16, 17, y.shape, generator=generator) / 8).to(y) for y in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, inputs, grads)]
+
+    with guarded_launches() as launched:
+        got = results(ours, device=DEVICE)
+    for actual, expected in zip(got, results(theirs, dtype=torch.float64), strict=True):
+        assert actual.dtype == dtype
+        assert_near(actual, expected, tolerance or 2 * TOLERANCE[dtype])
+    return launched
+
+
+@pytest.fixture(params=PLANS)
+def plan(request, monkeypatch):
+    route, tile = PLANS[request.param]
+    monkeypatch.setattr(plans, "tile", lambda shape, backward: tile)
+    with tnlearn.backend(route):
+        yield route
+
+
+@pytest.mark.parametrize("mode", GATES)
+def test_one_direction_from_zeros(plan, mode):
+    launched = check(mode, given=False, bias=mode == "GRU")
+    assert launched.count("recurrent_forward") == launched.count("recurrent_backward") == (plan == "fused")
+
+
+@pytest.mark.parametrize("mode", ["RNN_TANH", "LSTM", "GRU"])
+def test_both_directions_of_a_packed_sequence(plan, mode):
+    check(mode, directions=2, lengths=[4, 2], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("LSTM", torch.bfloat16), ("GRU", torch.float16)])
+def test_sixteen_bits(plan, mode, dtype):
+    check(mode, batch=1, directions=2, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "expression", ["x", "sign(x)", "x*log(abs(x)) + x", "x + x**2 + x**3 + sin(x) + tanh(x)"]
+)
+def test_other_bases(plan, expression):
+    check("GRU", expression, batch=1)
+
+
+def test_a_unit_that_is_off_stops_an_infinite_slope(plan):
+    check("RNN_RELU", "x + sqrt(x)", batch=1, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("mode", ["RNN_TANH", "LSTM", "GRU"])
+def test_blocks_of_steps_join_up(monkeypatch, mode):
+    monkeypatch.setattr(recurrent_steps, "_CPU_BLOCK", 1)
+    monkeypatch.setattr(recurrent_steps, "_OTHER_BLOCK", 1)
+    with tnlearn.backend("torch"):
+        check(mode, steps=30, batch=4, directions=2, lengths=[30, 29, 11, 11])
+        check(mode, steps=19, directions=2)
+
+
+@pytest.mark.parametrize("mode", GATES)
+def test_the_plain_loop_of_short_sequences(mode):
+    check(mode, steps=3, batch=3, directions=2, lengths=[3, 2, 1])
+
+
+@pytest.mark.parametrize("mode", ["LSTM", "GRU"])
+def test_inference_gives_the_same_output_and_keeps_nothing(plan, mode):
+    layer = {"LSTM": tnlearn.TNLSTM, "GRU": tnlearn.TNGRU}[mode](
+        3, 5, symbolic_expression="x + cos(x)", device=DEVICE
+    )
+    x = torch.randn(4, 1, 3, device=DEVICE)
+    with torch.inference_mode(), guarded_launches():
+        y = layer(x)[0]
+    assert_near(y, layer(x)[0])
+
+
+def test_what_backward_keeps_is_linear_in_the_length_and_free_of_terms():
+    def kept(expression, steps):
+        layer = tnlearn.TNLSTM(3, 5, symbolic_expression=expression, device=DEVICE)
+        with kept_for_backward() as tensors:
+            layer(torch.randn(steps, 2, 3, device=DEVICE))
+        return sum(tensor.numel() for tensor in tensors if not isinstance(tensor, torch.nn.Parameter))
+
+    assert kept("x + x**2", 40) == 40 * 2 * (3 + 6 * 5) == 4 * kept("x + x**2 + x**3 + sin(x)", 10)
+
+
+def test_a_forced_route_that_cannot_run_says_so(monkeypatch):
+    monkeypatch.setattr(plans, "tile", lambda shape, backward: None)
+    with tnlearn.backend("fused"), pytest.raises(BackendError, match="5 hidden units do not fit"):
+        check("GRU")
+
+
+@pytest.fixture
+def programs_side_by_side(monkeypatch):
+    """The interpreter runs programs one after another. Those that wait for each other need a thread each."""
+    if DEVICE == "cuda":
+        return
+    from triton.runtime import interpreter
+
+    builder, own, threads = interpreter.interpreter_builder, threading.local(), []
+    start = interpreter.GridExecutor.__init__
+
+    def threaded(executor, fn, *args, **kwargs):
+        def run(index, arguments):
+            own.index = index
+            fn(**arguments)
+
+        def program(**arguments):
+            threads.append(threading.Thread(target=run, args=(own.index, arguments), daemon=True))
+            if all(index + 1 == size for index, size in zip(own.index, builder.grid_dim)):
+                for action in (threading.Thread.start, lambda thread: thread.join(60)):
+                    for thread in threads:
+                        action(thread)
+                threads.clear()
+
+        start(executor, fn, *args, **kwargs)
+        if fn.__name__.startswith("recurrent"):
+            executor.fn = functools.wraps(fn)(program)
+
+    index = property(lambda _: own.index, lambda _, value: setattr(own, "index", value))
+    monkeypatch.setattr(type(builder), "grid_idx", index, raising=False)
+    monkeypatch.setattr(interpreter.GridExecutor, "__init__", threaded)
+
+
+def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_side, monkeypatch):
+    monkeypatch.setattr(plans, "tile", lambda shape, backward: SHARED._replace(block=32))
+    monkeypatch.setattr(Kernels, "gpu", lambda self, device: GPUS["sm_86"]._replace(processors=4))
+    with tnlearn.backend("fused"):
+        launched = check("LSTM", steps=3, batch=18, width=20, directions=2, lengths=[3] * 9 + [2] * 8 + [1])
+    assert launched.count("recurrent_forward") == launched.count("recurrent_backward") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.parametrize(
+    ("mode", "steps", "batch", "width", "dtype"),
+    [
+        ("LSTM", 200, 32, 64, torch.float32),
+        ("GRU", 50, 9, 50, torch.float16),
+        ("RNN_TANH", 50, 33, 128, torch.float32),
+        ("LSTM", 100, 70, 200, torch.float32),
+        ("GRU", 100, 64, 256, torch.bfloat16),
+        ("LSTM", 20, 300, 512, torch.float16),
+        ("GRU", 20, 20, 100, torch.float64),
+        ("LSTM", 4, 70000, 8, torch.float32),
+    ],
+)
+def test_real_sizes(route, mode, steps, batch, width, dtype):
+    lengths = sorted(torch.randint(1, steps + 1, (batch - 1,)).tolist() + [steps], reverse=True)
+    with tnlearn.backend(route):
+        check(mode, steps=steps, batch=batch, width=width, directions=2, lengths=lengths, dtype=dtype)

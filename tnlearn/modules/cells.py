@@ -1,0 +1,100 @@
+"""The recurrent cells: each is one step of its layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlearn.modules.recurrent import Device, Recurrence, elman_mode
+from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.recurrent_cells import CELLS, MODES
+
+
+class TNRNNCellBase(Recurrence, nn.RNNCellBase):
+    """A cell. Subclasses set `mode`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if not isinstance(bias, int):  # an expression in this place would pass for True
+            raise TypeError(f"bias must be a bool, not {bias!r}")
+        if min(input_size, hidden_size) < 1:
+            raise ValueError(
+                f"input_size and hidden_size must be positive, not {input_size} and {hidden_size}"
+            )
+        super().__init__(input_size, hidden_size, bias, CELLS[MODES.index(self.mode)].gates, device="meta")
+        self.neuron = compile(symbolic_expression)
+        self._allocate(["weight_ih", "weight_hh"], device, dtype)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """The next state, (batch, hidden_size) or (hidden_size,); for an LSTM, the pair (h, c)."""
+        self._check_input(input, (1, 2), "(batch, {0}) or ({0},)")
+        pair, states = self.mode == "LSTM", self._states(hx, (*input.shape[:-1], self.hidden_size), input)
+        if input.dim() == 1:
+            new = [state[0] for state in self._step(input[None], [state[None] for state in states])]
+        else:
+            new = self._step(input, states)
+        return tuple(new) if pair else new[0]
+
+    def _step(self, x: Tensor, states: list[Tensor]) -> list[Tensor]:
+        if not self._is_twin():
+            finals = self._layer(
+                x.unsqueeze(0), None, [state.unsqueeze(0) for state in states], [self._weights()]
+            )
+            return [final.squeeze(0) for final in finals[1:]]
+        native = getattr(torch, f"{self.mode.lower()}_cell")
+        states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * 2
+        weights = (self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return list(native(x, states, *weights)) if self.mode == "LSTM" else [native(x, states[0], *weights)]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, symbolic_expression={self.symbolic_expression!r}"
+
+
+class TNRNNCell(TNRNNCellBase):
+    """One step of `TNRNN`, called as `nn.RNNCell` is.
+
+    >>> TNRNNCell(10, 20, symbolic_expression="x + sin(x)")(torch.randn(3, 10), torch.randn(3, 20)).shape
+    torch.Size([3, 20])
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.mode, self.nonlinearity = elman_mode(nonlinearity), nonlinearity
+        super().__init__(input_size, hidden_size, bias, symbolic_expression, device, dtype)
+
+
+class TNLSTMCell(TNRNNCellBase):
+    """One step of `TNLSTM`, called as `nn.LSTMCell` is.
+
+    >>> h, c = TNLSTMCell(10, 20, symbolic_expression="x + x**2")(torch.randn(3, 10))
+    >>> c.shape
+    torch.Size([3, 20])
+    """
+
+    mode = "LSTM"
+
+
+class TNGRUCell(TNRNNCellBase):
+    """One step of `TNGRU`, called as `nn.GRUCell` is.
+
+    >>> TNGRUCell(10, 20, symbolic_expression="x + cos(x)")(torch.randn(3, 10)).shape
+    torch.Size([3, 20])
+    """
+
+    mode = "GRU"

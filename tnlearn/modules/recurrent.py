@@ -1,0 +1,273 @@
+"""The recurrent layers."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from tnlearn.errors import InputError
+from tnlearn.modules.base import NeuronModule
+from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.recurrent import layer_of, recurrent
+from tnlearn.ops.recurrent_cells import CELLS, MODES
+from tnlearn.ops.recurrent_unrolled import unrolled
+from tnlearn.runtime.dispatch import forced_route
+
+Device = torch.device | str | None
+
+
+def elman_mode(nonlinearity: str) -> str:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+    return f"RNN_{nonlinearity.upper()}"
+
+
+class Recurrence(NeuronModule):
+    """What layers and cells share. Their parameters have the names that the `torch.nn` twins give them."""
+
+    mode: str
+    input_size: int
+    hidden_size: int
+
+    def _allocate(self, widened: Sequence[str], device: Device, dtype: torch.dtype | None) -> None:
+        """Replace the twin's meta parameters. The weights named in `widened` get a block for each term."""
+        self._widened = tuple(widened)
+        self._shapes = {}
+        for name, twin in list(self.named_parameters()):
+            shape = (
+                (twin.shape[0], self.neuron.blocks * twin.shape[1]) if name in widened else tuple(twin.shape)
+            )
+            self._shapes[name] = shape
+            setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+
+    def term_weights(self, name: str | None = None) -> tuple[Tensor, ...]:
+        """Each term's block of the weight `name`, in the twin's shape. The default is the first input weight."""
+        if name is not None and name not in self._widened:
+            raise ValueError(f"{name!r} has no terms; choose from {', '.join(self._widened)}")
+        return getattr(self, name or self._widened[0]).tensor_split(self.neuron.blocks, 1)
+
+    def _is_twin(self) -> bool:
+        return self.neuron.terms == ("x",) and forced_route() in ("auto", "torch")
+
+    def _weights(self) -> list[Tensor]:
+        """The parameters in the twin's order. The kernels rely on their shapes."""
+        weights = [getattr(self, name) for name in self._shapes]
+        for weight, (name, shape) in zip(weights, self._shapes.items()):
+            if weight.shape != shape:
+                raise InputError(f"{name} must be {shape}, not {tuple(weight.shape)}")
+        return weights
+
+    def _check_input(self, x: Tensor, dims: tuple[int, ...], form: str) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"the input must be a tensor, not {type(x).__name__}")
+        if x.dim() not in dims or x.shape[-1] != self.input_size:
+            raise InputError(f"the input must be {form.format(self.input_size)}, not {tuple(x.shape)}")
+
+    def _states(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> list[Tensor]:
+        """`hx` as a list of tensors, each checked to be of `shape`. It is empty for None."""
+        if hx is None:
+            return []
+        pair = self.mode == "LSTM"
+        states = list(hx) if pair and isinstance(hx, (tuple, list)) else [hx]
+        if len(states) != 1 + pair or not all(isinstance(state, Tensor) for state in states):
+            raise InputError(f"hx must be {'a pair of tensors, (h, c)' if pair else 'one tensor'}, or None")
+        for name, state in zip("hc", states):
+            if state.shape != shape:
+                raise InputError(
+                    f"for this input, the state {name} must be {shape}, not {tuple(state.shape)}"
+                )
+            if state.device != x.device:
+                raise InputError(f"the input is on {x.device}, but the state {name} is on {state.device}")
+            mixed = state.dtype != x.dtype
+            if mixed and not (state.is_floating_point() and torch.is_autocast_enabled(x.device.type)):
+                raise InputError(f"the input has dtype {x.dtype}, but the state {name} has {state.dtype}")
+        return states
+
+    def _layer(self, x: Tensor, sizes: Tensor | None, states: list[Tensor], weights: Any) -> Sequence[Tensor]:
+        """One layer's output and final states. `weights` has a list for each direction."""
+        layer = layer_of(x, sizes, states, weights)
+        if getattr(self.neuron, "products", None) is not None:
+            return unrolled(CELLS[MODES.index(self.mode)], self.neuron.linear, len(weights), layer)
+        return recurrent(self.neuron.basis, self.mode, len(weights), layer)
+
+
+class TNRNNBase(Recurrence, nn.RNNBase):
+    """A stack of recurrent layers. Subclasses choose the cell."""
+
+    def __init__(
+        self,
+        mode: str,
+        twin: tuple[Any, ...],
+        expression: str | CompiledNeuron,
+        device: Device,
+        dtype: torch.dtype | None,
+        basis_on: str,
+    ) -> None:
+        neuron = compile(expression)
+        if basis_on not in ("both", "input"):
+            raise ValueError(f"basis_on must be 'both' or 'input', not {basis_on!r}")
+        if basis_on == "input" and getattr(neuron, "products", None) is not None:
+            raise ValueError("torch's kernel cannot form products of projections; use basis_on='both'")
+        self.neuron, self.basis_on = neuron, basis_on
+        super().__init__(mode, *twin, device="meta")  # type: ignore[misc]
+        weights = [name for name in self._flat_weights_names if name.startswith("weight")]
+        first_inputs = [name for name in weights if name.startswith("weight_ih_l0")]
+        self._allocate(weights if basis_on == "both" else first_inputs, device, dtype)
+        self._init_flat_weights()
+        self.reset_parameters()
+
+    def flatten_parameters(self) -> None:
+        """Lay the weights out for cuDNN, if it runs this layer. The generated kernels need no such layout."""
+        if self.basis_on == "input" or self.neuron.terms == ("x",):
+            as_cudnn_sees_it: Any = SimpleNamespace(**vars(self))
+            as_cudnn_sees_it.input_size *= self.neuron.blocks
+            nn.RNNBase.flatten_parameters(as_cudnn_sees_it)
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        """The last layer's output at every step, and every layer's final state, shaped as the twin's."""
+        count = self.num_layers * (1 + self.bidirectional)
+        output: Tensor | PackedSequence
+        if isinstance(input, PackedSequence):
+            x, sizes, order, back = input
+            self._check_input(x, (2,), "a packed sequence of (rows, {0})")
+            _check_packing(sizes, x.shape[0])
+            states = self._states(hx, (count, int(sizes[0]), self.hidden_size), x)
+            y, *finals = self._run(
+                x, sizes, [s if order is None else s.index_select(1, order) for s in states]
+            )
+            output = PackedSequence(y, sizes, order, back)
+            finals = [final if back is None else final.index_select(1, back) for final in finals]
+        else:
+            axes = "batch, steps" if self.batch_first else "steps, batch"
+            self._check_input(input, (2, 3), f"({axes}, {{0}}) or (steps, {{0}})")
+            if input.dim() == 2:
+                states = self._states(hx, (count, self.hidden_size), input)
+                results = self._run(input.unsqueeze(1), None, [state.unsqueeze(1) for state in states])
+                output, *finals = [result.squeeze(1) for result in results]
+            else:
+                x = input.transpose(0, 1) if self.batch_first else input
+                y, *finals = self._run(x, None, self._states(hx, (count, x.shape[1], self.hidden_size), x))
+                output = y.transpose(0, 1) if self.batch_first else y
+        return output, tuple(finals) if self.mode == "LSTM" else finals[0]
+
+    def _run(self, x: Tensor, sizes: Tensor | None, states: list[Tensor]) -> Sequence[Tensor]:
+        """The output and final states for `x`, which is (steps, batch, in) or packed."""
+        if x.shape[0] == 0:
+            raise InputError("the sequence must have at least one step")
+        if self.basis_on == "input" or self._is_twin():
+            return self._run_native(x if self._is_twin() else self.neuron.expand(x), sizes, states)
+        weights, directions, each = self._weights(), 1 + self.bidirectional, 4 if self.bias else 2
+        finals = []
+        for first in range(0, self.num_layers * directions, directions):
+            if first and self.dropout:
+                x = F.dropout(x, self.dropout, self.training)
+            own = [weights[k * each : (k + 1) * each] for k in range(first, first + directions)]
+            x, *final = self._layer(x, sizes, [state[first : first + directions] for state in states], own)
+            finals.append(final)
+        return [x, *(finals[0] if self.num_layers == 1 else [torch.cat(same) for same in zip(*finals)])]
+
+    def _run_native(self, x: Tensor, sizes: Tensor | None, states: list[Tensor]) -> Sequence[Tensor]:
+        if not torch.compiler.is_compiling():
+            self._update_flat_weights()
+        weights = self._weights()
+        if x.dtype != weights[0].dtype and not torch.is_autocast_enabled(x.device.type):
+            raise InputError(f"the input has dtype {x.dtype}, but the weights have {weights[0].dtype}")
+        if not states:
+            batch = x.shape[1] if sizes is None else int(sizes[0])
+            shape = (self.num_layers * (1 + self.bidirectional), batch, self.hidden_size)
+            states = [x.new_zeros(shape) for _ in range(1 + (self.mode == "LSTM"))]
+        hx = states if self.mode == "LSTM" else states[0]
+        options = (weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+        native = getattr(torch, self.mode.lower())
+        return native(x, hx, *options, False) if sizes is None else native(x, sizes, hx, *options)
+
+    def extra_repr(self) -> str:
+        parts = [super().extra_repr(), f"symbolic_expression={self.symbolic_expression!r}"]
+        parts += ["nonlinearity='relu'"] * (self.mode == "RNN_RELU")
+        return ", ".join(parts + ["basis_on='input'"] * (self.basis_on == "input"))
+
+
+def _check_packing(sizes: Tensor, rows: int) -> None:
+    """A PackedSequence can be put together by hand, and the kernels find their rows by its sizes."""
+    counts = sizes.tolist()
+    if not counts or counts[-1] < 1 or sum(counts) != rows or counts != sorted(counts, reverse=True):
+        raise InputError(f"batch_sizes must be positive, never rise, and add up to the {rows} packed rows")
+
+
+class TNRNN(TNRNNBase):
+    """`nn.RNN` with h' = act(sum_k W_ih_k f_k(x) + b_ih + sum_k W_hh_k f_k(h) + b_hh) in every layer.
+
+    Inputs, outputs and the other arguments are those of `nn.RNN`. Each weight has the terms' blocks side
+    by side, and starts uniform within 1 / sqrt(hidden_size). With `basis_on="input"` only the first
+    layer's input is expanded, and torch's own kernel runs.
+
+    >>> output, h = TNRNN(10, 20, 2, symbolic_expression="x + sin(x)")(torch.randn(5, 3, 10))
+    >>> output.shape, h.shape
+    (torch.Size([5, 3, 20]), torch.Size([2, 3, 20]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        basis_on: str = "both",
+    ) -> None:
+        twin = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        super().__init__(elman_mode(nonlinearity), twin, symbolic_expression, device, dtype, basis_on)
+        self.nonlinearity = nonlinearity
+
+
+class _Gated(TNRNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        basis_on: str = "both",
+    ) -> None:
+        twin = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        super().__init__(self.mode, twin, symbolic_expression, device, dtype, basis_on)
+
+
+class TNLSTM(_Gated):
+    """`nn.LSTM` with sum_k W_k f_k(.) in place of each product with the input or with h. See `TNRNN`.
+
+    >>> output, (h, c) = TNLSTM(10, 20, 2, symbolic_expression="x + x**2")(torch.randn(5, 3, 10))
+    >>> output.shape, c.shape
+    (torch.Size([5, 3, 20]), torch.Size([2, 3, 20]))
+    """
+
+    mode = "LSTM"
+
+
+class TNGRU(_Gated):
+    """`nn.GRU` with sum_k W_k f_k(.) in place of each product with the input or with h. See `TNRNN`.
+
+    >>> output, h = TNGRU(10, 20, bidirectional=True, symbolic_expression="x + sin(x)")(torch.randn(5, 3, 10))
+    >>> output.shape, h.shape
+    (torch.Size([5, 3, 40]), torch.Size([2, 3, 20]))
+    """
+
+    mode = "GRU"
