@@ -25,7 +25,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [
         item
         for item in items
-        if not item.get_closest_marker(other) and (item.get_closest_marker("quick") or not config.option.quick)
+        if not item.get_closest_marker(other)
+        and (item.get_closest_marker("quick") or not config.option.quick)
     ]
 
 

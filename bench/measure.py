@@ -1,5 +1,6 @@
 """How everything is measured: interleaved timing, agreement, peak memory, and the machine's own limits."""
 
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -34,7 +35,9 @@ def peak_bytes(function, device):
         return torch.cuda.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()
-    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"
+    )
     return max(itertools.accumulate((size for _, size in events), initial=0))
 
 
@@ -47,10 +50,22 @@ class Race:
         flops, traffic: the arithmetic and the bytes that the job needs at the least.
         dtype: what `flops` are done in, which picks the machine's limit to compare with.
         memory: whether to measure each contender's peak.
+        graphs: on a GPU, also time replays of each contender's CUDA graph, which leave out the host.
     """
 
-    def __init__(self, contenders, device, agree=(), tolerance=1e-4, flops=0, traffic=0, dtype="", memory=True):
-        self.contenders, self.device = contenders, device
+    def __init__(
+        self,
+        contenders,
+        device,
+        agree=(),
+        tolerance=1e-4,
+        flops=0,
+        traffic=0,
+        dtype="",
+        memory=True,
+        graphs=False,
+    ):
+        self.device = device
         self.work = {"flops": flops, "traffic": traffic, "dtype": str(dtype).removeprefix("torch.")}
         outputs = {name: function() for name, function in contenders.items()}  # also the warm-up
         for name in agree:
@@ -58,17 +73,44 @@ class Race:
                 error = (ours.double() - theirs.double()).norm() / theirs.double().norm()
                 assert error <= tolerance, f"{name} differs by {error:.2g}"
         del outputs
-        once = {name: seconds(function, device) for name, function in contenders.items()}
-        self.calls = {name: max(1, round(SAMPLE / time)) for name, time in once.items()}
-        self.times = {name: [] for name in contenders}
         self.peaks = {name: peak_bytes(function, device) for name, function in contenders.items() if memory}
+        self.timed = {("times", name): function for name, function in contenders.items()}
+        if graphs and device != "cpu":
+            self.timed |= {
+                ("replays", name): captured(function).replay for name, function in contenders.items()
+            }
+        self.calls = {
+            key: max(1, round(SAMPLE / seconds(function, device))) for key, function in self.timed.items()
+        }
+        self.found = {"times": {}, "replays": {}}
 
     def round(self):
-        for name, function in self.contenders.items():
-            self.times[name].append(seconds(function, self.device, self.calls[name]))
+        for (kind, name), function in self.timed.items():
+            self.found[kind].setdefault(name, []).append(
+                seconds(function, self.device, self.calls[kind, name])
+            )
 
     def results(self):
-        return {"times": self.times, "peaks": self.peaks, **self.work}
+        return {**self.found, "peaks": self.peaks, **self.work}
+
+
+def captured(function, calls=1):
+    """A CUDA graph of `function`."""
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        function()
+        graph.capture_begin()
+        try:
+            for _ in range(calls):
+                function()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph
+
+
+_side_stream = functools.cache(torch.cuda.Stream)
 
 
 def training_step(forward, inputs, parameters):

@@ -10,7 +10,9 @@ OURS = "tnlearn"
 
 
 def duration(seconds):
-    scale, unit = next(pair for pair in [(1, "s"), (1e-3, "ms"), (1e-6, "µs")] if seconds >= pair[0] or pair[1] == "µs")
+    scale, unit = next(
+        pair for pair in [(1, "s"), (1e-3, "ms"), (1e-6, "µs")] if seconds >= pair[0] or pair[1] == "µs"
+    )
     return f"{seconds / scale:.{3 if seconds / scale < 999.5 else 4}g} {unit}"
 
 
@@ -30,7 +32,9 @@ def ratios(race):
     """Each baseline's time over ours: the median, over rounds, of neighbours in time."""
     times = race["times"]
     return {
-        name: statistics.median(a / b for a, b in zip(times[name], times[OURS])) for name in times if name != OURS
+        name: statistics.median(a / b for a, b in zip(times[name], times[OURS]))
+        for name in times
+        if name != OURS
     }
 
 
@@ -38,9 +42,14 @@ def race_row(race, hardware):
     ours = race["times"][OURS]
     middle = statistics.median(ours)
     spread = statistics.median(abs(time - middle) for time in ours) / middle
-    row = {OURS: f"{duration(middle)} ±{spread:.0%}", **{name: f"{r:.2f}x" for name, r in ratios(race).items()}}
+    row = {
+        OURS: f"{duration(middle)} ±{spread:.0%}",
+        **{name: f"{r:.2f}x" for name, r in ratios(race).items()},
+    }
     if any(race["peaks"].values()):
-        row["peak MB"] = " / ".join(f"{peak / 1e6:.{0 if peak > 1e7 else 1}f}" for peak in race["peaks"].values())
+        row["peak MB"] = " / ".join(
+            f"{peak / 1e6:.{0 if peak > 1e7 else 1}f}" for peak in race["peaks"].values()
+        )
     floors = {"memory": race["traffic"] / hardware["bandwidth"]}
     if race["flops"]:
         floors["FLOP"] = race["flops"] / hardware["flops"].get(race["dtype"], hardware["flops"]["float32"])
@@ -58,7 +67,9 @@ def plot(title, races, path):
     for name in dict.fromkeys(name for row in found.values() for name in row):
         axes.plot([row.get(name, float("nan")) for row in found.values()], list(found), "o", label=name)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(title=title, xscale="log", xlabel="baseline's time / tnlearn's time (right of the line, tnlearn wins)")
+    axes.set(
+        title=title, xscale="log", xlabel="baseline's time / tnlearn's time (right of the line, tnlearn wins)"
+    )
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3)
@@ -72,12 +83,21 @@ def report(runs, plots=None):
         _, tables = machines.setdefault(run["hardware"]["name"], (run["hardware"], {}))
         for result in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
             if "table" in result:
-                tables.setdefault(result["table"], {}).update(result.get("rows") or {result.get("case"): result})
+                tables.setdefault(result["table"], {}).update(
+                    result.get("rows") or {result.get("case"): result}
+                )
+            if result.get("replays"):
+                replayed = {**result, "times": result["replays"], "peaks": {}}
+                tables.setdefault(f"{result['table']}, replayed as a CUDA graph", {})[result["case"]] = (
+                    replayed
+                )
     parts = []
     for name, (hardware, tables) in machines.items():
         rates = ", ".join(f"{rate / 1e12:.3g} in {dtype}" for dtype, rate in hardware["flops"].items())
         parts.append(f"## {name}")
-        parts.append(f"{hardware['software']}. Measured limits: {hardware['bandwidth'] / 1e9:.0f} GB/s; TFLOP/s {rates}.")
+        parts.append(
+            f"{hardware['software']}. Measured limits: {hardware['bandwidth'] / 1e9:.0f} GB/s; TFLOP/s {rates}."
+        )
         for title, cases in tables.items():
             races = [row for row in cases.values() if "times" in row]
             rows = {case: race_row(row, hardware) if "times" in row else row for case, row in cases.items()}

@@ -90,6 +90,7 @@ def test_linear(race, device, quick, name, rows, n_in, n_out, dtype, terms, trai
         flops=(6 if train else 2) * rows * terms * n_in * n_out,
         traffic=rows * (3 * n_in + 2 * n_out if train else n_in + n_out) * dtype.itemsize,
         dtype=dtype,
+        graphs=True,
     )
 
 
@@ -98,5 +99,7 @@ def test_plain_x(race, device, shape):
     layer, twin = TNLinear(*shape[1:], device=device), nn.Linear(*shape[1:], device=device)
     twin.load_state_dict(layer.state_dict())
     x = torch.randn(shape[:2], device=device, requires_grad=True)
-    contenders = {name: training_step(m, [x], list(m.parameters())) for name, m in [("tnlearn", layer), ("twin", twin)]}
+    contenders = {
+        name: training_step(m, [x], list(m.parameters())) for name, m in [("tnlearn", layer), ("twin", twin)]
+    }
     race("TNLinear with x alone", "x".join(map(str, shape)), contenders, rounds=21, agree=["twin"])

@@ -52,7 +52,9 @@ def guarded_launches():
         buffers = {}
         for tensor in args:
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel():
-                whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+                whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+                    tensor.untyped_storage()
+                )
                 padded = torch.nn.functional.pad(whole, (_GUARD, _GUARD), value=math.nan)
                 buffers.setdefault(whole.data_ptr(), (whole, padded))
 

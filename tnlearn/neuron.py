@@ -73,8 +73,14 @@ class CompiledNeuron:
 
         `gpu` is an architecture or a card, such as "sm_80" or "H100". None needs to be present.
         """
-        if route not in ("fused", "expand") or dtype not in DTYPES or min(in_features, out_features, rows) < 1:
-            raise ValueError("resources needs the route 'fused' or 'expand', a floating dtype and positive sizes")
+        if (
+            route not in ("fused", "expand")
+            or dtype not in DTYPES
+            or min(in_features, out_features, rows) < 1
+        ):
+            raise ValueError(
+                "resources needs the route 'fused' or 'expand', a floating dtype and positive sizes"
+            )
         if self.basis.missing:
             raise BackendError(f"there are no kernels: Triton has no {', '.join(self.basis.missing)}")
         recorder = Recorder(self.basis, gpus.named(gpu))

@@ -49,7 +49,7 @@ class LayerContract:
     def results(self, layer, x, call=None):
         """The output, and the gradients of the input and of every parameter."""
         x = x.detach().requires_grad_()
-        y = self.output(call or layer, x)
+        y = self.output(layer if call is None else call, x)
         grad = torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).sin().to(y.dtype)
         return [y, *torch.autograd.grad(y, [x, *layer.parameters()], grad, materialize_grads=True)]
 
@@ -81,7 +81,10 @@ class LayerContract:
         layer, x = self.layer(), self.input().requires_grad_()
         y = self.output(layer, x)
         weights = torch.randn(y.shape[-1] * 2, device=DEVICE)
-        for loss, grad in [(y.sum(), 1), ((torch.cat([y, y.detach()], -1) * weights).sum(), weights.chunk(2)[0])]:
+        for loss, grad in [
+            (y.sum(), 1),
+            ((torch.cat([y, y.detach()], -1) * weights).sum(), weights.chunk(2)[0]),
+        ]:
             dense = (torch.ones_like(y) * grad).contiguous()
             (got,) = torch.autograd.grad(loss, x, retain_graph=True)
             torch.testing.assert_close(got, torch.autograd.grad(y, x, dense, retain_graph=True)[0])
@@ -116,7 +119,9 @@ class LayerContract:
         for only in (x, parameters[0], parameters[-1]):
             for tensor in (x, *layer.parameters()):
                 tensor.requires_grad_(tensor is only)
-            torch.testing.assert_close(torch.autograd.grad(self.output(layer, x).sin().sum(), only)[0], only.grad)
+            torch.testing.assert_close(
+                torch.autograd.grad(self.output(layer, x).sin().sum(), only)[0], only.grad
+            )
 
     def test_an_empty_batch(self, route):
         layer = self.layer()
@@ -145,7 +150,9 @@ class LayerContract:
         direction = torch.randn_like(x)
         assert_near(torch.func.grad(loss)(x), slope, 1e-10)
         assert_near(torch.func.jvp(loss, (x,), (direction,))[1], (slope * direction).sum(), 1e-9)
-        assert_near(torch.func.vmap(loss)(torch.stack([x, direction])), torch.stack([value, loss(direction)]), 1e-10)
+        assert_near(
+            torch.func.vmap(loss)(torch.stack([x, direction])), torch.stack([value, loss(direction)]), 1e-10
+        )
 
     def test_torch_compile(self, route):
         torch.compiler.reset()

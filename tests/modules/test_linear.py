@@ -9,7 +9,14 @@ from torch import nn
 
 import tnlearn
 from tests.modules.contract import LayerContract
-from tests.support import DEVICE, ROUTES, assert_near, assert_same_function, kept_for_backward, value_and_grads
+from tests.support import (
+    DEVICE,
+    ROUTES,
+    assert_near,
+    assert_same_function,
+    kept_for_backward,
+    value_and_grads,
+)
 from tnlearn import TNLinear
 
 
@@ -155,8 +162,9 @@ def test_a_pickle_opens_in_a_new_process(tmp_path):
 def _train_one_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     layer, x = torch.load(f"{folder}/given.pt", weights_only=False)
+    model = nn.parallel.DistributedDataParallel(layer)
     with tnlearn.backend("fused"):
-        nn.parallel.DistributedDataParallel(layer)(x.chunk(2)[rank]).square().mean().backward()
+        model(x.chunk(2)[rank]).square().mean().backward()
     torch.save(layer.weight.grad, f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()
 
@@ -183,7 +191,9 @@ def test_more_than_2_to_the_31_elements(forced):
         y = layer(x)
     dx, dw = torch.autograd.grad(y, [x, layer.weight], grad)
     want = F.linear(torch.cat([tail, tail.cos()], 1), layer.weight, layer.bias)
-    for got, expected in zip((y[-64:], dx[-64:], dw), (want, *torch.autograd.grad(want.sum(), [tail, layer.weight]))):
+    for got, expected in zip(
+        (y[-64:], dx[-64:], dw), (want, *torch.autograd.grad(want.sum(), [tail, layer.weight]))
+    ):
         assert_near(got, expected)
     del x, y, dx, grad
     torch.cuda.empty_cache()

@@ -18,7 +18,7 @@ POINTS = torch.cat([torch.linspace(-2.93, 3.11, 57), torch.tensor(KINKS), -torch
 REFERENCES = {
     ("cbrt", 1): lambda x: x.sign() * x.abs() ** (1 / 3),
     ("log", 2): lambda x, base: x.log() / base.log(),
-    ("round", 2): lambda x, decimals: torch.round(x, decimals=decimals),
+    ("round_to", 2): lambda x, decimals: torch.round(x, decimals=decimals),
     ("ldexp", 2): lambda x, other: x * 2**other,
     ("addcmul", 4): lambda x, a, b, value: torch.addcmul(x, a, b, value=value),
     ("addcdiv", 4): lambda x, a, b, value: torch.addcdiv(x, a, b, value=value),
@@ -69,7 +69,9 @@ def assert_agrees(expression, reference, route, dtype):
         ours = ours.detach().cpu().double()
         close = torch.isclose(ours, exact, tolerance, tolerance * 1e-2)
         close |= torch.isclose(ours, same_type.double(), tolerance, tolerance * 1e-2)
-        assert (close | ~same_type.isfinite()).all(), f"{expression} at {x[~close]}: {ours[~close]}, {exact[~close]}"
+        assert (close | ~same_type.isfinite()).all(), (
+            f"{expression} at {x[~close]}: {ours[~close]}, {exact[~close]}"
+        )
     assert torch.equal(got[0].isfinite().cpu(), reference(x).isfinite()), expression
 
 
@@ -78,20 +80,13 @@ def _generated_gradients(monkeypatch):
     monkeypatch.setattr("tnlearn.ops.op.SMALL", 0)
 
 
-ROWS = [
-    pytest.param(row, id=f"{row.name}-{len(row.parameters)}")
-    for row in TABLE
-    if row.name not in ("neg", "deg2rad", "rad2deg")  # as terms, these are x
-]
-
-
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
 def test_values_and_gradients(row):
     cases = [case(row)]
     if row.settings.count(False) == 2 and row.torch and row.name not in ("mul", "div"):
         cases += [case(row, [OPERANDS[0], CONSTANTS[0]]), case(row, [CONSTANTS[0], OPERANDS[0]])]
     for expression, reference in cases:
-        if row.name in ("mul", "div"):
+        if row.name in ("mul", "div", "neg"):  # inside a sum, a term keeps its numeric factor
             expression = f"1@({expression} + 1)"
             reference = lambda x, product=reference: product(x) + 1  # noqa: E731
         for route in ("torch", "expand"):
@@ -103,7 +98,9 @@ def test_values_and_gradients(row):
 def test_constants_fold_to_torchs_value(row):
     constants = [("1.7", lambda x: x + 1)] if row.name == "acosh" else CONSTANTS
     expression, reference = case(row, constants)
-    assert parse(expression).value == pytest.approx(reference(torch.tensor([0.7], dtype=torch.float64)).item(), 1e-7)
+    assert parse(expression).value == pytest.approx(
+        reference(torch.tensor([0.7], dtype=torch.float64)).item(), 1e-7
+    )
 
 
 @pytest.mark.parametrize("route", ["torch", "expand"])
@@ -126,11 +123,15 @@ def test_constants_fold_to_torchs_value(row):
 )
 def test_the_function_as_written(route, expression, x, value, slope):
     with tnlearn.backend(route):
-        got = results(tnlearn.compile(expression).expand, torch.tensor([x], dtype=torch.float64, device=DEVICE))
+        got = results(
+            tnlearn.compile(expression).expand, torch.tensor([x], dtype=torch.float64, device=DEVICE)
+        )
     assert [t.item() for t in got] == pytest.approx([value, slope], rel=1e-13, abs=1e-15, nan_ok=True)
 
 
-@pytest.mark.parametrize("term", ["relu(x)", "clamp(x, 0, 1)", "maximum(x, 1)", "minimum(1, x)", "tanh(x)", "sin(x)"])
+@pytest.mark.parametrize(
+    "term", ["relu(x)", "clamp(x, 0, 1)", "maximum(x, 1)", "minimum(1, x)", "tanh(x)", "sin(x)"]
+)
 def test_nan_comes_through(term):
     with tnlearn.backend("expand"):
         assert tnlearn.compile(term).expand(torch.tensor([math.nan], device=DEVICE).half()).isnan()

@@ -80,7 +80,9 @@ def test_random_layers(route, seed):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_tf32(route, tf32):
-    check_linear(route, ["x", "sin(x)", "tanh(x)", "exp(-x**2)"], torch.float32, 200, 40, 24, random.Random(0), 3e-3)
+    check_linear(
+        route, ["x", "sin(x)", "tanh(x)", "exp(-x**2)"], torch.float32, 200, 40, 24, random.Random(0), 3e-3
+    )
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -101,7 +103,9 @@ def test_the_torch_route_over_many_blocks(dtype, monkeypatch):
 def test_random_expansions(route, seed):
     rng = random.Random(seed)
     terms = rng.sample(list(TERMS), rng.choice([1, 3, 7]))
-    x = away_from_zero(*rng.choice([(5,), (300, 1), (3, 4, 50), (2, 1500)])).to(DEVICE, list(TOLERANCE)[seed % 4])
+    x = away_from_zero(*rng.choice([(5,), (300, 1), (3, 4, 50), (2, 1500)])).to(
+        DEVICE, list(TOLERANCE)[seed % 4]
+    )
     with tnlearn.backend(route), guarded_launches():
         assert_same_function(tnlearn.compile(" + ".join(terms)).expand, expansion(terms), [strided(x, rng)])
 
@@ -111,7 +115,9 @@ def test_a_fourier_basis_of_64_terms(route):
     neuron = tnlearn.compile(" + ".join(f"sin({k}*pi*x) + cos({k}*pi*x)" for k in range(1, 33)))
 
     def reference(x, weight):
-        return F.linear(torch.cat([f(k * torch.pi * x) for k in range(1, 33) for f in (torch.sin, torch.cos)], 1), weight)
+        return F.linear(
+            torch.cat([f(k * torch.pi * x) for k in range(1, 33) for f in (torch.sin, torch.cos)], 1), weight
+        )
 
     inputs = [torch.rand(20, 3).to(DEVICE).half(), torch.randn(4, 192).to(DEVICE).half()]
     with tnlearn.backend(route):

@@ -92,7 +92,9 @@ def _sum(args: list[Node]) -> Node:
     while len(args) > 1 and args[0].is_const and args[1].is_const:
         args[:2] = [_checked(call("add", *args[:2]))]
         args = args[1:] if args[0] is ZERO else args
-    args[:2] = sorted(args[:2], key=lambda arg: (arg.op != "add", show(arg)[0] == "-", arg.is_const, show(arg)))
+    args[:2] = sorted(
+        args[:2], key=lambda arg: (arg.op != "add", show(arg)[0] == "-", arg.is_const, show(arg))
+    )
     if len(args) < 2:
         return args[0]
     return make("add", *(args[0].args if args[0].op == "add" else args[:1]), *args[1:])
@@ -110,7 +112,9 @@ class _Product:
         self.above = self.below = 1.0
         self.symbols: dict[Node, Any] = {}
         powers = sympy.Mul(*self._factors(node, 1)).as_powers_dict()
-        self.powers = {base: int(powers[symbol]) for base, symbol in self.symbols.items() if powers.get(symbol)}
+        self.powers = {
+            base: int(powers[symbol]) for base, symbol in self.symbols.items() if powers.get(symbol)
+        }
         # (2*x)**3/(2*x)**2 leaves a plain product, which has factors of its own.
         if any(_is_product(base) and abs(power) == 1 for base, power in self.powers.items()):
             again = _Product(self.bare())

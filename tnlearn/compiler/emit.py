@@ -43,7 +43,9 @@ class Terms:
         self._at_zero = [at_zero(node) for node in nodes]
         self._code: dict[tuple[Any, ...], list[Term]] = {}
 
-    def code(self, ks: Iterable[int], values: bool = True, gradients: bool = False, prefix: str = "t") -> list[Term]:
+    def code(
+        self, ks: Iterable[int], values: bool = True, gradients: bool = False, prefix: str = "t"
+    ) -> list[Term]:
         """Triton code on the variable `x` for the terms `ks`, to be run in order: each value, then its gradient.
 
         Later code reuses the temporaries of earlier code. `prefix` starts their names.
@@ -78,7 +80,9 @@ def _environment() -> jinja2.Environment:
 
 def render(families: Iterable[str], title: str, **context: Any) -> str:
     """A self-contained Triton module: the named templates, and the helpers that they share."""
-    parts = [_environment().get_template(f"{name}.py.jinja").render(context) for name in (*families, "common")]
+    parts = [
+        _environment().get_template(f"{name}.py.jinja").render(context) for name in (*families, "common")
+    ]
     header = f"{_docstring(title)}\n\nimport triton\nimport triton.language as tl\n"
     header += "from triton.language.extra import libdevice\n"
 

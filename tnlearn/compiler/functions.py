@@ -65,7 +65,9 @@ def _plain(names: str, gradient: str, triton: str = "", signature: str = "x", uf
     return Function(names, gradient, f"torch.{name}({holes})", spelling, signature=signature, ufunc=ufunc)
 
 
-def _special(names: str, gradient: str, signature: str = "x", ufunc: str = "", requires: str = "") -> Function:
+def _special(
+    names: str, gradient: str, signature: str = "x", ufunc: str = "", requires: str = ""
+) -> Function:
     """A row of `torch.special` that Triton lacks."""
     spelling = _plain(names, gradient, signature=signature).torch.replace("torch.", "torch.special.")
     return Function(names, gradient, spelling, signature=signature, ufunc=ufunc, requires=requires)
@@ -153,14 +155,14 @@ TABLE: tuple[Function, ...] = (
     _defined("torch.sinc",
              "g*where(abs(x) < 0.03, x*(-pi**2/3 + x**2*(pi**4/30 + x**2*(-pi**6/840 + x**2*(pi**8/45360)))),"
              "(cos(pi*x) - y)/x)", "where(x == 0, 1, sin(pi*x)/(pi*x))"),
-    _short("deg2rad radians", "x*(pi/180)"),
-    _short("rad2deg degrees", "x*(180/pi)"),
+    _defined("torch.deg2rad radians", "g*(pi/180)", "x*(pi/180)"),
+    _defined("torch.rad2deg degrees", "g*(180/pi)", "x*(180/pi)"),
 
     # Special functions
     _plain("erf", "g*(2/sqrt(pi)*exp(-x**2))", "tl"),
     _plain("erfc", "g*(-2/sqrt(pi)*exp(-x**2))", "libdevice"),
     _plain("erfinv", "g*(sqrt(pi)/2*exp(y**2))", "libdevice"),
-    _short("ndtr", "0.5*erfc(-sqrt(0.5)*x)"),
+    _defined("torch.special.ndtr", "g*(exp(-0.5*x**2)/sqrt(2*pi))", "0.5*erfc(-sqrt(0.5)*x)"),
     _special("erfcx", "g*(2*x*y - 2/sqrt(pi))"),
     _special("ndtri", "g*(sqrt(2*pi)*exp(y**2/2))"),
     _special("log_ndtr", "g*(exp(-(y + x**2/2))/sqrt(2*pi))"),
@@ -185,7 +187,8 @@ TABLE: tuple[Function, ...] = (
     _plain("ceil", "0", "tl"),
     _plain("trunc fix", "0", "libdevice"),
     Function("round rint", "0", "torch.round({0})", "libdevice.rint({0})", ufunc="rint"),
-    _short("round", "round(x*10**decimals)/10**decimals", "x, decimals!"),
+    Function("round_to round", "0", "torch.round({0}, decimals=int({1}))", "", "round(x*10**decimals)/10**decimals",
+             "x, decimals!", requires="(abs(decimals) <= 15) & (decimals == floor(decimals))"),
     _defined("torch.frac", "g", "x - trunc(x)"),
     _plain("fmod", "g; -g*trunc(x/other)", "libdevice", _PAIR),
     _defined("torch.remainder mod", "g; -g*floor_divide(x, other)",

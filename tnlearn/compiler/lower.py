@@ -23,7 +23,11 @@ def gradient(term: Node, g: Node, of: Node = X) -> Node:
         row = FUNCTIONS[node.op]
         scope = {**dict(zip(row.parameters, node.args)), "y": node, "g": grads[node]}
         operands = [arg for arg, setting in zip(node.args, row.settings) if not setting]
-        pairs = zip(node.args, "g" * len(node.args)) if node.op == "add" else zip(operands, row.gradient.split(";"))
+        pairs = (
+            zip(node.args, "g" * len(node.args))
+            if node.op == "add"
+            else zip(operands, row.gradient.split(";"))
+        )
         for arg, formula in pairs:
             if not arg.is_const and (part := substitute(rule(formula), scope)) is not ZERO:
                 grads[arg] = make("add", grads[arg], part) if arg in grads else part
@@ -59,7 +63,9 @@ def missing_in_triton(terms: Iterable[Node]) -> list[str]:
 
 def at_zero(term: Node) -> float | None:
     """f(0), if every precision gets a finite value for it."""
-    values = transform(walk([term]), lambda node, args: substitute(make(node.op, *args), {}) if args else _zero(node))
+    values = transform(
+        walk([term]), lambda node, args: substitute(make(node.op, *args), {}) if args else _zero(node)
+    )
     tame = all(value is ZERO or 1e-30 < abs(value.value) < 6e4 for value in values)
     return values[-1].value if tame else None
 

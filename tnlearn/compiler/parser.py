@@ -126,7 +126,9 @@ class Reader:
 
     def read(self) -> Node:
         if len(self.text) > MAX_LENGTH:
-            self.fail(f"the length is past the limit of {MAX_LENGTH} characters", (MAX_LENGTH, MAX_LENGTH + 1))
+            self.fail(
+                f"the length is past the limit of {MAX_LENGTH} characters", (MAX_LENGTH, MAX_LENGTH + 1)
+            )
         if not self.text.strip():
             raise ExpressionError("the expression is empty")
         try:
@@ -287,7 +289,9 @@ class Reader:
         row, bound = self.bind(tree, name, given)
         args = []
         for parameter, setting in zip(row.parameters, row.settings):
-            args.append(self.build(bound[parameter]) if parameter in bound else const(row.defaults[parameter]))
+            args.append(
+                self.build(bound[parameter]) if parameter in bound else const(row.defaults[parameter])
+            )
             if setting and not args[-1].is_const and not self.free:
                 self.fail(f"'{parameter}' of {name} must be a number", bound[parameter])
         scope = dict(zip(row.parameters, args))

@@ -48,7 +48,10 @@ def _show(node: Node) -> tuple[str, int]:
         text = _operand(args[0], _PRODUCT)
         return f"-({text})" if text[0] == "-" else f"-{text}", _PRODUCT
     if op in ("mul", "div"):
-        return f"{_operand(args[0], _PRODUCT)}{'*' if op == 'mul' else '/'}{_operand(args[1], _POWER)}", _PRODUCT
+        return (
+            f"{_operand(args[0], _PRODUCT)}{'*' if op == 'mul' else '/'}{_operand(args[1], _POWER)}",
+            _PRODUCT,
+        )
     if op == "pow":
         return f"{_operand(args[0], _ATOM)}**{_operand(args[1], _SIGNED)}", _POWER
     row = FUNCTIONS[op]

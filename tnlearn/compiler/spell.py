@@ -12,7 +12,11 @@ from tnlearn.compiler.lower import Backend, lower
 _LONGEST = 60  # characters; a longer subexpression gets a line of its own
 _ARITHMETIC = {"add": 1, "sub": 1, "mul": 2, "div": 2, "neg": 3}  # how tightly each binds
 _CONDITION, _ATOM = 0, 4
-_EXTRA = {"sub": "{0} - {1}", "number": "{0}.to({like}.dtype)", "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})"}
+_EXTRA = {
+    "sub": "{0} - {1}",
+    "number": "{0}.to({like}.dtype)",
+    "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})",
+}
 _CONSTANT = {"torch": "{like}.new_full((), {0})", "triton": "tl.full({like}.shape, {0}, {like}.dtype)"}
 _WHOLE = {"torch": "torch.full_like({like}, {0})", "triton": _CONSTANT["triton"]}
 

@@ -22,7 +22,9 @@ class NeuronModule(nn.Module):
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["terms"] = self.neuron.expression
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
         saved = metadata.get("terms")
         if saved is None or compile(saved).terms == self.neuron.terms:
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)

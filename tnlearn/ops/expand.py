@@ -1,5 +1,6 @@
 """The expansion: every term of x, side by side on the last axis."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,15 +19,19 @@ def launch_forward(basis: Basis, x: Tensor, e: Tensor, width: int, fast: bool) -
     _launch(basis, "expand_forward", (x, e), width, fast)
 
 
-def launch_backward(basis: Basis, x: Tensor, g: Tensor, dx: Tensor, e: Tensor | None, width: int, fast: bool) -> None:
+def launch_backward(
+    basis: Basis, x: Tensor, g: Tensor, dx: Tensor, e: Tensor | None, width: int, fast: bool
+) -> None:
     """Fill `dx` from `g`, the gradient of the expansion; and `e`, which may be `g` itself, with the expansion."""
     _launch(basis, "expand_backward", (x, g, dx, e), width, fast)
 
 
 def _launch(basis: Basis, kernel: str, tensors: tuple[Any, ...], width: int, fast: bool) -> None:
-    rows, tile = tensors[0].numel() // max(width, 1), tiles.expand(width)
+    rows, tile, unit = tensors[0].numel() // max(width, 1), tiles.expand(width), math.gcd(width, 16)
     grid = (tiles.cdiv(rows, tile.rows) * tiles.cdiv(width, tile.cols),)
-    basis.launch(kernel, grid, *tensors, rows, width, fast, tile.rows, tile.cols, warps=tile.warps)
+    basis.launch(
+        kernel, grid, *tensors, rows, width // unit, unit, fast, tile.rows, tile.cols, warps=tile.warps
+    )
 
 
 def torch_expand(basis: Basis, x: Tensor, dtype: torch.dtype, dim: int = -1) -> Tensor:
@@ -64,7 +69,9 @@ _EXPAND = Expand("expand", inputs=1)
 def expand(basis: Basis, x: Tensor) -> Tensor:
     """(..., width) to (..., K * width)."""
     if x.dim() == 0 or x.dtype not in DTYPES:
-        raise InputError(f"the input must be real floating point, with an axis; it is {x.dtype}, {tuple(x.shape)}")
+        raise InputError(
+            f"the input must be real floating point, with an axis; it is {x.dtype}, {tuple(x.shape)}"
+        )
     route = forced_route()
     if takes_autograd(basis, route, x, x):
         return torch_expand(basis, x, x.dtype)

@@ -20,7 +20,9 @@ def _route(call: Call, x: Tensor, weight: Tensor, fast: bool) -> str:
         return "torch"
     if route != "auto":
         return route
-    return linear_route(weight.dtype, fast, x.numel() // x.shape[-1], x.shape[-1], weight.shape[0], call.basis.size)
+    return linear_route(
+        weight.dtype, fast, x.numel() // x.shape[-1], x.shape[-1], weight.shape[0], call.basis.size
+    )
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -63,7 +65,9 @@ def backward(
         e = g if needs[1] else None  # one pass reads each gradient, and leaves the term in its place
         expand.launch_backward(basis, x, g, dx, e, x.shape[-1], fast)
     if needs[1]:
-        dw = torch.mm(dy.T, _expanded(basis, x, weight, fast) if e is None else e, out=dy.new_empty(weight.shape))
+        dw = torch.mm(
+            dy.T, _expanded(basis, x, weight, fast) if e is None else e, out=dy.new_empty(weight.shape)
+        )
     return dx, dw, dy.sum(0, dtype=dy.dtype) if needs[2] else None
 
 
@@ -107,7 +111,9 @@ def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) ->
         raise InputError(f"the bias must be ({weight.shape[0]},), not {tuple(bias.shape)}")
 
 
-def rehearse(basis: Basis, route: str, fast: bool, dtype: torch.dtype, rows: int, n_in: int, n_out: int) -> None:
+def rehearse(
+    basis: Basis, route: str, fast: bool, dtype: torch.dtype, rows: int, n_in: int, n_out: int
+) -> None:
     """Make every launch of a layer's forward and backward on meta tensors, for a `Recorder`."""
     x = torch.empty(rows, n_in, dtype=dtype, device="meta")
     weight = x.new_empty((n_out, basis.size * n_in))

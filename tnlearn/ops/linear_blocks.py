@@ -38,7 +38,9 @@ def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Ten
             y_block.addmm_(term, w)
 
 
-def backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Grads:
+def backward(
+    basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
+) -> Grads:
     """Fill `dx`, and return the gradients of the weight and bias."""
     rows, wide = _block_rows(x, weight), torch.promote_types(weight.dtype, torch.float32)
     dw = weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None

@@ -1,6 +1,8 @@
 """Launchers of the fused linear kernels. Every tensor is contiguous, and `x` and `dy` count as matrices."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,35 +14,78 @@ from tnlearn.runtime.basis import Basis, Kernels
 from tnlearn.runtime.tiles import Shape, Tile, cdiv
 
 
-def shape_of(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> Shape:
-    return Shape(basis.gpu(x.device), weight.itemsize, x.itemsize, fast, basis.size, x.shape[-1], weight.shape[0])
+class _Pass(NamedTuple):
+    """A launch, but for its tensors."""
+
+    kernel: str
+    grid: tuple[int, ...]
+    numbers: tuple[int, ...]
+    tile: Tile
+
+    def run(self, basis: Basis, *tensors: Tensor | None) -> None:
+        basis.launch(
+            self.kernel, self.grid, *tensors, *self.numbers, warps=self.tile.warps, stages=self.tile.stages
+        )
+
+
+class _Plan(NamedTuple):
+    forward: _Pass
+    grad_input: _Pass
+    grad_weight: _Pass
+    parts: int  # partial sums of the weight gradient
+    shared: bool  # whether grad_weight also writes the input gradient
+
+
+@lru_cache(maxsize=1024)
+def plan(
+    basis: Basis,
+    device: torch.device,
+    itemsize: int,
+    x_itemsize: int,
+    fast: bool,
+    size: int,
+    n_out: int,
+    width: int,
+) -> _Plan:
+    """The launches for an x of `size` elements and a weight of (n_out, width). Most layers are host-bound."""
+    n_in = width // basis.size
+    rows, shape = size // n_in, Shape(basis.gpu(device), itemsize, x_itemsize, fast, basis.size, n_in, n_out)
+
+    def make(kernel: str, tile: Tile, grid: tuple[int, ...], *steps: int) -> _Pass:
+        return _Pass(kernel, grid, (rows, *steps, n_in, n_out, fast, tile.rows, tile.cols, tile.outs), tile)
+
+    y, dx, dw = tiles.forward(shape), tiles.grad_input(shape), tiles.grad_weight(shape)
+    groups, blocks = cdiv(basis.size, GROUP), cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs)
+    steps = tiles.steps(shape.gpu, cdiv(rows, dw.rows), blocks * groups, dw.warps)
+    parts = cdiv(rows, steps * dw.rows)
+    return _Plan(
+        make("linear_forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),)),
+        make("linear_grad_input", dx, (cdiv(rows, dx.rows) * cdiv(n_in, dx.cols),)),
+        make("linear_grad_weight", dw, (parts * blocks, groups), steps),
+        parts,
+        tiles.shares_pass(shape, dw),
+    )
+
+
+def _plan_for(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> _Plan:
+    return plan(basis, x.device, weight.itemsize, x.itemsize, fast, x.numel(), *weight.shape)
 
 
 def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, fast: bool) -> None:
-    shape = shape_of(basis, x, weight, fast)
-    rows, tile = x.numel() // shape.n_in, tiles.forward(shape)
-    grid = (cdiv(rows, tile.rows) * cdiv(shape.n_out, tile.outs),)
-    _launch(basis, "linear_forward", grid, (x, weight, bias, y, rows), shape, tile)
+    _plan_for(basis, x, weight, fast).forward.run(basis, x, weight, bias, y)
 
 
 def backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, fast: bool) -> Grads:
-    shape = shape_of(basis, x, weight, fast)
-    rows, tile = x.numel() // shape.n_in, tiles.grad_weight(shape)
+    passes = _plan_for(basis, x, weight, fast)
     dx = torch.empty_like(x) if needs[0] else None
     dw = db = None
-    shared = (needs[1] or needs[2]) and tiles.shares_pass(shape, tile)
     if needs[1] or needs[2]:
-        dw, db = torch.empty_like(weight), weight.new_empty(shape.n_out) if needs[2] else None
-        groups, blocks = cdiv(basis.size, GROUP), cdiv(shape.n_in, tile.cols) * cdiv(shape.n_out, tile.outs)
-        steps = tiles.steps(shape.gpu, cdiv(rows, tile.rows), blocks * groups)
-        parts = empty_parts(weight, cdiv(rows, steps * tile.rows), shape.n_out)
-        tensors = (x, weight, dy, dx if shared else None, parts, rows, steps)
-        _launch(basis, "linear_grad_weight", (parts.shape[0] * blocks, groups), tensors, shape, tile)
+        parts = empty_parts(weight, passes.parts, dy.shape[-1])
+        passes.grad_weight.run(basis, x, weight, dy, dx if passes.shared else None, parts)
+        dw, db = torch.empty_like(weight), weight.new_empty(dy.shape[-1]) if needs[2] else None
         sum_parts(basis, parts, dw, db)
-    if needs[0] and not shared:
-        tile = tiles.grad_input(shape)
-        grid = (cdiv(rows, tile.rows) * cdiv(shape.n_in, tile.cols),)
-        _launch(basis, "linear_grad_input", grid, (x, weight, dy, dx, rows), shape, tile)
+    if needs[0] and (dw is None or not passes.shared):
+        passes.grad_input.run(basis, x, weight, dy, dx)
     return dx, dw if needs[1] else None, db
 
 
@@ -55,10 +100,3 @@ def sum_parts(kernels: Kernels, parts: Tensor, dw: Tensor, db: Tensor | None) ->
     block_parts, block = (128, 16) if size < 1 << 15 else (8, 256)
     args = (parts, dw, db, count, weights, size - weights, block_parts, block)
     kernels.launch("sum_parts", (cdiv(size, block),), *args)
-
-
-def _launch(
-    basis: Basis, kernel: str, grid: tuple[int, ...], args: tuple[object, ...], shape: Shape, tile: Tile
-) -> None:
-    sizes = (shape.n_in, shape.n_out, shape.fast, tile.rows, tile.cols, tile.outs)
-    basis.launch(kernel, grid, *args, *sizes, warps=tile.warps, stages=tile.stages)

@@ -68,7 +68,9 @@ def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Te
         dtype = torch.get_autocast_dtype(kind)
         return weight.to(dtype), None if bias is None else bias.to(dtype)
     if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
-        raise InputError(f"the input, weight and bias must have the same dtype; the first two are {x.dtype}, {dtype}")
+        raise InputError(
+            f"the input, weight and bias must have the same dtype; the first two are {x.dtype}, {dtype}"
+        )
     return weight, bias
 
 
@@ -115,12 +117,16 @@ class Op:
         self._operator.register_autograd(self._traced_backward, setup_context=self._traced_context)
         self._backward_operator = torch.library.custom_op(
             f"tnlearn::{name}_backward",
-            lambda e, r, o, needs, grads, saved: _needed(self.backward(_call(e, r, o), needs, grads, *saved), needs),
+            lambda e, r, o, needs, grads, saved: _needed(
+                self.backward(_call(e, r, o), needs, grads, *saved), needs
+            ),
             mutates_args=(),
             schema=f"({static}, bool[] needs, Tensor[] grads, Tensor?[] saved) -> Tensor[]",
         )
         self._backward_operator.register_fake(
-            lambda e, r, o, needs, grads, saved: [self.empty_grad(_call(e, r, o), t) for t in _needed(saved, needs)]
+            lambda e, r, o, needs, grads, saved: [
+                self.empty_grad(_call(e, r, o), t) for t in _needed(saved, needs)
+            ]
         )
 
     def __call__(self, call: Call, *tensors: Tensor | None) -> Sequence[Tensor]:
@@ -172,7 +178,11 @@ class _Function(torch.autograd.Function):
         op, needs = ctx.op, ctx.needs_input_grad[2:]
         batched = torch._C._functorch.is_legacy_batchedtensor(grads[0])  # is_grads_batched=True
         if torch.is_grad_enabled() or batched or needs_plain_torch():
-            return None, None, *_placed(op._reference_backward(ctx.call, needs, grads, ctx.saved_tensors), needs)
+            return (
+                None,
+                None,
+                *_placed(op._reference_backward(ctx.call, needs, grads, ctx.saved_tensors), needs),
+            )
         return None, None, *op.backward(ctx.call, needs, grads, *ctx.saved_tensors)
 
 

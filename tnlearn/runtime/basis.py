@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.emit import torch_source, triton_source
@@ -15,6 +16,8 @@ from tnlearn.compiler.printer import show_term
 from tnlearn.runtime.dispatch import interpreting
 from tnlearn.runtime.gpus import Gpu, gpu_of
 from tnlearn.runtime.loader import load
+
+_READY: dict[tuple[Any, ...], Any] = {}
 
 
 class Kernels:
@@ -29,13 +32,40 @@ class Kernels:
     def gpu(self, device: torch.device) -> Gpu:
         return gpu_of(device)
 
-    def launch(self, kernel: str, grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1) -> None:
-        """Run `kernel` on the device of its first argument. `args` are all of its parameters, in order."""
+    def launch(
+        self,
+        kernel: str,
+        grid: tuple[int, ...],
+        *args: Any,
+        warps: int = 4,
+        stages: int = 1,
+        together: bool = False,
+    ) -> None:
+        """Run `kernel` on the device of its first argument. `args` are all of its parameters, in order.
+
+        `together` makes all programs resident at once, as a barrier across them needs.
+        """
         if 0 in grid:
             return
-        # The interpreter computes masked lanes too, and NumPy would warn of what it finds there.
-        with torch.cuda.device(args[0].get_device()) if args[0].is_cuda else np.errstate(all="ignore"):
-            getattr(self.triton, kernel)[grid](*args, num_warps=warps, num_stages=stages)
+        device = args[0].get_device()
+        if device < 0:
+            with np.errstate(all="ignore"):  # the interpreter computes masked lanes too
+                getattr(self.triton, kernel)[grid](*args)
+            return
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.launch(kernel, grid, *args, warps=warps, stages=stages, together=together)
+        # Triton takes longer to find its compiled kernel than a small layer takes to run, so remember it.
+        traits = [(arg.dtype, arg.data_ptr() % 16) if isinstance(arg, Tensor) else arg for arg in args]
+        key = (self, kernel, grid, device, warps, stages, *traits)
+        if run := _READY.get(key):
+            return run(*args)
+        compiled = getattr(self.triton, kernel)[grid](
+            *args, num_warps=warps, num_stages=stages, launch_cooperative_grid=together
+        )
+        if len(_READY) >= 4096:
+            _READY.clear()
+        _READY[key] = compiled and compiled[(*grid, 1, 1)]  # the interpreter compiles nothing
 
 
 class Basis(Kernels):

@@ -1,4 +1,4 @@
-"""What Triton's interpreter (TRITON_INTERPRET=1) lacks: libdevice, and a right bfloat16 product."""
+"""What Triton's interpreter (TRITON_INTERPRET=1) lacks: libdevice, and products of bfloat16 values."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -24,11 +24,10 @@ class _Libdevice:
         return apply
 
 
+def _dot(a: Any, b: Any, acc: Any, fast: Any) -> Any:
+    return tl.dot(a.to(acc.dtype), b.to(acc.dtype), acc, input_precision="ieee", out_dtype=acc.dtype)
+
+
 def complete(module: ModuleType) -> None:
     """Make the kernels of `module` run in the interpreter."""
-    dot = module.dot
-
-    def wide_dot(a: Any, b: Any, *rest: Any) -> Any:
-        return dot(a.to(tl.float32), b.to(tl.float32), *rest) if a.dtype == tl.bfloat16 else dot(a, b, *rest)
-
-    vars(module).update(libdevice=_Libdevice(), dot=wide_dot)
+    vars(module).update(libdevice=_Libdevice(), dot=_dot)

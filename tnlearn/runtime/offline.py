@@ -67,5 +67,7 @@ def main() -> None:
                 kernel = getattr(load(launch.source), launch.kernel).warmup(
                     *launch.args, grid=launch.grid, num_warps=launch.warps, num_stages=launch.stages
                 )
-            results.append((kernel.metadata.shared, kernel.asm["ptx"], logs.setdefault(kernel.hash, log.getvalue())))
+            results.append(
+                (kernel.metadata.shared, kernel.asm["ptx"], logs.setdefault(kernel.hash, log.getvalue()))
+            )
         pickle.dump(results, output)

@@ -41,7 +41,15 @@ class Recorder(Basis):
     def gpu(self, device: torch.device) -> Gpu:
         return self.target
 
-    def launch(self, kernel: str, grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1) -> None:
+    def launch(
+        self,
+        kernel: str,
+        grid: tuple[int, ...],
+        *args: Any,
+        warps: int = 4,
+        stages: int = 1,
+        together: bool = False,
+    ) -> None:
         plain = tuple(Pointer(str(a.dtype), a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in args)
         self.launches.append(Launch(self.source, self.target.capability, kernel, grid, plain, warps, stages))
 

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from tnlearn.compiler.emit import GROUP
 from tnlearn.runtime.gpus import Gpu
 
+WARPS = 16
+"""The warps of a weight gradient for each processor: enough to hide latency, with few partial sums."""
+
 
 class Tile(NamedTuple):
     rows: int
@@ -53,54 +56,67 @@ def fit(tile: Tile, gpu: Gpu, shared: Callable[[Tile], int]) -> Tile:
 
 @cache
 def forward(shape: Shape) -> Tile:
-    if shape.fast:
-        tile = Tile(128, cover(shape.n_in, 32), cover(shape.n_out, 128), 8 if shape.n_out > 64 else 4, 3)
+    outs = cover(shape.n_out, 128 if shape.fast else 64)
+    if not shape.fast:
+        tile = Tile(64, cover(shape.n_in, 32 if shape.itemsize == 4 else 16), outs, 4, 2)
     else:
-        tile = Tile(64, 16, cover(shape.n_out, 32), 4, 2)
+        cols = cover(shape.n_in, 64 if shape.n_in <= 64 and shape.n_in % 32 and outs <= 32 else 32)
+        tile = Tile(128, cols, outs, 4 if max(cols, outs) <= 32 and shape.itemsize == 2 else 8, 3)
 
     def shared(t: Tile) -> int:
-        weights = min(shape.terms, GROUP) * t.outs * t.cols * shape.itemsize
-        loop = t.stages * (t.rows * t.cols * shape.x_itemsize + weights) + 2 * t.rows * t.cols * shape.itemsize
-        return max(loop, t.rows * t.outs * shape.itemsize)
+        weights = min(shape.terms, GROUP) * t.outs * t.cols
+        loads = t.stages * (t.rows * t.cols * shape.x_itemsize + weights * shape.itemsize)
+        return max(loads + (t.rows * t.cols + weights) * _staged(shape), t.rows * t.outs * shape.itemsize)
 
     return fit(tile, shape.gpu, shared)
 
 
 @cache
 def grad_input(shape: Shape) -> Tile:
-    if shape.fast:
-        tile = Tile(64, cover(shape.n_in, 32), cover(shape.n_out, 64), 4, 3)
-    else:
-        tile = Tile(64, cover(shape.n_in, 32), 16, 4, 2)
+    cols, outs = (
+        (64, 64)
+        if shape.itemsize == 2
+        else (32, 64)
+        if shape.fast
+        else (32, 32)
+        if shape.itemsize == 4
+        else (16, 16)
+    )
 
     def shared(t: Tile) -> int:
-        return ((t.stages + 1) * (t.rows + t.cols) * t.outs + 2 * t.rows * t.cols) * shape.itemsize
+        operands = (t.rows + t.cols) * t.outs
+        return operands * (t.stages * shape.itemsize + _staged(shape)) + t.rows * t.cols * 8
 
-    return fit(tile, shape.gpu, shared)
+    return fit(Tile(64, cover(shape.n_in, cols), cover(shape.n_out, outs), 4, 3), shape.gpu, shared)
 
 
 @cache
 def grad_weight(shape: Shape) -> Tile:
-    if shape.fast:
-        tile = Tile(64, cover(shape.n_in, 32), cover(shape.n_out, 32), 4, 3)
-    else:
-        tile = Tile(32, cover(shape.n_in, 32), cover(shape.n_out, 32), 4, 2)
+    # A warp takes 16 inputs. Its registers hold one accumulator for each term, and any spill is ruinous.
+    outs = cover(shape.n_out, 16 if shape.itemsize == 8 else 64 if shape.fast and shape.terms < GROUP else 32)
+    cols = cover(shape.n_in, 64)
 
     def shared(t: Tile) -> int:
-        loads = (t.stages + 1) * t.rows * (t.cols * shape.x_itemsize + t.outs * shape.itemsize)
-        return loads + min(shape.terms, GROUP) * t.cols * (t.outs + t.rows) * shape.itemsize
+        loads = t.stages * t.rows * (t.cols * shape.x_itemsize + t.outs * shape.itemsize)
+        operands = (min(shape.terms, GROUP) * t.cols + t.rows) * t.outs + t.rows * (t.cols + t.outs)
+        return loads + operands * _staged(shape)
 
-    return fit(tile, shape.gpu, shared)
+    return fit(Tile(32 if shape.fast else 16, cols, outs, cols // 16, 3), shape.gpu, shared)
+
+
+def _staged(shape: Shape) -> int:
+    """The bytes of shared memory that one element of a product's operand passes through."""
+    return 6 if shape.itemsize == 4 and not shape.fast else shape.itemsize
 
 
 def shares_pass(shape: Shape, tile: Tile) -> bool:
     """Whether the weight-gradient kernel also writes the input gradient."""
-    return shape.terms <= GROUP and shape.n_out <= tile.outs
+    return shape.terms <= GROUP and shape.n_out <= tile.outs and shape.fast
 
 
-def steps(gpu: Gpu, row_blocks: int, tiles: int) -> int:
+def steps(gpu: Gpu, row_blocks: int, tiles: int, warps: int = 4) -> int:
     """The row blocks that one program of a weight gradient sums: a power of two, to bound the compiles."""
-    parts = max(1, 8 * gpu.processors // tiles)
+    parts = max(1, WARPS * gpu.processors // (tiles * warps))
     return cover(cdiv(row_blocks, parts), most=1 << 30, least=1)
 
 
