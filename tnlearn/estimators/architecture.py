@@ -19,8 +19,8 @@ Weights = list[Tensor]
 class Architecture:
     """One member network for each expression.
 
-    A lone neuron is in every hidden layer. In a portfolio it is in the first layer only, so that the
-    members' later layers are alike and run as one batch.
+    A lone neuron is in every hidden layer, and with `neuron_in_head` in the output layer too. In a portfolio
+    it is in the first layer only, so that the members' later layers are alike and run as one batch.
     """
 
     expressions: tuple[str, ...]
@@ -28,11 +28,12 @@ class Architecture:
     sizes: tuple[int, ...]
     activations: tuple[str, ...]
     stabilize: bool
+    neuron_in_head: bool = False
 
     def neurons(self, member: int) -> list[CompiledNeuron]:
         """The neuron of each layer."""
         layers = len(self.sizes) - 1
-        own = 1 if self.portfolio else max(1, layers - 1)
+        own = 1 if self.portfolio else max(1, layers - (not self.neuron_in_head))
         return [compile(self.expressions[member])] * own + [compile("x")] * (layers - own)
 
     @property
@@ -57,7 +58,7 @@ class Architecture:
     def start(
         self, member: int, sample: Tensor, generator: torch.Generator, given: Weights | None
     ) -> tuple[Weights, Weights]:
-        """A member's starting weights, unless they are `given`, and the factor on the learning rate of each."""
+        """A member's starting weights, unless they are `given`, and the factors on their learning rates."""
         weights: Weights = []
         scales: Weights = []
         activations = [*self.activation_modules(), nn.Identity()]

@@ -221,7 +221,7 @@ class BaseMLP(BaseEstimator):
 
     @_FlagAndMethod
     def save(self, path: FilePath, filename: FilePath | None = None) -> None:
-        """Write the fitted model to `path`, or to `filename` in the folder `path`, which is made if need be."""
+        """Write the fitted model to `path`, or to `filename` in the folder `path`. Folders are made."""
         check_is_fitted(self)
         model_file.write(_file(path, filename), self._model, getattr(self, "feature_names_in_", None))
 

@@ -64,6 +64,7 @@ class Fit:
         self.architecture = options.read_architecture(params, X.shape[1], self.targets.n_out)
         if start:
             self._check_continues(start)
+            self.architecture = start.architecture
         self.scaling = start.scaling if start else self._scaling()
         self.stack = Stack(self.architecture)
         self.progress = Progress(params, self.settings.epochs, start.history if start else None)

@@ -57,7 +57,8 @@ def blame(network: Any, x: Tensor) -> str:
                 if not finite.all():
                     value = float(inputs[~finite][0])
                     seen = "features, after any scaling" if number == 1 else "activations"
-                    return f"the term '{term}' is not finite at x = {value:.4g}, in layer {number}, whose inputs are {seen}"
+                    where = f"in layer {number}, whose inputs are {seen}"
+                    return f"the term '{term}' is not finite at x = {value:.4g}, {where}"
     neuron = network.layers[0].neuron
     term = max(neuron.terms, key=lambda term: _size(compile(term)))
     if _size(compile(term)) == np.inf:

@@ -75,9 +75,9 @@ def read(path: Path) -> tuple[Model, list[str] | None]:
     contents = read_contents(path)
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise ValueError(f"{path} is not a tnlearn model file; an estimator's save method writes one")
-    if contents.get("version") != VERSION:
+    if (version := contents.get("version")) != VERSION:
         raise ValueError(
-            f"{path} has format version {contents.get('version')!r}, and this tnlearn reads {VERSION}; upgrade tnlearn"
+            f"{path} has format version {version!r}, and this tnlearn reads {VERSION}; upgrade it"
         )
     try:
         return _model(contents), contents["feature_names"]

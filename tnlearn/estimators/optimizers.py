@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 EPSILON = 1e-8
+TINY = 1e-30  # CPUs are slow on the denormal moments of dead units, and on the square root of 0
 ADAM_DECAYS = (0.9, 0.999)
 
 
@@ -21,12 +22,13 @@ class Moments(NamedTuple):
     second: Tensor
     first_share: Tensor
     second_share: Tensor
+    floor: Tensor  # TINY, added to each square
 
 
 def adam(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
     # Shares of (1 - decay) / (1 - decay**step) give the bias-corrected moments directly.
     moments.first.lerp_(gradient, moments.first_share)
-    moments.second.lerp_(gradient.mul_(gradient), moments.second_share)
+    moments.second.lerp_(torch.addcmul(moments.floor, gradient, gradient, out=gradient), moments.second_share)
     return torch.div(moments.first, torch.sqrt(moments.second, out=gradient).add_(EPSILON), out=gradient)
 
 
@@ -35,7 +37,7 @@ def adamw(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
 
 
 def rmsprop(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
-    moments.second.lerp_(gradient * gradient, 0.01)
+    moments.second.lerp_(torch.addcmul(moments.floor, gradient, gradient), 0.01)
     return gradient.div_(moments.second.sqrt().add_(EPSILON))
 
 

@@ -109,7 +109,7 @@ def _rates(scheduler: Any) -> str | tuple[int, float] | None:
         gamma = number("the scheduler's gamma", scheduler.get("gamma", 0.1), positive=True)
         return count("the scheduler's step_size", scheduler["step_size"]), gamma
     raise ValueError(
-        f"unknown scheduler {scheduler!r}; give None, 'cosine', or a dict such as {{'step_size': 30, 'gamma': 0.2}}"
+        f"unknown scheduler {scheduler!r}; give None, 'cosine', or StepLR's {{'step_size': 30, 'gamma': 0.2}}"
     )
 
 

@@ -21,9 +21,9 @@ def _shifted(term: str, *centres: float) -> str:
 AUTO = (
     "x",
     "x + x**2 + x**3",
-    _waves(1, 2, 4),
-    _waves(2, 4, 8),
-    _waves(4, 11, 30),
+    _waves(1, 2),
+    _waves(4, 11),
+    _waves(3, 40),
     _shifted("relu{}", -1.2, -0.4, 0.4, 1.2),
     _shifted("tanh(5*{})", -1, -0.33, 0.33, 1),
     _shifted("exp(-2*{}**2)", -1.2, -0.4, 0.4, 1.2),

@@ -36,7 +36,7 @@ def moments(data: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> tuple[Te
 
 @dataclass(frozen=True)
 class Scaling:
-    """z = (x - mean) / std for each column; then, where they are set, compressed tails and an added `lift`."""
+    """(x - mean) / std for each column; then, if they are set, compressed tails and an added `lift`."""
 
     mean: Tensor
     std: Tensor

@@ -8,6 +8,7 @@ from tnlearn.modules.mlp import activation_module
 from tnlearn.neuron import CompiledNeuron
 
 NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
+NORM_EPSILON = 1e-5
 _CAP = 3.0  # the root mean square that a narrow layer approaches
 _GAINS = {"sigmoid": 4.0, "softmax": 2.0}  # these are nearly linear on values of size 1
 _NONLINEAR = 0.1  # beside a linear term, the others start and learn at this fraction
@@ -26,7 +27,7 @@ class Bounded(nn.Module):
         if self.width < NARROW:
             input = _CAP * F.rms_norm(input, (self.width,), eps=_CAP**2)
         else:
-            input = torch.layer_norm(input, (self.width,))
+            input = torch.layer_norm(input, (self.width,), eps=NORM_EPSILON)
         output = self.activation.forward(input if self.gain == 1 else self.gain * input)
         return output + self.lift if self.lift else output
 
@@ -44,13 +45,13 @@ def values_and_slopes(neuron: CompiledNeuron, points: Tensor) -> tuple[Tensor, T
 
 
 def is_blind_at_zero(neuron: CompiledNeuron) -> bool:
-    """Whether the neuron, like x**2, is flat at 0 and not far from it. Centred inputs would hide their signs."""
+    """Whether the neuron is flat at 0 but not far from it, as x**2 is. It cannot use centred inputs."""
     values, slopes = values_and_slopes(neuron, torch.tensor([0.0, -4.0, 4.0], dtype=torch.float64))
     return bool(values.isfinite().all() and (slopes[0] == 0).all() and (slopes[2].abs() > 0.01).any())
 
 
 def term_scales(neuron: CompiledNeuron, inputs: Tensor) -> Tensor:
-    """The factor on the starting weights and learning rate of each block, from a sample of a layer's inputs."""
+    """The factor on each block's starting weights and learning rate, from a sample of a layer's inputs."""
     terms = neuron.expand(inputs.double()).unflatten(1, (neuron.blocks, -1))
     scales = 1 / terms.square().mean((0, 2)).sqrt().clamp(min=1).nan_to_num(1.0, 1.0)
     points = torch.tensor([[-1.7], [0.3], [2.9]], dtype=torch.float64)

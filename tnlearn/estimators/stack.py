@@ -9,6 +9,10 @@ from torch import Tensor
 from tnlearn.estimators.architecture import Architecture, Weights
 
 
+def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
 class Stack:
     """Lays the members' weights out as the rows of one (members, size) tensor, and runs them together.
 
@@ -17,6 +21,7 @@ class Stack:
     """
 
     def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
         self.members = len(architecture.expressions)
         self.batched = self.members > 1
         self.firsts = [architecture.neurons(member)[0] for member in range(self.members)]
@@ -35,17 +40,13 @@ class Stack:
         self.widest = max(self.prepared_width, self.members * max(architecture.sizes[1:]))
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """The operands that `forward` takes. Batched weights are (members, in, out), as `baddbmm` wants them."""
+        """Each layer's weight and bias as views of `flat`. Several members add a first axis."""
         pieces = flat.split([torch.Size(shape).numel() for shape in self.shapes], 1)
-        if self.batched:
-            return [piece.unflatten(1, (-1, shape[0])) for piece, shape in zip(pieces, self.shapes)]
-        return [piece.view(shape) for piece, shape in zip(pieces, self.shapes)]
+        return [piece.view((-1,) * self.batched + shape) for piece, shape in zip(pieces, self.shapes)]
 
     def unpack(self, flat: Tensor, member: int) -> Weights:
         """A member's own weights, as views of `flat`."""
-        weights = self.views(flat)
-        if self.batched:
-            weights = [view[member].T.view(shape) for view, shape in zip(weights, self.shapes)]
+        weights = [view[member] if self.batched else view for view in self.views(flat)]
         weights[0] = weights[0][:, : self.firsts[member].blocks * self.n_in]
         return weights
 
@@ -73,14 +74,18 @@ class Stack:
         for activation, neuron, weight, bias in zip(self.activations, self.later, views[2::2], views[3::2]):
             hidden = activation(hidden)
             hidden = (
-                torch.baddbmm(bias, hidden, weight) if self.batched else neuron.linear(hidden, weight, bias)
+                _batched_linear(hidden, weight, bias) if self.batched else neuron.linear(hidden, weight, bias)
             )
         return hidden
+
+    def by_member(self, prepared: Tensor) -> Tensor:
+        """Prepared terms as (members, rows, terms * in)."""
+        return prepared.view(len(prepared), self.members, -1).transpose(0, 1)
 
     def _first(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if not self.batched:
             return F.linear(x, weight, bias) if self.expands else self.firsts[0].linear(x, weight, bias)
         if self.expands:
-            return torch.baddbmm(bias, x.view(len(x), self.members, -1).transpose(0, 1), weight)
-        own = zip(self.firsts, weight.unbind(), bias.squeeze(1).unbind())
-        return torch.stack([neuron.linear(x, w[: neuron.blocks * self.n_in].T, b) for neuron, w, b in own])
+            return _batched_linear(self.by_member(x), weight, bias)
+        own = zip(self.firsts, weight.unbind(), bias.unbind())
+        return torch.stack([neuron.linear(x, w[:, : neuron.blocks * self.n_in], b) for neuron, w, b in own])

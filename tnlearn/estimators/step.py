@@ -1,10 +1,11 @@
-"""One training step. It changes tensors in place and reads none on the host, so it replays as a CUDA graph."""
+"""One training step. It works in place and reads nothing on the host, so it replays as a CUDA graph."""
 
 import torch
 from torch import Tensor
 
+from tnlearn.estimators import backprop
 from tnlearn.estimators.batches import Batch
-from tnlearn.estimators.optimizers import ADAM_DECAYS, OPTIMIZERS, Moments
+from tnlearn.estimators.optimizers import ADAM_DECAYS, OPTIMIZERS, TINY, Moments
 from tnlearn.estimators.options import Settings
 from tnlearn.estimators.stack import Stack
 from tnlearn.estimators.targets import Loss
@@ -19,13 +20,12 @@ class Step:
     `scales` holds a factor for each weight. Training runs as if on `weights / scales`.
     """
 
-    def __init__(
-        self, stack: Stack, loss: Loss, settings: Settings, stabilize: bool, weights: Tensor, scales: Tensor
-    ) -> None:
-        self.stack, self.loss, self.settings, self.stabilize = stack, loss, settings, stabilize
+    def __init__(self, stack: Stack, loss: Loss, settings: Settings, weights: Tensor, scales: Tensor) -> None:
+        self.stack, self.loss, self.settings = stack, loss, settings
+        self.stabilize = stack.architecture.stabilize
         self.optimizer = OPTIMIZERS[settings.optimizer]
         self.weights, self.scales = weights.clone(), scales.clone()
-        self.average = weights.clone() if stabilize else self.weights
+        self.average = weights.clone() if self.stabilize else self.weights
         self.gradient, self.rates = torch.zeros_like(weights), torch.zeros_like(weights)
         self.leaves = [view.detach().requires_grad_() for view in stack.views(self.weights)]
         self.averages = stack.views(self.average)
@@ -35,13 +35,14 @@ class Step:
         self.totals = weights.new_tensor([0, 0, 1 - _AVERAGE_SHARE])
         self.shares = torch.zeros_like(self.totals)
         first_share, second_share, self.average_share = self.shares
-        self.moments = Moments(
-            torch.zeros_like(weights), torch.zeros_like(weights), first_share, second_share
-        )
+        first, second = torch.zeros_like(weights), torch.zeros_like(weights)
+        self.moments = Moments(first, second, first_share, second_share, weights.new_tensor(TINY))
         self.penalized = torch.zeros_like(weights)
         for view in stack.views(self.penalized)[::2]:
             view.fill_(1)
         self.losses = weights.new_zeros(())
+        direct = weights.is_cpu and not settings.mixed_precision and backprop.applies(stack, loss)
+        self.backprop = backprop.Backprop(stack, loss, self.weights, self.gradient) if direct else None
 
     @property
     def memory(self) -> list[Tensor]:
@@ -57,10 +58,7 @@ class Step:
     def begin_epoch(self, rate: float) -> None:
         torch.mul(self.scales, -rate, out=self.rates)
         self.losses.zero_()
-        for moment in self.moments[
-            :2
-        ]:  # those of dead units decay to denormal numbers, which CPUs are slow on
-            torch.hardshrink(moment, 1e-30, out=moment)
+        torch.hardshrink(self.moments.first, TINY, out=self.moments.first)
 
     def _losses(self, x: Tensor, y: Tensor, views: list[Tensor]) -> Tensor:
         if not self.settings.mixed_precision:
@@ -70,6 +68,9 @@ class Step:
         return self.loss.elements(outputs.float(), y)
 
     def differentiate(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+        if self.backprop:
+            self.losses.addcmul_(self.backprop(x, y, factors), factors)
+            return
         losses = self._losses(x, y, self.leaves)
         gradients = torch.autograd.grad(losses, self.leaves, factors.expand_as(losses))
         torch.cat([gradient.reshape(self.stack.members, -1) for gradient in gradients], 1, out=self.gradient)

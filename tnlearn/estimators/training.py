@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
 
 class Epoch(NamedTuple):
-    """Where training stands after an epoch. Arrays have one entry for each member; later epochs change none."""
+    """Where training stands after an epoch. Arrays have an entry for each member, and never change."""
 
     train_loss: np.ndarray
     valid_loss: np.ndarray | None
@@ -61,14 +61,14 @@ def _stepper(step: Step, rows: int, together: bool) -> Callable[..., None]:
 
 
 def _measurer(step: Step, valid: Rows | None, together: bool) -> Callable[[], np.ndarray]:
-    """A function that gives each member's summed training loss, validation loss, and 0 if its weights are finite."""
+    """A function for each member's summed training loss, validation loss, and 0 if it is finite."""
     found = step.weights.new_zeros((3, step.stack.members))
     small = valid is None or (valid.count <= valid.chunk and valid.home == valid.device)
     kept = list(valid.blocks()) if valid and small else []
 
     def compute() -> None:
+        found.zero_()
         found[0] = step.by_member(step.losses)
-        found[1] = 0
         for batch in valid.blocks() if valid and not small else kept:
             found[1] += step.evaluate(batch)
         found[2] = (step.average * 0).sum(1)
@@ -92,7 +92,7 @@ def train(job: Job, device: torch.device, together: bool = False) -> Generator[E
     valid = job.valid and Rows(job.valid, stack, device, rank, world)
     size = min(settings.batch_size, rows.count)
     best = job.weights.to(device)
-    step = Step(stack, job.loss, settings, job.architecture.stabilize, best, job.scales.to(device))
+    step = Step(stack, job.loss, settings, best, job.scales.to(device))
     advance, measure = _stepper(step, -(-size // world), together), _measurer(step, valid, together)
 
     alive, best_epoch = np.ones(stack.members, dtype=bool), np.full(stack.members, job.epochs_done)
@@ -107,9 +107,11 @@ def train(job: Job, device: torch.device, together: bool = False) -> Generator[E
     for epoch in range(settings.epochs):
         step.begin_epoch(settings.rate(epoch))
         number = job.epochs_done + epoch + 1
-        for batch in rows.batches(np.random.default_rng([job.seed, number]).permutation(rows.count), size):
-            advance(*batch)
-        measured = measure()
+        order = np.random.default_rng([job.seed, number]).permutation(rows.count)
+        with torch.inference_mode(step.backprop is not None):
+            for batch in rows.batches(order, size):
+                advance(*batch)
+            measured = measure()
         train_loss, valid_loss = measured[0] * size / rows.count, measured[1] if valid else None
         alive = alive & np.isfinite(measured).all(0)
         watched = train_loss if valid_loss is None else valid_loss

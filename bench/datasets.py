@@ -1,0 +1,30 @@
+"""The twelve tabular sets of the accuracy tables, from the UCI Machine Learning Repository (CC BY 4.0).
+
+Each is NAME.csv.gz in the `--data` folder, with a header and the target last. The numbers are UCI's ids.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import train_test_split
+
+REGRESSION = {
+    "abalone": 1,
+    "airfoil": 291,
+    "concrete": 165,
+    "energy": 242,
+    "power": 294,
+    "protein": 265,
+    "wine_white": 186,
+}
+CLASSIFICATION = {"banknote": 267, "htru2": 372, "letter": 59, "magic": 159, "spambase": 94}
+NAMES = sorted([*REGRESSION, *CLASSIFICATION])
+HELD_OUT, CHOSEN_ON = NAMES[::2], NAMES[1::2]  # the portfolio of neurons="auto" was chosen on the second half
+
+
+def load(folder, name, split, rows=None):
+    """X_train, X_test, y_train, y_test: a seeded 80/20 split of at most `rows` distinct rows, unscaled."""
+    table = pd.read_csv(Path(folder, f"{name}.csv.gz")).drop_duplicates().to_numpy(float)
+    table = np.random.default_rng(split).permutation(table)[:rows]
+    return train_test_split(table[:, :-1], table[:, -1], test_size=0.2, shuffle=False)

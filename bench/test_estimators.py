@@ -1,0 +1,172 @@
+"""The estimators through `fit` and `predict`: speed, growth with the rows, and scores on real tables."""
+
+import contextlib
+from functools import partial
+
+import numpy as np
+import pytest
+from joblib import Parallel, delayed
+from sklearn import ensemble, neural_network
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from bench import datasets, measure
+from bench.estimators_incumbent import incumbent_regressor
+from tnlearn import MLPClassifier, MLPRegressor
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
+THREE = "x + x**2 + sin(x)"
+LAYERS = (50, 30, 10)
+
+
+def table(rows, features):
+    X = np.random.default_rng(0).normal(size=(rows, features))
+    return X, np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + 0.3 * X[:, 3]
+
+
+def ours(device, neurons, **params):
+    return MLPRegressor(neurons, gpu=None if device == "cpu" else 1, **params)
+
+
+def sklearn_mlp(epochs, batch_size):
+    """As ours, it trains on 80% of the rows and scores the others after each epoch."""
+    held_out = {"early_stopping": True, "validation_fraction": 0.2, "n_iter_no_change": epochs}
+    return neural_network.MLPRegressor(
+        hidden_layer_sizes=LAYERS, batch_size=batch_size, learning_rate_init=0.01, max_iter=epochs, **held_out
+    )
+
+
+@pytest.fixture
+def old(request, device, tmp_path):
+    """old(X, y, expression, epochs, batch_size) starts the incumbent. It gives None without --incumbent."""
+    with contextlib.ExitStack() as children:
+
+        def start(X, y, *settings):
+            if folder := request.config.option.incumbent:
+                np.savez(tmp_path / "table.npz", X, y)
+                return children.enter_context(
+                    incumbent_regressor(folder, tmp_path / "table.npz", *settings, device)
+                )
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("neurons", "rows", "features", "epochs", "batch_size"),
+    [
+        pytest.param("x", 10_000, 16, 4, 128, marks=[CPU, QUICK]),
+        pytest.param(THREE, 10_000, 16, 4, 128, marks=CPU),
+        pytest.param("x", 1_000, 8, 40, 128, marks=CPU),
+        pytest.param(THREE, 1_000, 8, 40, 128, marks=CPU),
+        pytest.param(THREE, 100_000, 57, 1, 128, marks=CPU),
+        pytest.param(THREE, 10_000, 16, 20, 128, marks=[GPU, QUICK]),
+        pytest.param(THREE, 200_000, 57, 2, 4096, marks=GPU),
+    ],
+)
+def test_fit(race, old, device, neurons, rows, features, epochs, batch_size):
+    X, y = table(rows, features)
+    model = ours(device, neurons, max_iter=epochs, batch_size=batch_size)
+    contenders = {"tnlearn": lambda: model.fit(X, y).predict(X)}
+    if theirs := old(X, y, neurons, epochs, batch_size):
+        contenders["incumbent"] = theirs
+    if neurons == "x":
+        contenders["scikit-learn"] = lambda: sklearn_mlp(epochs, batch_size).fit(X, y).predict(X)
+    case = f"{neurons}, {rows}x{features}, {epochs} epochs, batches of {batch_size}"
+    race("MLPRegressor: fit and predict", case, contenders, rounds=5 if device == "cpu" else 2, memory=False)
+
+
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=CPU), 500_000])
+def test_predict(race, device, rows):
+    X, y = table(max(rows, 200), 16)
+    models = {"tnlearn": ours(device, "x", max_iter=1), "scikit-learn": sklearn_mlp(1, 128)}
+    contenders = {name: partial(m.fit(X[:200], y[:200]).predict, X[:rows]) for name, m in models.items()}
+    race("MLPRegressor: predict", f"x, {rows}x16", contenders, rounds=5, memory=False)
+
+
+@pytest.mark.parametrize("features", [pytest.param(8, marks=CPU), 16, pytest.param(57, marks=CPU)])
+def test_eight_members(race, device, features):
+    X, y = table(10_000, features)
+    neurons = {"tnlearn": "auto", "one fit, x": "x", "one fit, three terms": THREE}
+    models = {
+        name: ours(device, value, max_iter=8 if device == "cpu" else 30) for name, value in neurons.items()
+    }
+    contenders = {name: lambda model=model: model.fit(X, y) for name, model in models.items()}
+    race('neurons="auto": eight members', f"10000x{features}", contenders, rounds=3, memory=False)
+
+
+GROWTH = """
+import json, os, resource, time, numpy as np, tnlearn
+X = np.random.default_rng(0).standard_normal((int(os.environ["ROWS"]), 16))
+model = tnlearn.MLPRegressor("x + x**2 + sin(x)", max_iter=1)
+model.fit(X[:500], X[:500, 0]).predict(X[:500])
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+before, start = peak(), time.perf_counter()
+model.fit(X, X[:, 0])
+middle = time.perf_counter()
+model.predict(X)
+times = {"epoch, s": middle - start, "predict, s": time.perf_counter() - middle}
+print(json.dumps({**times, "added MB": peak() - before}))
+"""
+
+
+@CPU
+def test_growth(record):
+    def rows():
+        return {f"{rows}x16": measure.in_child(GROWTH, ROWS=str(rows)) for rows in (100_000, 1_000_000)}
+
+    record("MLPRegressor: growth with the rows", rows)
+
+
+def estimator(kind, classify):
+    """A model at its defaults. scikit-learn's MLP gets our layers, and the scaling that ours does inside."""
+    if kind == "HistGradientBoosting":
+        boosting = (
+            ensemble.HistGradientBoostingClassifier if classify else ensemble.HistGradientBoostingRegressor
+        )
+        return boosting(random_state=0)
+    if kind == "scikit-learn's MLP":
+        mlp = neural_network.MLPClassifier if classify else neural_network.MLPRegressor
+        model = make_pipeline(StandardScaler(), mlp(hidden_layer_sizes=LAYERS, random_state=0))
+        return model if classify else TransformedTargetRegressor(model, transformer=StandardScaler())
+    return (MLPClassifier if classify else MLPRegressor)(["x"] * 8 if kind == "eight plain" else kind)
+
+
+def score(folder, name, split, kind, rows):
+    X_train, X_test, y_train, y_test = datasets.load(folder, name, split, rows)
+    return estimator(kind, name in datasets.CLASSIFICATION).fit(X_train, y_train).score(X_test, y_test)
+
+
+def scores(folder, kinds, splits, rows=None):
+    """R² or accuracy on the test rows, as a mean over splits, for each set and for each half of the sets."""
+    jobs = [(name, split, kind) for name in datasets.NAMES for kind in kinds for split in range(splits)]
+    found = Parallel(n_jobs=-1)(delayed(score)(folder, *job, rows) for job in jobs)
+    by_set = dict(zip(datasets.NAMES, np.reshape(found, (-1, len(kinds), splits)).mean(2)))
+    groups = {"mean, sets that chose auto": datasets.CHOSEN_ON, "mean, other sets": datasets.HELD_OUT}
+    for label, names in {**groups, "mean": datasets.NAMES}.items():
+        by_set[label] = np.mean([by_set[name] for name in names], 0)
+    return {label: dict(zip(kinds, row.tolist())) for label, row in by_set.items()}
+
+
+@CPU
+@pytest.mark.optin
+def test_scores(record, data):
+    """About half an hour of one core."""
+    kinds = ["x", "auto", "eight plain", "scikit-learn's MLP", "HistGradientBoosting"]
+    record("Test scores on twelve tables, three splits", lambda: scores(data, kinds, splits=3))
+
+
+@CPU
+@pytest.mark.optin
+def test_stability(record, data):
+    """About five minutes of one core."""
+    kinds = [
+        "x",
+        "x + x**2 + x**3",
+        "x + x**2 + x**3 + x**4 + x**5",
+        "x + exp(x)",
+        "x + log(abs(x) + 1e-8)",
+        "x**2",
+    ]
+    record("Test scores by neuron, at most 8,000 rows, one split", lambda: scores(data, kinds, 1, rows=8000))

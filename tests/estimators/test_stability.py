@@ -1,0 +1,92 @@
+"""Any neuron trains on unscaled data, or the fit names the term that stops it."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_diabetes
+
+from tests.estimators.tables import classification, regression
+from tnlearn import MLPClassifier, MLPRegressor
+from tnlearn.estimators import backprop, inference
+
+TRAIN, TEST = regression(rows=800), regression(seed=1)
+QUINTIC, LOG = "x + x**2 + x**3 + x**4 + x**5", "log(abs(x) + 1e-8)"
+
+
+@pytest.mark.parametrize(
+    ("neurons", "layers", "least"),
+    [
+        *[(neurons, None, 0.9) for neurons in ("x", QUINTIC, "x + exp(x)", f"x + {LOG}")],
+        *[(neurons, None, 0.75) for neurons in ("x**2", "x**3", "exp(x)", LOG, "tanh(x)")],
+        *[(QUINTIC, layers, 0.75) for layers in ([16], [4, 2], [2], [1], [])],
+    ],
+    ids=str,
+)
+def test_it_learns_and_outliers_stay_sane(neurons, layers, least):
+    X, y = TRAIN
+    model = MLPRegressor(neurons, layers, max_iter=40, batch_size=64).fit(X, y)
+    assert model.score(*TEST) > least
+    outliers = X.mean(0) + 10 * X.std(0) * np.r_[np.eye(4), -np.eye(4)]
+    assert np.abs(model.predict(outliers) - y.mean()).max() < (30 if layers == [] else 10) * y.std()
+    assert np.isfinite(model.predict(outliers * 1e300 / 2e4)).all()
+
+
+def test_a_cubic_ties_plain_x_on_real_data():
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    plain, cubic = (MLPRegressor(n, max_iter=60).fit(X[:330], y[:330]) for n in ("x", "x + x**2 + x**3"))
+    assert cubic.score(X[330:], y[330:]) > plain.score(X[330:], y[330:]) - 0.05 > 0.3
+
+
+def test_units_do_not_matter():
+    X, y = TRAIN
+    expected = MLPRegressor(QUINTIC, max_iter=3).fit(X, y).predict(X)
+    other = X * [2.0**600, 2.0**-600, 1, 1]
+    found = MLPRegressor(QUINTIC, max_iter=3).fit(other, y * 2.0**-40).predict(other)
+    np.testing.assert_array_equal(found * 2.0**40, expected)
+
+
+@pytest.mark.parametrize("term", ["log(x)", "1/x", "sqrt(x)", "log(abs(x))", "exp(exp(exp(x)))"])
+@pytest.mark.parametrize("valid_size", [0, 0.2])
+def test_a_term_outside_its_domain_is_named(term, valid_size):
+    model = MLPRegressor(f"x + sin(x) + {term}", valid_size=valid_size)
+    with pytest.raises(ValueError, match="did not stay finite") as error:
+        model.fit(*TRAIN)
+    assert f"the term '{term}' is not finite" in str(error.value) and not hasattr(model, "network_")
+
+
+def test_overflow_in_the_plain_network_is_named():
+    with pytest.raises(ValueError, match=r"term 'x\*\*5'|'x\*\*5' is the largest"):
+        MLPRegressor("x + x**5", stabilize=False, optimizer_name="sgd", lr=1.0).fit(*TRAIN)
+
+
+def test_a_prediction_is_never_nan():
+    X = np.random.default_rng(0).uniform(1, 2, (50, 1))
+    model = MLPRegressor("log(x)", [4], max_iter=2, standardize=False).fit(X, X[:, 0])
+    with pytest.raises(ValueError, match=r"row 1 of X .* the term 'log\(x\)' is not finite at x = -3"):
+        model.predict([[1.5], [-3]])
+
+
+def test_predictions_do_not_depend_on_the_blocks(monkeypatch):
+    model = MLPRegressor(QUINTIC, max_iter=1).fit(*TRAIN)
+    expected = model.predict(TRAIN[0])
+    monkeypatch.setitem(inference.BLOCK, "cpu", 1)
+    np.testing.assert_allclose(model.predict(TRAIN[0]), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "neurons", ["x", "x + x**2 + sin(x)", "tanh(x)", ["x", "x + x**2", "cos(x)"]], ids=str
+)
+@pytest.mark.parametrize(
+    ("cls", "data"),
+    [(MLPRegressor, TEST), (MLPClassifier, classification(2)), (MLPClassifier, classification(3))],
+)
+def test_the_written_gradient_is_autograds(cls, data, neurons, monkeypatch):
+    model = cls(neurons, optimizer_name="sgd", max_iter=2, lr=0.05)
+    weights, calls, call = np.arange(400) % 3, [], backprop.Backprop.__call__
+    monkeypatch.setattr(backprop.Backprop, "__call__", lambda *args: calls.append(1) or call(*args))
+    ours, curve = model.fit(*data, weights).network_, model.loss_curve_
+    monkeypatch.setattr(backprop, "applies", lambda *args: False)
+    theirs = model.fit(*data, weights).network_
+    assert len(calls) == 4
+    np.testing.assert_allclose(curve, model.loss_curve_, rtol=1e-5)
+    for mine, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
+        np.testing.assert_allclose(mine.detach(), expected.detach(), atol=2e-6)

@@ -1,0 +1,80 @@
+"""The gradient of the default kind of network on a CPU, without autograd.
+
+In a small network, recording and walking the graph costs as much as the arithmetic. A CUDA graph pays that
+once, and every other kind of network is left to autograd.
+"""
+
+import torch
+from torch import Tensor
+
+from tnlearn.estimators.stabilizers import NARROW, NORM_EPSILON
+from tnlearn.estimators.stack import Stack
+from tnlearn.estimators.targets import Loss
+from tnlearn.runtime.dispatch import forced_route
+
+_relu_backward = torch.ops.aten.threshold_backward.default
+_RESIDUAL_LOSSES = (Loss("mse", "identity"), Loss("bce", "sigmoid"), Loss("crossentropy", "softmax"))
+
+
+def applies(stack: Stack, loss: Loss) -> bool:
+    """Whether the layers are sums of terms, normalised, under ReLU, and the loss's slope is its residual."""
+    architecture = stack.architecture
+    return (
+        architecture.stabilize
+        and not architecture.lifted
+        and stack.expands
+        and set(architecture.activations) == {"relu"}
+        and min(architecture.sizes[1:-1]) >= NARROW
+        and loss in _RESIDUAL_LOSSES
+        and forced_route() in ("auto", "torch")
+    )
+
+
+class Backprop:
+    """Fills `gradient` from `weights`, both laid out by `stack`. It must run with gradients off.
+
+    Activations are (width, rows), after any axis of members: layers are narrow and batches are long, so
+    products and means then vectorise along the rows.
+    """
+
+    def __init__(self, stack: Stack, loss: Loss, weights: Tensor, gradient: Tensor) -> None:
+        self.stack, self.loss = stack, loss
+        self.slope = {"mse": 2, "bce": 1, "crossentropy": stack.shapes[-1][0]}[loss.name]
+        views, slots = stack.views(weights), stack.views(gradient)
+        self.weights, self.transposed = views[::2], [view.mT for view in views[::2]]
+        self.biases = [view.unsqueeze(-1) for view in views[1::2]]
+        self.weight_slots, self.bias_slots = slots[::2], slots[1::2]
+        self.bases = [None if neuron.basis.is_identity else neuron.basis for neuron in stack.later]
+        # A product with one of these is the mean over a layer's width.
+        self.means = [torch.full_like(bias, 1 / bias.shape[-2]).mT.contiguous() for bias in self.biases]
+        self.epsilon = weights.new_tensor(NORM_EPSILON)
+
+    def __call__(self, x: Tensor, y: Tensor, factors: Tensor) -> Tensor:
+        """Returns the loss of each output."""
+        batched = self.stack.batched
+        affine, product = (torch.baddbmm, torch.bmm) if batched else (torch.addmm, torch.mm)
+        x = self.stack.by_member(x) if batched else x
+        z, saved = affine(self.biases[0], self.weights[0], x.mT), []
+        for mean, basis, weight, bias in zip(self.means, self.bases, self.weights[1:], self.biases[1:]):
+            z -= product(mean, z)
+            inverse_std = affine(self.epsilon, mean, z * z).rsqrt_()
+            hidden = z.mul_(inverse_std).relu()
+            terms = torch.cat(basis.torch.terms(hidden)) if basis else hidden
+            saved.append((mean, basis, inverse_std, z, hidden, terms))
+            z = affine(bias, weight, terms)
+
+        outputs = z.mT
+        grad = torch.sub(self.loss.predictions(outputs), y).mul_(factors * self.slope).mT
+        for layer in range(len(saved), 0, -1):
+            mean, basis, inverse_std, z, hidden, terms = saved[layer - 1]
+            product(grad, terms.mT, out=self.weight_slots[layer])
+            torch.sum(grad, -1, out=self.bias_slots[layer])
+            grad = product(self.transposed[layer], grad)
+            if basis:
+                grad = basis.torch.backward(hidden, *grad.chunk(basis.size))
+            grad = _relu_backward(grad, hidden, 0)
+            along = product(mean, grad * z)
+            grad.sub_(product(mean, grad)).addcmul_(z, along, value=-1).mul_(inverse_std)
+        product(grad, x, out=self.weight_slots[0])
+        torch.sum(grad, -1, out=self.bias_slots[0])
+        return self.loss.elements(outputs, y)
