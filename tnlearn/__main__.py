@@ -3,10 +3,7 @@
 import argparse
 import sys
 
-from tnlearn.compiler.canonical import read_terms
-from tnlearn.compiler.emit import torch_source, triton_source
-from tnlearn.compiler.printer import show_term
-from tnlearn.errors import ExpressionError
+import tnlearn
 
 
 def main() -> None:
@@ -16,11 +13,11 @@ def main() -> None:
     # A space keeps an expression such as -x from being read as an option.
     args = parser.parse_args([a if a == "-h" or a.startswith("--") else f"{a} " for a in sys.argv[1:]])
     try:
-        terms = read_terms(args.expression)
-    except ExpressionError as error:
+        neuron = tnlearn.compile(args.expression)
+    except tnlearn.ExpressionError as error:
         sys.exit(f"ExpressionError: {error}")
-    print(f"# terms: {', '.join(map(show_term, terms))}")
-    print((torch_source if args.torch else triton_source)(terms), end="")
+    print(f"# terms: {', '.join(neuron.terms)}")
+    print(neuron.torch_source if args.torch else neuron.source, end="")
 
 
 if __name__ == "__main__":

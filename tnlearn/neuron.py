@@ -11,8 +11,10 @@ from torch import Tensor
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.printer import show_term
+from tnlearn.compiler.products import layout_of
 from tnlearn.errors import BackendError
 from tnlearn.ops import expand, linear
+from tnlearn.ops.products import Products
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.dispatch import DTYPES, is_fast
@@ -26,13 +28,17 @@ class CompiledNeuron:
         terms: the canonical terms in written order. Each compiles back to itself.
         expression: the terms joined by " + ". A neuron pickles as this text.
         blocks: how many blocks of weights a layer holds, side by side.
+        has_products: whether the neuron is more than a sum of plain terms, each with a block of its own.
     """
 
     def __init__(self, nodes: tuple[Node, ...]) -> None:
         self.terms = tuple(map(show_term, nodes))
         self.expression = " + ".join(self.terms)
-        self.blocks = len(nodes)
-        self.basis = basis_of(nodes)
+        self.layout = layout_of(nodes)
+        self.blocks = len(self.layout.blocks)
+        self.products = None if self.layout.formula is None else Products(self.layout)
+        self.has_products = self.products is not None
+        self.basis = basis_of(nodes) if self.products is None else self.products.basis
 
     @property
     def source(self) -> str:
@@ -42,15 +48,22 @@ class CompiledNeuron:
     @property
     def torch_source(self) -> str:
         """The torch module that runs everywhere else."""
-        return self.basis.torch_source
+        return (self.products or self.basis).torch_source
 
     def expand(self, x: Tensor) -> Tensor:
-        """The terms side by side: (..., width) to (..., K * width).
+        """The terms side by side: (..., width) to (..., blocks * width).
+
+        With products of projections, they are the functions that the blocks of weights multiply.
 
         >>> compile("x + x**2").expand(torch.tensor([2.0, 3.0]))
         tensor([2., 3., 4., 9.])
         """
-        return expand.expand(self.basis, x)
+        e = expand.expand(self.basis, x)
+        if self.products is None:
+            return e
+        return e.unflatten(-1, (self.basis.size, x.shape[-1]))[..., self.products.block_functions, :].flatten(
+            -2
+        )
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """(..., in) to (..., out), for a weight of (out, blocks * in) and a bias of (out,).
@@ -58,7 +71,9 @@ class CompiledNeuron:
         >>> compile("x + x**2").linear(torch.tensor([3.0]), torch.tensor([[1.0, 10.0]]))
         tensor([93.])
         """
-        return linear.linear(self.basis, x, weight, bias)
+        if self.products is None:
+            return linear.linear(self.basis, x, weight, bias)
+        return linear.linear_products(self.products, x, weight, bias)
 
     def resources(
         self,

@@ -5,15 +5,15 @@ it moves the 100 of exp(x - 100) into the coefficient, and turns exp(log(x)) int
 """
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import sympy
 
-from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform
 from tnlearn.compiler.parser import MAX_DEPTH, MAX_LENGTH, Reader, call, fault
 from tnlearn.compiler.printer import show, show_term
+from tnlearn.compiler.products import misuse, name_weights, projections_in
 from tnlearn.errors import ExpressionError
 
 MAX_TERMS = 512
@@ -22,22 +22,27 @@ MAX_TERMS = 512
 def read_terms(text: str) -> tuple[Node, ...]:
     """The distinct terms of an expression, in written order."""
     reader = Reader(text)
-    terms: dict[Node, None] = {}
+    terms: dict[frozenset[tuple[Node, int]], Node] = {}
     for summand in summands(reader.read()):
         try:
             term = canonical_term(summand)
+            if projections_in(term) and (cause := misuse(term)):
+                raise ExpressionError(cause)
         except ExpressionError as error:
             reader.fail(error.cause, reader.spans.get(summand, (0, len(text))))
         if not term.is_const:
-            terms[term] = None
+            terms.setdefault(frozenset(_Product(term).powers.items()), term)
         if len(terms) > MAX_TERMS:
             reader.fail(f"the number of terms is past the limit of {MAX_TERMS}", reader.spans[summand])
     if not terms:
         reader.fail("there is no term in x", (0, len(text)))
+    named = name_weights(list(terms.values()))
+    if len({node for term in named for node in projections_in(term)}) > MAX_TERMS:
+        reader.fail(f"the number of projections is past the limit of {MAX_TERMS}", (0, len(text)))
     # A neuron is stored as its printed terms, so these must be within the limits too.
-    if sum(len(show_term(term)) + 3 for term in terms) > MAX_LENGTH:
+    if sum(len(show_term(term)) + 3 for term in named) > MAX_LENGTH:
         reader.fail(f"written out, the terms are past the limit of {MAX_LENGTH} characters", (0, len(text)))
-    return tuple(terms)
+    return named
 
 
 def summands(node: Node) -> Iterator[Node]:
@@ -64,8 +69,16 @@ def canonical(node: Node) -> Node:
 def _visit(old: Node, args: list[Node]) -> Node:
     if old.op == "at":
         return args[0]
-    if old.op not in FUNCTIONS:
-        return make(old.op, *args, name=old.name) if args else _checked(old)
+    if old.op == "project":
+        sides = sorted((_Product(arg).bare() for arg in args), key=show)
+        if (
+            any(side.is_const for side in sides)
+            or _Product(reduce(partial(make, "mul"), sides)).bare().is_const
+        ):
+            raise ExpressionError("a projection needs a function of x, as in <w1, x>")
+        return make("project", *sides, name=old.name)
+    if not args:
+        return _checked(old)
     if old.op == "where" and args[0].is_const:
         return args[1] if args[0].value else args[2]
     node = _checked(call(old.op, *args))
@@ -150,7 +163,7 @@ class _Product:
         return self._build(above, abs(self.below))
 
     def _build(self, above: float, below: float) -> Node:
-        factors = sorted(self.powers.items(), key=lambda item: (item[0] is not X, show(item[0])))
+        factors = sorted(self.powers.items(), key=lambda item: _rank(item[0]))
         if len(factors) == 1 and factors[0][1] < -1 and below == 1:
             tops, bottoms = [_power(*factors[0])], []  # x**-2 has a finite slope where 1/x**2 overflows
         else:
@@ -163,6 +176,11 @@ class _Product:
         return make("neg", node) if negated else node
 
 
+def _rank(factor: Node) -> tuple[bool, str]:
+    # Projections tie, and so keep their written order, which is the order of their weights.
+    return factor is not X, "" if factor.op == "project" else show(factor)
+
+
 def _power(base: Node, power: int) -> Node:
     return base if power == 1 else _checked(make("pow", base, const(power)))
 
@@ -170,4 +188,4 @@ def _power(base: Node, power: int) -> Node:
 def _multiply(coefficient: float, factors: list[Node]) -> Node:
     if coefficient != 1 or not factors:
         factors = [_checked(const(coefficient)), *factors]
-    return reduce(lambda left, right: make("mul", left, right), factors)
+    return reduce(partial(make, "mul"), factors)

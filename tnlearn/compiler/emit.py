@@ -12,6 +12,7 @@ from tnlearn.compiler.files import KERNELS
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, var
 from tnlearn.compiler.lower import at_zero, gradient, lower, missing_in_triton
 from tnlearn.compiler.printer import show
+from tnlearn.compiler.products import UNWEIGHTED, Layout
 from tnlearn.compiler.spell import Code, spell, spell_lowered
 
 GROUP = 4
@@ -124,6 +125,21 @@ def torch_source(nodes: Sequence[Node]) -> str:
         *function_body(spell_lowered([total], "torch")[0]),
     ]
     return "\n".join(lines) + "\n"
+
+
+def products_source(layout: Layout) -> str:
+    """The function `combine`, which makes a neuron's output from its projections."""
+    assert layout.formula is not None
+    total = ZERO
+    for part in lower(layout.formula.args if layout.formula.op == "add" else [layout.formula], "torch"):
+        total = _accumulate(total, part)
+    lines = [f"def combine({', '.join(f'p{i}' for i in range(len(layout.projections)))}):"]
+    for i, uses in enumerate(layout.projections):
+        parts = (
+            f"sum({show(f)})" if block == UNWEIGHTED else f"<block {block}, {show(f)}>" for f, block in uses
+        )
+        lines.append(f"    # p{i} = {' + '.join(parts)}")
+    return "\n".join([*lines, *function_body(spell_lowered([total], "torch")[0])]) + "\n"
 
 
 def function_body(code: Code) -> list[str]:

@@ -54,7 +54,7 @@ class Function:
 
 
 _PAIR = "x, other"
-_SELU = "1.0507009873554805", "1.6732632423543772"
+_SCALE, _ALPHA = 1.0507009873554805, 1.6732632423543772  # of selu
 _GELU_TANH = "tanh(sqrt(2/pi)*(x + 0.044715*x**3))"
 
 
@@ -240,7 +240,7 @@ TABLE: tuple[Function, ...] = (
     _defined("F.elu", "where(x > 0, g, g*(alpha*exp(x)))", "where(x > 0, x, alpha*expm1(x))", "x, alpha=1"),
     _defined("F.celu", "where(x > 0, g, g*exp(x/alpha))", "where(x > 0, x, alpha*expm1(x/alpha))",
              "x, alpha=1", "alpha != 0"),
-    _defined("F.selu", "g*({0}*where(x > 0, 1, {1}*exp(x)))".format(*_SELU), "{0}*elu(x, {1})".format(*_SELU)),
+    _defined("F.selu", f"g*({_SCALE}*where(x > 0, 1, {_ALPHA}*exp(x)))", f"{_SCALE}*elu(x, {_ALPHA})"),
     _defined("torch.sigmoid expit", "g*((1 - y)*y)", "1/(1 + exp(-x))"),
     _defined("F.logsigmoid log_sigmoid", "g*sigmoid(-x)", "clamp_max(x, 0) - log1p(exp(-abs(x)))"),
     _defined("F.silu swish", "g*(sigmoid(x)*(1 + x*(1 - sigmoid(x))))", "x*sigmoid(x)"),

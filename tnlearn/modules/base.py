@@ -26,7 +26,7 @@ class NeuronModule(nn.Module):
         self, state_dict: Any, prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         saved = metadata.get("terms")
-        if saved is None or compile(saved).terms == self.neuron.terms:
+        if saved is None or compile(saved).layout == self.neuron.layout:
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         elif any(key.startswith(prefix) for key in state_dict):
             errors = rest[-1]

@@ -46,7 +46,9 @@ class TNLinear(NeuronModule):
 
     def term_weights(self) -> tuple[Tensor, ...]:
         """Each term's (out_features, in_features) block, as a view of `weight`."""
-        return self.weight.tensor_split(self.neuron.blocks, 1)
+        return tuple(
+            self.weight.narrow(1, k * self.in_features, self.in_features) for k in range(self.neuron.blocks)
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return self.neuron.linear(input, self.weight, self.bias)

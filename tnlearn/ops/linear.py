@@ -10,6 +10,7 @@ from torch import Tensor
 from tnlearn.errors import InputError
 from tnlearn.ops import expand, linear_blocks, linear_fused
 from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
+from tnlearn.ops.products import Products
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
 
@@ -102,11 +103,26 @@ def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     return _LINEAR(Call(basis, route), x, weight, bias)[0]
 
 
+def linear_products(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, for a neuron with products of projections."""
+    count = len(products.block_functions)
+    check_shapes(count, x, weight, bias)
+
+    def project(basis: Basis, blocks: Sequence[Tensor], offsets: Tensor | None) -> Tensor:
+        return linear(basis, x, torch.cat(tuple(blocks), 1) if len(blocks) > 1 else blocks[0], offsets)
+
+    shape = (weight.shape[0], x.shape[-1])
+    blocks = weight.reshape(shape[0], count, shape[1]).unbind(1)
+    return products.apply(project, blocks, bias, lambda: weight.new_ones(shape))
+
+
 def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if weight.dim() != 2 or weight.shape[1] % blocks:
+    if weight.dim() != 2 or (weight.shape[1] % blocks if blocks else weight.shape[1]):
         raise InputError(f"the weight must be (out, {blocks} * in), not {tuple(weight.shape)}")
     if x.dim() == 0 or x.size(-1) * blocks != weight.shape[1]:
-        raise InputError(f"the input must be (..., {weight.shape[1] // blocks}), not {tuple(x.shape)}")
+        raise InputError(
+            f"the input must be (..., {weight.shape[1] // max(blocks, 1)}), not {tuple(x.shape)}"
+        )
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != weight.shape[0]):
         raise InputError(f"the bias must be ({weight.shape[0]},), not {tuple(bias.shape)}")
 

@@ -1,0 +1,59 @@
+"""Products of projections in TNLinear."""
+
+import pytest
+import torch
+
+import tnlearn
+from tests.modules.contract import LayerContract
+from tests.support import DEVICE, ROUTES, assert_same_function, guarded_launches
+from tnlearn import TNLinear
+
+# Each is the neuron written by hand, given its blocks of weights in order.
+NEURONS = {
+    "<w1, x**2> + <w2, x>*<w3, x>": (3, lambda x, a, b, c: x**2 @ a + (x @ b) * (x @ c)),
+    "<b, x>*<a, sin(x)> + x + 2@x**3": (4, lambda x, b, a, c, d: (x @ b) * (x.sin() @ a) + x @ c + x**3 @ d),
+    "<w1,x> + x**2": (2, lambda x, a, b: x @ a + x**2 @ b),
+    "<w, x> + <w, x**2>": (1, lambda x, w: (x + x**2) @ w),
+    "<w, x> + x + <w, x>**3": (2, lambda x, w, a: x @ w + x @ a + (x @ w) ** 3),
+    "x + <w, x> + <w, cos(x)>": (2, lambda x, a, w: x @ a + (x + x.cos()) @ w),
+    "<w, x>*<x, w>": (1, lambda x, w: (x @ w) ** 2),
+    "<2, x>*<2, x> + <0.5, 3*x>**2": (3, lambda x, a, b, c: (x @ a) * (x @ b) + (x @ c) ** 2),
+    "<x, x>*<w1, x> + <x, sin(x)>": (
+        1,
+        lambda x, w: (x * x).sum(-1, True) * (x @ w) + (x * x.sin()).sum(-1, True),
+    ),
+    "<x, x>": (0, lambda x: (x * x).sum(-1, True)),
+}
+
+
+class TestProducts(LayerContract):
+    def make(self, expression, **factory):
+        return TNLinear(5, 7, f"<w1, x>*<w2, sin(x)> + {expression}", **factory)
+
+    def shape(self, batch):
+        return (batch, 5)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("expression", NEURONS)
+def test_against_the_neuron_written_by_hand(expression, route):
+    (blocks, by_hand), neuron = NEURONS[expression], tnlearn.compile(expression)
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in [(2, 3, 5), (4, blocks * 5), (4,)]
+    ]
+    assert neuron.blocks == blocks and tnlearn.compile(neuron.expression) is neuron
+    with tnlearn.backend(route), guarded_launches() as launched:
+        assert_same_function(neuron.linear, lambda x, w, b: by_hand(x, *w.T.split(5)[:blocks]) + b, inputs)
+    assert sum(kernel.endswith("forward") for kernel in launched) == (route != "torch")
+
+
+def test_expand_gives_what_each_block_multiplies():
+    x = torch.tensor([2.0, 3.0])
+    assert tnlearn.compile("<a, x>*<b, x**2>*<c, x>").expand(x).tolist() == [2, 3, 4, 9, 2, 3]
+
+
+def test_the_names_of_weights_do_not_matter_to_a_state_dict():
+    state = TNLinear(3, 2, "<a, x>*<b, x**2>").state_dict()
+    TNLinear(3, 2, "<1, x>*<1, x*x>").load_state_dict(state)
+    with pytest.raises(RuntimeError, match="saved for the terms"):
+        TNLinear(3, 2, "<a, x**2>*<b, x>").load_state_dict(state)

@@ -1,0 +1,90 @@
+"""Real compiles of the linear and expansion kernels, from their launchers' own arguments."""
+
+import re
+
+import pytest
+import torch
+
+import tnlearn
+from tests.ops.test_functions import case
+from tnlearn.compiler.functions import TABLE
+from tnlearn.ops import expand, linear
+from tnlearn.runtime.gpus import GPUS
+from tnlearn.runtime.resources import Recorder, compile_launches
+
+pytestmark = pytest.mark.offline
+
+THREE, FOUR = "x + x**2 + sin(x)", "x + x**3 + tanh(x) + exp(x)"
+PRECISIONS = {
+    "bfloat16": (torch.bfloat16, True),
+    "tf32": (torch.float32, True),
+    "float32": (torch.float32, False),
+    "float64": (torch.float64, False),
+}
+WIDTHS = (16, 32, 50, 64, 128, 256)
+
+
+def compiled(gpu, layers):
+    """(launch, resources) for each distinct tile of the layers (expression, precision, in, out, route)."""
+    launches = {}
+    for expression, precision, n_in, n_out, route in layers:
+        recorder, (dtype, fast) = Recorder(tnlearn.compile(expression).basis, gpu), PRECISIONS[precision]
+        linear.rehearse(recorder, route, fast, dtype, 1 << 20, n_in, n_out)
+        for (
+            launch
+        ) in recorder.launches:  # the widest layer of each tile stands, since it has the longest loops
+            key = (launch.kernel, precision, launch.args[-3:], launch.warps, launch.args[3] is None)
+            launches[(precision,) if launch.kernel == "sum_parts" else (expression, *key)] = launch
+    return zip(launches.values(), compile_launches(list(launches.values())))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", ["sm_80", "sm_90", "sm_100"])
+def test_every_tile(name, precision):
+    layers = [(THREE, precision, n_in, n_out, "fused") for n_in in WIDTHS for n_out in WIDTHS]
+    layers += [(THREE, precision, 50, 30, "expand")]
+    if precision == "bfloat16":
+        layers += [(FOUR, precision, n, n, "fused") for n in (32, 256)]
+    for launch, found in compiled(GPUS[name], layers):
+        where = (found, launch.args[-6:])
+        assert found.shared <= GPUS[name].shared, where
+        if PRECISIONS[precision][1] and found.kernel.startswith("linear"):
+            assert found.tensor_cores and not found.spills and not found.serialised, where
+        elif precision == "float32":
+            assert "tf32" not in found.ptx, where
+
+
+def test_sixteen_terms_in_64_kilobytes():
+    polynomial = " + ".join(f"x**{k}" for k in range(1, 17))
+    small = GPUS["sm_86"]._replace(shared=64 * 1024)
+    for _, found in compiled(small, [(polynomial, "tf32", 256, 128, "fused")]):
+        assert found.shared <= small.shared, found
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_every_function(dtype):
+    terms = [case(row)[0] for row in TABLE if not tnlearn.compile(case(row)[0]).basis.missing]
+    launches = []
+    for start in range(0, len(terms), 20):
+        for name in ("sm_80", "sm_90"):
+            recorder = Recorder(tnlearn.compile(" + ".join(terms[start : start + 20])).basis, GPUS[name])
+            x = torch.empty(4096, 1, dtype=dtype, device="meta")
+            with pytest.MonkeyPatch.context() as patch:  # one element a thread compiles eight times sooner
+                patch.setattr(
+                    "tnlearn.runtime.tiles.expand", lambda _: tnlearn.runtime.tiles.Tile(128, 1, 0, 4, 1)
+                )
+                expand.launch_backward(recorder, x, x, x, x, 1, dtype.itemsize == 2)
+            launches += recorder.launches
+    assert len(terms) > 90 and all(found.registers for found in compile_launches(launches))
+
+
+def test_resources_of_a_named_card():
+    found = tnlearn.compile(THREE).resources("H100", 128, 128)
+    assert list(found) == ["linear_forward", "linear_grad_input", "linear_grad_weight", "sum_parts"]
+    forward = found["linear_forward"]
+    assert (
+        forward.tensor_cores == "wgmma" and 32 < forward.registers <= 255 and ".target sm_90" in forward.ptx
+    )
+    assert re.search(r"mul\.wide\.[su]32|(mul\.lo|shl)\.[sb]64", forward.ptx)  # offsets have 64 bits
+    with pytest.raises(tnlearn.BackendError, match="unknown GPU 'V100'"):
+        tnlearn.compile(THREE).resources("V100")
