@@ -1,4 +1,7 @@
-"""The measurements behind the linear tiles and routes: python -m bench.tune_linear tiles|routes, on a GPU."""
+"""The measurements behind the linear tiles and routes: python -m bench.tune_linear [bf16 ROWS IN OUT].
+
+With a layer it sweeps that layer's tiles; without one, it compares the routes. It needs a GPU.
+"""
 
 import functools
 import itertools
@@ -10,7 +13,7 @@ import torch
 import tnlearn
 from bench.sweep import sweep
 from bench.test_linear import BASES
-from tnlearn.ops import linear
+from tnlearn.ops import linear, linear_fused
 from tnlearn.runtime import tiles
 from tnlearn.runtime.tiles import Tile, cover
 
@@ -25,7 +28,7 @@ def tensors(dtype, terms, rows, n_in, n_out):
     return [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
 
 
-def prepare(layer, what, tile=None):
+def prepare(layer, what, tile=None, warps=tiles.WARPS):
     """`what` is a route, for all of forward and backward, or one fused pass to run with `tile`."""
     (dtype, fast), basis = PRECISIONS[layer[0]], tnlearn.compile(BASES[layer[1]][0]).basis
     x, weight, bias, dy = tensors(dtype, *layer[1:])
@@ -33,53 +36,47 @@ def prepare(layer, what, tile=None):
     torch.set_float32_matmul_precision("high" if fast else "highest")
 
     def run():
+        linear_fused.plan.cache_clear()
         if what not in NEEDS:
             linear.forward(basis, route, fast, x, weight, bias)
         if what != "forward":
             linear.backward(basis, route, fast, NEEDS.get(what, NEEDS["both"]), dy, x, weight)
 
-    return mock.patch.object(tiles, what.replace("both", "grad_weight"), lambda _: tile)(run) if tile else run
+    chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
+    return mock.patch.multiple(tiles, WARPS=warps, **chosen)(run) if tile else run
 
 
-def tile_jobs():
-    fast = [(1 << 20, 32, 32), (1 << 20, 50, 30), (1 << 19, 64, 64), (1 << 18, 128, 128), (1 << 17, 512, 64)]
-    layers = [("bf16", 3, *shape) for shape in fast] + [("tf32", 3, *fast[2]), ("fp32", 3, *fast[0])]
-    for layer in layers:
-        yield from ((layer, route) for route in ("fused", "expand"))
-        n_in, n_out = cover(layer[3], 128), cover(layer[4], 128)
-        narrow, strict = n_in == 32, layer[0] == "fp32"
-        for rows, cols, warps in itertools.product((64, 128), (16, 32) if strict else (32, 64), (4, 8)):
-            if cols <= n_in:
-                warps //= 2 if narrow else 1
-                yield layer, "forward", Tile(rows, cols, n_out, warps, 3)
-                yield layer, "grad_input", Tile(rows, cols, 16 if strict else min(n_out, 64), warps, 3)
-        for rows, cols, warps in itertools.product(
-            (16, 32, 64) if strict else (32, 64, 128), (16, 32, 64), (1, 2, 4, 8)
-        ):
-            if cols <= n_in and 16 <= cols * n_out // (32 * warps) * 2 <= 128 and rows * cols <= 2048 * warps:
-                yield layer, "both", Tile(rows, cols, n_out, warps, 3)
-                if cols == min(n_in, 64):
-                    yield layer, "grad_weight", Tile(rows, cols, n_out, warps, 3)
+def tile_jobs(precision, rows, n_in, n_out):
+    layer = (precision, 3, int(rows), int(n_in), int(n_out))
+    n_in, n_out = cover(layer[3], 64), cover(layer[4], 128)
+    widths = [cols for cols in (16, 32, 64) if n_in // 2 <= cols <= n_in]
+    for rows, cols, warps in itertools.product((64, 128), widths, (4, 8)):
+        if rows >= 16 * warps:
+            yield layer, "forward", Tile(rows, cols, n_out, warps, 3)
+            yield layer, "grad_input", Tile(rows, cols, min(n_out, 64), warps, 3)
+    for rows, cols, what in itertools.product((16, 32), widths, ("grad_weight", "both")):
+        yield layer, what, Tile(rows, cols, n_out, cols // 16, 3)
 
 
 def route_jobs():
-    widths = [(8, 8), (32, 32), (64, 64), (256, 16), (16, 256), (128, 128), (512, 64), (64, 256), (256, 256)]
-    layers = [(name, 3, (1 << 24) // max(pair), *pair) for name in PRECISIONS for pair in widths]
-    layers += [
-        (name, terms, 1 << 18, n, n) for name in ("bf16", "fp32") for terms in (1, 8) for n in (32, 64, 128)
-    ]
-    layers += [
-        (name, 3, rows, n, 32) for name in ("bf16", "fp32") for rows in (128, 4096) for n in (64, 4096)
-    ]
+    widths = [(4, 4), (32, 32), (64, 64), (256, 16), (16, 256), (128, 128), (64, 256), (256, 256)]
+    layers = [(name, 3, (1 << 24) // max(pair), *pair) for name in ("bf16", "fp32") for pair in widths]
+    layers += [(name, 3, (1 << 24) // n, n, n) for name in ("tf32", "fp64") for n in (32, 128)]
+    layers += [("bf16", terms, (1 << 24) // n, n, n) for terms in (1, 8) for n in (32, 128)]
+    layers += [(name, 3, rows, 4096, 32) for name in ("bf16", "fp32") for rows in (128, 4096)]
     return [(layer, route) for layer in layers for route in ("fused", "expand")]
 
 
-if __name__ == "__main__":
-    jobs = [job for name in sys.argv[1:] for job in {"tiles": tile_jobs, "routes": route_jobs}[name]()]
-    for (layer, what, *tile), result in sweep(prepare, jobs):
+def show(jobs):
+    for (layer, what, *variant), result in sweep(prepare, list(jobs)):
         print(
             *layer,
             what,
-            *(tile[0] if tile else ()),
+            *map(str, variant),
             f"{result:.1f}" if isinstance(result, float) else repr(result),
+            sep="\t",
         )
+
+
+if __name__ == "__main__":
+    show(tile_jobs(*sys.argv[1:]) if sys.argv[1:] else route_jobs())

@@ -14,6 +14,7 @@ from tnlearn.compiler.printer import show_term
 from tnlearn.compiler.products import layout_of
 from tnlearn.errors import BackendError
 from tnlearn.ops import expand, linear
+from tnlearn.ops.linear_products import linear_products
 from tnlearn.ops.products import Products
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import basis_of
@@ -73,7 +74,7 @@ class CompiledNeuron:
         """
         if self.products is None:
             return linear.linear(self.basis, x, weight, bias)
-        return linear.linear_products(self.products, x, weight, bias)
+        return linear_products(self.products, x, weight, bias)
 
     def resources(
         self,

@@ -44,7 +44,10 @@ def test_against_the_neuron_written_by_hand(expression, route):
     assert neuron.blocks == blocks and tnlearn.compile(neuron.expression) is neuron
     with tnlearn.backend(route), guarded_launches() as launched:
         assert_same_function(neuron.linear, lambda x, w, b: by_hand(x, *w.T.split(5)[:blocks]) + b, inputs)
-    assert sum(kernel.endswith("forward") for kernel in launched) == (route != "torch")
+    forward = {"fused": ["linear_forward", "linear_grad_weight"], "expand": ["expand_forward"], "torch": []}[
+        route
+    ]
+    assert launched[: len(forward)] == forward or not blocks  # one call gives every projection
 
 
 def test_expand_gives_what_each_block_multiplies():

@@ -10,7 +10,6 @@ from torch import Tensor
 from tnlearn.errors import InputError
 from tnlearn.ops import expand, linear_blocks, linear_fused
 from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
-from tnlearn.ops.products import Products
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
 
@@ -26,7 +25,7 @@ def _route(call: Call, x: Tensor, weight: Tensor, fast: bool) -> str:
     )
 
 
-def _matrix(x: Tensor) -> Tensor:
+def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
@@ -39,14 +38,14 @@ def _expanded(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> Tensor:
 def forward(basis: Basis, route: str, fast: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = weight.new_empty((*x.shape[:-1], weight.shape[0]))
     if route == "torch":
-        linear_blocks.forward(basis, _matrix(x), weight, bias, _matrix(y))
+        linear_blocks.forward(basis, as_matrix(x), weight, bias, as_matrix(y))
     elif route == "fused":
         bias = None if bias is None else bias.contiguous()
         linear_fused.forward(basis, x.contiguous(), weight.contiguous(), bias, y, fast)
     elif bias is None:
-        torch.mm(_expanded(basis, x.contiguous(), weight, fast), weight.T, out=_matrix(y))
+        torch.mm(_expanded(basis, x.contiguous(), weight, fast), weight.T, out=as_matrix(y))
     else:
-        torch.addmm(bias, _expanded(basis, x.contiguous(), weight, fast), weight.T, out=_matrix(y))
+        torch.addmm(bias, _expanded(basis, x.contiguous(), weight, fast), weight.T, out=as_matrix(y))
     return y
 
 
@@ -55,11 +54,11 @@ def backward(
 ) -> Grads:
     if route == "fused":
         return linear_fused.backward(basis, needs, dy.contiguous(), x.contiguous(), weight.contiguous(), fast)
-    dx = x.new_empty(x.shape) if needs[0] else None
     if route == "torch":
-        flat = None if dx is None else _matrix(dx)
-        return dx, *linear_blocks.backward(basis, needs, _matrix(dy), _matrix(x), weight, flat)
-    x, dy = x.contiguous(), _matrix(dy.contiguous())
+        dx, dw, db = linear_blocks.backward(basis, needs, as_matrix(dy), as_matrix(x), weight)
+        return None if dx is None else dx.view(x.shape), dw, db
+    dx = x.new_empty(x.shape) if needs[0] else None
+    x, dy = x.contiguous(), as_matrix(dy.contiguous())
     e = dw = None
     if dx is not None:
         g = torch.mm(dy, weight, out=dy.new_empty((dy.shape[0], weight.shape[1])))
@@ -97,23 +96,13 @@ def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     if basis.is_identity and route in ("auto", "torch"):
         return F.linear(x, weight, bias)
     check_shapes(basis.size, x, weight, bias)
+    if x.dtype is weight.dtype is torch.float32 and takes_autograd(basis, route, x, weight) and x.is_cpu:
+        # The commonest small call, in the least Python: F.linear follows autocast and checks the rest.
+        return F.linear(torch.cat(basis.torch.terms(x), -1), weight, bias)
     weight, bias = match_parameters(x, weight, bias)
     if takes_autograd(basis, route, x, weight):
         return F.linear(expand.torch_expand(basis, x, weight.dtype), weight, bias)
     return _LINEAR(Call(basis, route), x, weight, bias)[0]
-
-
-def linear_products(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear`, for a neuron with products of projections."""
-    count = len(products.block_functions)
-    check_shapes(count, x, weight, bias)
-
-    def project(basis: Basis, blocks: Sequence[Tensor], offsets: Tensor | None) -> Tensor:
-        return linear(basis, x, torch.cat(tuple(blocks), 1) if len(blocks) > 1 else blocks[0], offsets)
-
-    shape = (weight.shape[0], x.shape[-1])
-    blocks = weight.reshape(shape[0], count, shape[1]).unbind(1)
-    return products.apply(project, blocks, bias, lambda: weight.new_ones(shape))
 
 
 def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

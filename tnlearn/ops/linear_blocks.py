@@ -1,6 +1,6 @@
 """The torch route of the linear layer: row blocks small enough that the terms never leave the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,28 +8,35 @@ from torch import Tensor
 from tnlearn.ops.op import Grads, cast, widen
 from tnlearn.runtime.basis import Basis
 
-_CPU_BLOCK = 1 << 19  # expanded elements
+_CPU_BLOCK = 1 << 20  # expanded elements
 _OTHER_BLOCK = 1 << 26  # off the CPU, blocks only bound the memory
 _NARROW = 16  # below this width, a product for each term costs more than joining the terms
 
 
 def _block_rows(x: Tensor, weight: Tensor) -> int:
     # Each block reads the whole weight, so a wide layer needs enough rows to pay for that.
-    return max(1024, (_CPU_BLOCK if x.is_cpu else _OTHER_BLOCK) // max(weight.shape[1], weight.shape[0], 1))
+    return max(2048, (_CPU_BLOCK if x.is_cpu else _OTHER_BLOCK) // max(*weight.shape, 1))
 
 
-def _operands(basis: Basis, x: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
-    """The terms of `x`: each alone, or all as one where they are narrow or sums would round to 16 bits."""
-    terms = basis.torch.terms(x)
-    return [cast(torch.cat(terms, 1), dtype)] if x.shape[1] < _NARROW or dtype.itemsize == 2 else terms
+def _blocks(rows: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return iter([tensors]) if len(tensors[0]) <= rows else zip(*(tensor.split(rows) for tensor in tensors))
+
+
+def _joins(x: Tensor, weight: Tensor) -> bool:
+    """Whether the terms go through one product: where they are narrow, or sums would round to 16 bits."""
+    return x.shape[1] < _NARROW or weight.itemsize == 2
+
+
+def _operands(basis: Basis, x: Tensor, weight: Tensor) -> Sequence[Tensor]:
+    terms = basis.torch.terms(widen(x))
+    return [cast(torch.cat(terms, 1), weight.dtype)] if _joins(x, weight) else terms
 
 
 def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     """Fill `y`, (rows, out), from `x`, (rows, in)."""
-    rows = _block_rows(x, weight)
-    for x_block, y_block in zip(x.split(rows), y.split(rows)):
-        first, *rest = _operands(basis, widen(x_block), weight.dtype)
-        w_first, *w_rest = weight.T.tensor_split(1 + len(rest))
+    w_first, *w_rest = weight.t().tensor_split(1 if _joins(x, weight) else basis.size)
+    for x_block, y_block in _blocks(_block_rows(x, weight), x, y):
+        first, *rest = _operands(basis, x_block, weight)
         if bias is None:
             torch.mm(first, w_first, out=y_block)
         else:
@@ -38,25 +45,28 @@ def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Ten
             y_block.addmm_(term, w)
 
 
-def backward(
-    basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
-) -> Grads:
-    """Fill `dx`, and return the gradients of the weight and bias."""
+def backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
+    """The gradients of `x`, (rows, in), of the weight and of the bias."""
     rows, wide = _block_rows(x, weight), torch.promote_types(weight.dtype, torch.float32)
-    dw = weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None
-    db = weight.new_zeros(weight.shape[0], dtype=wide) if needs[2] else None
-    weights = weight.tensor_split(basis.size, 1)
-    for start in range(0, x.shape[0], rows):
-        x_block, dy_block = widen(x[start : start + rows]), dy[start : start + rows].contiguous()
-        if dw is not None:
-            terms = _operands(basis, x_block, weight.dtype)
-            for term, dw_term in zip(terms, dw.tensor_split(len(terms), 1)):
-                if weight.dtype == wide:
-                    dw_term.addmm_(dy_block.T, term)
-                else:
-                    dw_term += dy_block.T @ term
-        if db is not None:
-            db += dy_block.sum(0, dtype=wide)
-        if dx is not None:
-            dx[start : start + rows] = basis.torch.backward(x_block, *(widen(dy_block @ w) for w in weights))
-    return [None if grad is None else cast(grad, weight.dtype) for grad in (dw, db)]
+    dx = x.new_empty(x.shape) if needs[0] else x
+    dw = weight.new_zeros(weight.shape, dtype=wide)
+    dw_parts = dw.tensor_split(1 if _joins(x, weight) else basis.size, 1)
+    weights, sums = weight.tensor_split(basis.size, 1), []
+    for x_block, dy_block, dx_block in _blocks(rows, x, dy, dx):
+        dy_block = dy_block.contiguous()
+        if needs[1]:
+            _add_products(dw_parts, dy_block.t(), _operands(basis, x_block, weight))
+        if needs[2]:
+            sums.append(dy_block.sum(0, dtype=wide))
+        if needs[0]:
+            dx_block.copy_(basis.torch.backward(widen(x_block), *(widen(dy_block.mm(w)) for w in weights)))
+    db = cast(sum(sums[1:], sums[0]), weight.dtype) if sums else None
+    return dx if needs[0] else None, cast(dw, weight.dtype) if needs[1] else None, db
+
+
+def _add_products(totals: Sequence[Tensor], left: Tensor, terms: Sequence[Tensor]) -> None:
+    for total, term in zip(totals, terms):
+        if total.dtype == term.dtype:
+            total.addmm_(left, term)
+        else:
+            total += left @ term

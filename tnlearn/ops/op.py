@@ -13,7 +13,7 @@ from tnlearn.runtime.dispatch import DTYPES
 
 Grads = Sequence[Tensor | None]
 
-SMALL = 1 << 18
+SMALL = 1 << 20
 """Below this many expanded elements, plain autograd is the fastest way on a CPU, and keeps little."""
 
 

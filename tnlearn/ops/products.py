@@ -31,6 +31,12 @@ class Products:
         self.uses = [[block for _, block in uses] for uses in layout.projections]
         found = [{canonical[function]: block for function, block in uses} for uses in layout.projections]
         self.table = [[row.get(function) for row in found] for function in functions]
+        self.triples = tuple(
+            number
+            for i, row in enumerate(found)
+            for f, block in row.items()
+            for number in (i, functions.index(f), block)
+        )
         self.block_functions = [functions.index(function) for function in layout.blocks]
         self.unweighted = [UNWEIGHTED] in self.uses
         self.torch_source = f"{self.basis.torch_source}\n\n{products_source(layout)}"

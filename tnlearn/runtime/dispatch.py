@@ -22,6 +22,8 @@ class _Forced(threading.local):  # not a ContextVar, which torch.compile cannot 
 
 
 _forced = _Forced()
+# os.environ raises and catches for a name that is not set, which costs a small layer 4% of its time.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("TNLEARN_BACKEND")
 
 
 @contextmanager
@@ -42,7 +44,9 @@ def backend(name: str) -> Iterator[None]:
 
 
 def forced_route() -> str:
-    return _forced.route or _known(os.environ.get("TNLEARN_BACKEND") or "auto", "TNLEARN_BACKEND")
+    if _VARIABLE in _ENVIRONMENT and not _forced.route:
+        return _known(os.environ["TNLEARN_BACKEND"] or "auto", "TNLEARN_BACKEND")
+    return _forced.route or "auto"
 
 
 def _known(name: str, what: str) -> str:
