@@ -18,11 +18,13 @@ from torch import Tensor
 from tnlearn.estimators import model_file
 from tnlearn.estimators.devices import read_devices
 from tnlearn.estimators.fitting import Fit, Memory
+from tnlearn.estimators.imported import imported_model
 from tnlearn.estimators.model import Model
 from tnlearn.estimators.options import architecture_params, flag
 from tnlearn.estimators.portfolio import Blend
 from tnlearn.estimators.split import Part, read_weights
 from tnlearn.estimators.targets import Labels, Loss, Values
+from tnlearn.modules.importer import is_mlp_state
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -188,7 +190,7 @@ class BaseMLP(BaseEstimator):
     def _adopt(self, model: Model, feature_names: Any, memory: Memory | None, just_loaded: bool) -> None:
         self._model, self._memory, self._just_loaded = model, memory, just_loaded
         self.n_features_in_, self.n_outputs_ = model.architecture.sizes[0], model.architecture.sizes[-1]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if feature_names is not None:
             self.feature_names_in_ = np.asarray(feature_names, dtype=object)
         if isinstance(model.targets, Labels):
@@ -235,10 +237,15 @@ class BaseMLP(BaseEstimator):
         """Read a file that `save` wrote. The next `fit` goes on from its weights.
 
         The parameters that describe the network are set from the file. The sizes are optional, and checked.
+        A file of tnlearn 0.2 records neither `neurons` nor `activation_funcs`: set them as they were there.
         """
         file = _file(path, filename)
         with _own_modes():
-            model, feature_names = model_file.read(file)
+            contents = model_file.read_contents(file)
+            if is_old := is_mlp_state(contents):
+                model, feature_names = imported_model(contents, self.get_params()), None
+            else:
+                model, feature_names = model_file.read(file, contents)
         if not isinstance(model.targets, self._targets):
             held = "classifier" if isinstance(model.targets, Labels) else "regressor"
             raise ValueError(f"{file} holds a {held}, which {type(self).__name__} cannot load")
@@ -249,7 +256,8 @@ class BaseMLP(BaseEstimator):
                 f"{file} has input_dim={n_in} and output_dim={n_out}, not {input_dim} and {output_dim}; "
                 "both may be left out"
             )
-        self.set_params(**architecture_params(model.architecture))
+        written = {"neurons": self.neurons} if is_old else {}  # the next such file needs its factors too
+        self.set_params(**architecture_params(model.architecture) | written)
         self.set_params(standardize=model.standardized, loss_function=model.loss.name)
         self._adopt(model, feature_names, None, just_loaded=True)
         return self

@@ -70,9 +70,8 @@ def read_contents(path: Path) -> Any:
             raise ValueError(f"{path} is not a tnlearn model file, or it is cut short or damaged") from error
 
 
-def read(path: Path) -> tuple[Model, list[str] | None]:
-    """The model in a file, and the names of its features."""
-    contents = read_contents(path)
+def read(path: Path, contents: Any) -> tuple[Model, list[str] | None]:
+    """The model in the `contents` of a file, and the names of its features."""
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise ValueError(f"{path} is not a tnlearn model file; an estimator's save method writes one")
     if (version := contents.get("version")) != VERSION:

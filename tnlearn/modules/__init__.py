@@ -22,3 +22,5 @@ from tnlearn.modules.conv import TNConv3d as TNConv3d
 from tnlearn.modules.conv import TNConvTranspose1d as TNConvTranspose1d
 from tnlearn.modules.conv import TNConvTranspose2d as TNConvTranspose2d
 from tnlearn.modules.conv import TNConvTranspose3d as TNConvTranspose3d
+from tnlearn.modules.conversion import convert as convert
+from tnlearn.modules.importer import import_state_dict as import_state_dict

@@ -1,0 +1,58 @@
+"""The model in an MLP file of tnlearn 0.2, which holds weights alone: the parameters supply the rest."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tnlearn.estimators import options
+from tnlearn.estimators.model import History, Model
+from tnlearn.estimators.portfolio import Member
+from tnlearn.estimators.scaling import Scaling
+from tnlearn.estimators.targets import LOSSES, Labels, Loss, Values
+from tnlearn.modules.importer import has_plain_head, import_mlp
+
+
+def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Model:
+    """It scales nothing and stabilises nothing, as tnlearn 0.2 did not. A classifier's classes are numbers."""
+    neurons = params["neurons"]
+    expression = neurons.get_neuron() if hasattr(neurons, "get_neuron") else neurons
+    if not isinstance(expression, str) or expression.strip().lower() == "auto":
+        raise ValueError(
+            f"to load a file of tnlearn 0.2, neurons must be its one expression, not {neurons!r}"
+        )
+    old = import_mlp(state, expression)
+    weights, (n_in, *hidden, n_out) = [p.detach() for p in old.parameters()], old.layer_sizes
+    if not all(tensor.isfinite().all() for tensor in weights):
+        raise ValueError("the weights in this file of tnlearn 0.2 are not finite: its training had diverged")
+    targets: Values | Labels
+    if has_plain_head(state):
+        name = options.choice("loss_function", params["loss_function"] or "mse", LOSSES)
+        targets, loss = (
+            Values(Scaling.none(n_out), n_out == 1),
+            Loss("l1" if name == "l1" else "mse", "identity"),
+        )
+    elif n_out > 2:
+        targets, loss = Labels(np.arange(n_out), False), Loss("crossentropy", "softmax")
+    elif n_out == 2:  # one logit stands for the two
+        targets, loss = Labels(np.arange(2), False), Loss("bce", "sigmoid")
+        weights[-2:] = [tensor[1:] - tensor[:1] for tensor in weights[-2:]]
+    else:
+        raise ValueError("this classifier of tnlearn 0.2 has one class")
+    described = {**params, "neurons": expression, "layers_list": hidden, "stabilize": False}
+    architecture = options.read_architecture(described, n_in, targets.n_out)
+    architecture = replace(architecture, neuron_in_head=isinstance(targets, Labels))
+    if architecture.neurons(0) != [layer.neuron for layer in old.layers]:
+        raise ValueError("this file of tnlearn 0.2 holds plain linear layers; load it with neurons='x'")
+    return Model(
+        architecture,
+        [architecture.network(0, weights)],
+        [Member(architecture.expressions[0], 1.0, np.nan)],
+        Scaling.none(n_in),
+        False,
+        targets,
+        loss,
+        History(options.read_seed(params["random_state"]), [], [], 0, None),
+    )

@@ -1,0 +1,225 @@
+"""Multi-head attention with task-based projections."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tnlearn.errors import InputError
+from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.linear import TNLinear
+from tnlearn.neuron import CompiledNeuron, compile
+
+
+class TNMultiheadAttention(NeuronModule):
+    """`nn.MultiheadAttention` whose query, key, value and output projections are task-based.
+
+    The arguments, the call and the parameters' names are torch's; each weight is K times as wide.
+    Sequences are (length, batch, features), (batch, length, features) with `batch_first`, or unbatched.
+    `is_causal=True` needs no mask, and a query that may see no key attends to nothing.
+
+    >>> x = torch.randn(10, 4, 16)
+    >>> output, weights = TNMultiheadAttention(16, 2, symbolic_expression="x + sin(x)")(x, x, x)
+    >>> output.shape, weights.shape
+    (torch.Size([10, 4, 16]), torch.Size([4, 10, 10]))
+    """
+
+    # As the `self_attn` of torch's encoder layer, this keeps that layer from its plain inference kernel.
+    _qkv_same_embed_dim = False
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if min(embed_dim, num_heads) < 1 or embed_dim % num_heads:
+            raise ValueError(
+                f"embed_dim must be a positive multiple of num_heads, not {embed_dim} for {num_heads}"
+            )
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be between 0 and 1, not {dropout}")
+        self.neuron = compile(symbolic_expression)
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.kdim, self.vdim = embed_dim if kdim is None else kdim, embed_dim if vdim is None else vdim
+        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+
+        def parameter(wanted: bool, *shape: int) -> nn.Parameter | None:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if wanted else None
+
+        packed, blocks = self.kdim == self.vdim == embed_dim, self.neuron.blocks
+        self.in_proj_weight = parameter(packed, 3 * embed_dim, blocks * embed_dim)
+        self.q_proj_weight = parameter(not packed, embed_dim, blocks * embed_dim)
+        self.k_proj_weight = parameter(not packed, embed_dim, blocks * self.kdim)
+        self.v_proj_weight = parameter(not packed, embed_dim, blocks * self.vdim)
+        self.in_proj_bias = parameter(bias, 3 * embed_dim)
+        self.bias_k, self.bias_v = (parameter(add_bias_kv, 1, 1, embed_dim) for _ in range(2))
+        self.out_proj = TNLinear(embed_dim, embed_dim, self.neuron, bias, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start the input projections and the biases as torch does; `out_proj` has started its own weight."""
+        for weight in (self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight):
+            if weight is not None:
+                nn.init.xavier_uniform_(weight)
+        for bias in (self.in_proj_bias, self.out_proj.bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+        for extra in (self.bias_k, self.bias_v):
+            if extra is not None:
+                nn.init.xavier_normal_(extra)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, in the query's shape, and the weights: (batch, L, S), or (batch, heads, L, S).
+
+        `key_padding_mask` is (batch, S), and `attn_mask` is (L, S) or (batch * heads, L, S). True hides a
+        key, and a float is added to its score. `need_weights=False` is faster, and returns None for them.
+        """
+        q, k, v = self._heads(query, key, value)
+        dropout, weights = self.dropout if self.training else 0.0, None
+        if is_causal and key_padding_mask is None and not need_weights and not self._extra_keys:
+            context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        else:
+            mask = self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal)
+            if need_weights:
+                weights = F.dropout(_weights(q, k, mask), dropout)
+                context = weights @ v
+                weights = weights.mean(1) if average_attn_weights else weights
+            else:
+                context = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        if query.dim() == 2:
+            return self.out_proj(context[0].transpose(0, 1).flatten(1)), None if weights is None else weights[
+                0
+            ]
+        context = context.transpose(1, 2) if self.batch_first else context.permute(2, 0, 1, 3)
+        return self.out_proj(context.flatten(2)), weights
+
+    def attention_maps(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """Each head's weights, (batch, heads, L, S), with no dropout. `key` is by default the query."""
+        q, k = self._heads(query, query if key is None else key)
+        maps = _weights(q, k, self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal))
+        return maps if query.dim() == 3 else maps[0]
+
+    @property
+    def _extra_keys(self) -> int:
+        return (self.bias_k is not None) + bool(self.add_zero_attn)
+
+    def _heads(self, *inputs: Tensor) -> list[Tensor]:
+        """The projections of a query, a key and perhaps a value, each as (batch, heads, length, head_dim)."""
+        self._check(inputs)
+        heads = []
+        for x, extra in zip(self._project(inputs), (None, self.bias_k, self.bias_v)):
+            x = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
+            if extra is not None:
+                x = torch.cat([x, extra.to(x.dtype).expand(x.shape[0], 1, -1)], 1)
+            if self.add_zero_attn and heads:
+                x = F.pad(x, (0, 0, 0, 1))
+            heads.append(x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2))
+        return heads
+
+    def _project(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        """Neighbours that are one tensor, as in self-attention, share one expansion and one product."""
+        packed, separate = self.in_proj_weight, (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        starts = [i for i in range(len(inputs)) if i == 0 or packed is None or inputs[i] is not inputs[i - 1]]
+        projected: list[Tensor] = []
+        for start, stop in zip(starts, [*starts[1:], len(inputs)]):
+            weight = separate[start] if packed is None else self._rows(packed, start, stop)
+            assert weight is not None
+            bias = None if self.in_proj_bias is None else self._rows(self.in_proj_bias, start, stop)
+            projected += self.neuron.linear(inputs[start], weight, bias).chunk(stop - start, -1)
+        return projected
+
+    def _rows(self, packed: Tensor, start: int, stop: int) -> Tensor:
+        return packed if stop - start == 3 else packed[start * self.embed_dim : stop * self.embed_dim]
+
+    def _check(self, inputs: tuple[Tensor, ...]) -> None:
+        query, key = inputs[:2]
+        if any(x.is_nested for x in inputs):
+            raise InputError("nested tensors are not supported; pad them, and pass key_padding_mask")
+        for name, x, width in zip(("query", "key", "value"), inputs, (self.embed_dim, self.kdim, self.vdim)):
+            if x.dim() not in (2, 3) or x.dim() != query.dim() or x.shape[-1] != width:
+                raise InputError(
+                    f"the {name} must have {width} features, and 2 or 3 axes like the others; it is {tuple(x.shape)}"
+                )
+        batch = 0 if self.batch_first else 1
+        if key.shape[:-1] != inputs[-1].shape[:-1] or (
+            key.dim() == 3 and key.shape[batch] != query.shape[batch]
+        ):
+            shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
+            raise InputError(
+                f"the inputs must have one batch size, and the key and value one length: {shapes}"
+            )
+
+    def _mask(
+        self,
+        q: Tensor,
+        k: Tensor,
+        batched: bool,
+        padding: Tensor | None,
+        mask: Tensor | None,
+        is_causal: bool,
+    ) -> Tensor | None:
+        """What is added to the scores, broadcast to (batch, heads, L, S)."""
+        batch, heads, length, keys = *q.shape[:3], k.shape[2] - self._extra_keys
+        if mask is None and is_causal:
+            mask = q.new_ones((length, keys), dtype=torch.bool).triu(1)
+        if mask is not None:
+            shape = (batch * heads, length, keys) if mask.dim() == 3 else (length, keys)
+            mask = _additive(mask, "attn_mask", shape, q.dtype)
+            mask = mask.unflatten(0, (batch, heads)) if mask.dim() == 3 else mask
+        if padding is not None:
+            padding = _additive(padding, "key_padding_mask", (batch, keys) if batched else (keys,), q.dtype)
+            padding = padding.reshape(batch, 1, 1, keys)
+            mask = padding if mask is None else mask + padding
+        return F.pad(mask, (0, self._extra_keys)) if mask is not None and self._extra_keys else mask
+
+    def extra_repr(self) -> str:
+        sizes = f"embed_dim={self.embed_dim}, num_heads={self.num_heads}"
+        return f"{sizes}, symbolic_expression={self.symbolic_expression!r}"
+
+
+def _additive(mask: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if mask.shape != shape:
+        raise InputError(f"{name} must be {shape}, not {tuple(mask.shape)}")
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
+    if not mask.is_floating_point():
+        raise InputError(f"{name} must be boolean (True hides a key) or floating point, not {mask.dtype}")
+    return mask.to(dtype)
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if mask is None:
+        return scores.softmax(-1)
+    # The softmax of a row with no key is NaN; `scaled_dot_product_attention` gives zeros there.
+    blind = (mask == -math.inf).all(-1, keepdim=True)
+    return (scores + mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0)

@@ -1,0 +1,209 @@
+"""`convert`: give a trained torch model task-based layers, and keep its outputs."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from itertools import accumulate, chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlearn.compiler.printer import show
+from tnlearn.errors import ExpressionError
+from tnlearn.modules import conv
+from tnlearn.modules.finite import where_not_finite
+from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.transformer import TNTransformerEncoderLayer
+from tnlearn.modules.weight_reads import reads_of
+from tnlearn.neuron import CompiledNeuron, compile
+
+Filter = str | Iterable[str] | Callable[[str], bool]
+
+_CONV = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+)
+_TWINS: dict[type[nn.Module], tuple[Any, tuple[str, ...]]] = {
+    nn.Linear: (TNLinear, ("in_features", "out_features")),
+    nn.Conv1d: (conv.TNConv1d, _CONV),
+    nn.Conv2d: (conv.TNConv2d, _CONV),
+    nn.Conv3d: (conv.TNConv3d, _CONV),
+    nn.ConvTranspose1d: (conv.TNConvTranspose1d, (*_CONV, "output_padding")),
+    nn.ConvTranspose2d: (conv.TNConvTranspose2d, (*_CONV, "output_padding")),
+    nn.ConvTranspose3d: (conv.TNConvTranspose3d, (*_CONV, "output_padding")),
+}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LISTED = 5  # names in a warning, for each reason
+
+
+def convert(
+    model: nn.Module,
+    expression: str | CompiledNeuron,
+    include: Filter | None = None,
+    exclude: Filter | None = None,
+) -> nn.Module:
+    """Swap the linear and convolution layers of `model` for task-based ones, in place, and return it.
+
+    Each layer's weight becomes that of the term `x`, and the other terms start at zero, so the outputs stay
+    as they were. Make the optimizer afterwards. A warning names the layers that are left alone, and says why.
+
+    Args:
+        include, exclude: the layers to take, and to leave. Each is a pattern such as "encoder.*.fc1", a list
+            of them, or a function of the name. A pattern that fits a module fits all the layers in it.
+
+    Raises:
+        ExpressionError: if there is no term `x`, or a term is not finite on all reals.
+
+    >>> model = convert(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), "x + sin(x)", exclude="2")
+    >>> [type(layer).__name__ for layer in model]
+    ['TNLinear', 'ReLU', 'Linear']
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
+    neuron = _checked(compile(expression))
+    layers, obstacles = _layers(model), left_alone(model)
+    names = [name for aliases in layers.values() for name in aliases]
+    taken = set(names) if include is None else _matching(include, names)
+    excluded = set() if exclude is None else _matching(exclude, names)
+    layers = {
+        layer: its for layer, its in layers.items() if taken.intersection(its) and excluded.isdisjoint(its)
+    }
+    skipped = {its[0]: obstacles[its[0]] for its in layers.values() if its[0] in obstacles}
+    # All are built before any is swapped, so that a failure leaves the model as it was.
+    swaps = [(_twin(layer, neuron), its) for layer, its in layers.items() if its[0] not in skipped]
+    if skipped or not swaps:
+        warnings.warn(_report(len(swaps), skipped), stacklevel=2)
+    for twin, aliases in swaps:
+        for name in aliases:
+            if not name:
+                return twin
+            path, _, attribute = name.rpartition(".")
+            parent = model.get_submodule(path)
+            setattr(parent, attribute, twin)
+            if type(parent) is nn.TransformerEncoderLayer:  # its inference kernel would skip the terms
+                parent.__class__ = TNTransformerEncoderLayer
+    return model
+
+
+def left_alone(model: nn.Module) -> dict[str, str]:
+    """The linear and convolution layers of `model` that `convert` would not swap, each with the reason."""
+    holders: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for name, module in model.named_modules():
+        own = chain(module.named_parameters(name, recurse=False), module.named_buffers(name, recurse=False))
+        for key, tensor in own:
+            holders[_memory(tensor)].append((module, key))
+    reasons = {}
+    for layer, aliases in _layers(model).items():
+        weight = layer._parameters.get("weight")
+        sharers = [] if weight is None else holders[_memory(weight)]
+        if tied := [key for module, key in sharers if module is not layer]:
+            reasons[aliases[0]] = f"its weight is tied to {tied[0]}"
+        elif readers := [reader for name in aliases for reader in _readers(model, name)]:
+            reasons[aliases[0]] = f"its weight is read directly by {type(readers[0]).__name__}"
+        elif reason := _peculiarity(layer):
+            reasons[aliases[0]] = reason
+    return reasons
+
+
+def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
+    if "x" not in neuron.terms:
+        raise ExpressionError(f"convert keeps the weights as the term x, which '{neuron.expression}' lacks")
+    for term in neuron.basis.nodes:
+        if (x := where_not_finite(term)) is not None:
+            raise ExpressionError(
+                f"the term {show(term)} is not finite at x = {x:.6g}, where even a zero weight would give NaN; "
+                "convert needs terms that are finite on all reals"
+            )
+    return neuron
+
+
+def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each linear or convolution layer, with all of its names: one module may stand in several places."""
+    layers = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, tuple(_TWINS)):
+            layers[module].append(name)
+    return layers
+
+
+def _ancestors(name: str) -> list[str]:
+    """The names of the modules on the way to `name`, and then `name`."""
+    return list(accumulate(name.split("."), "{}.{}".format))
+
+
+def _matching(wanted: Filter, names: list[str]) -> set[str]:
+    if callable(wanted):
+        return set(filter(wanted, names))
+    found = set()
+    for pattern in [wanted] if isinstance(wanted, str) else wanted:
+        fitting = {name for name in names if any(fnmatchcase(part, pattern) for part in _ancestors(name))}
+        if not fitting:
+            examples = ", ".join(map(repr, names[:_LISTED]))
+            raise ValueError(f"{pattern!r} fits no linear or convolution layer; the names begin {examples}")
+        found |= fitting
+    return found
+
+
+def _memory(tensor: Tensor) -> object:
+    """The same for tensors that are tied, whether as one parameter or through `.data`."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.device, tensor.data_ptr()) if plain and tensor.data_ptr() else id(tensor)
+
+
+def _readers(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules above the layer `name` that read its weight, nearest first."""
+    readers = []
+    for path in reversed(["", *_ancestors(name)[:-1]]):
+        module = model.get_submodule(path)
+        # These read the weights only for an inference kernel that `TNTransformerEncoderLayer` turns off.
+        ours = type(module) is nn.TransformerEncoderLayer or isinstance(module, TNTransformerEncoderLayer)
+        ignored = (nn.TransformerEncoder, nn.TransformerEncoderLayer) if ours else (nn.TransformerEncoder,)
+        if reads_of(type(module), ignored).covers(name[len(path) :].lstrip(".")):
+            readers.append(module)
+    return readers
+
+
+def _peculiarity(layer: Any) -> str:
+    """What a task-based layer in its place would lose."""
+    if type(layer) not in _TWINS:
+        return f"it is a {type(layer).__name__}, which may compute something else"
+    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+        return "it has hooks"
+    if set(layer.state_dict()) - {"weight", "bias"} or type(layer.weight) is not nn.Parameter:
+        return "it holds something other than a plain weight and bias"
+    if not layer.weight.is_floating_point():
+        return f"its weight is {layer.weight.dtype}"
+    return ""
+
+
+def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
+    kind, settings = _TWINS[type(layer)]
+    # On no device, it draws no random numbers.
+    twin = kind(
+        **{name: getattr(layer, name) for name in settings}, symbolic_expression=neuron, device="meta"
+    )
+    old = layer.weight.detach()
+    twin.weight = nn.Parameter(old.new_zeros(twin.weight.shape), layer.weight.requires_grad)
+    with torch.no_grad():
+        twin.term_weights()[neuron.terms.index("x")].copy_(old)
+    twin.bias = layer.bias
+    return twin.train(layer.training)
+
+
+def _report(swapped: int, skipped: dict[str, str]) -> str:
+    by_reason = defaultdict(list)
+    for name, reason in skipped.items():
+        by_reason[reason].append(name or "the model itself")
+    lines = [f"convert swapped {swapped} linear and convolution layers, and left {len(skipped)} alone"]
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        lines.append(f"  {', '.join(names[:_LISTED])}{more}: {reason}")
+    return "\n".join(lines)

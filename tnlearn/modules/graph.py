@@ -1,0 +1,133 @@
+"""Message passing on a graph, with task-based networks for the messages and the update."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from tnlearn.errors import InputError
+from tnlearn.modules.mlp import TNMLP, Activation
+from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.op import cast, widen
+
+AGGREGATIONS = ("sum", "mean", "max", "attention")
+
+
+class TNMessagePassing(nn.Module):
+    """One round of messages, from states of (nodes, dim_node) to (nodes, dim_out).
+
+    An edge carries `message_mlp([h_sender, h_receiver])`. A node aggregates what it receives, which is zero
+    if no edge leads to it, and becomes `update_mlp([h, aggregate])`. With "attention" the aggregate is a mean,
+    weighted by the softmax of `score_mlp([h_sender, h_receiver])` over the node's incoming edges.
+
+    >>> layer = TNMessagePassing(4, 16, 2, aggregation="mean", symbolic_expression="x + sin(x)")
+    >>> layer(torch.randn(3, 4), torch.tensor([[0, 1, 1], [1, 0, 2]])).shape
+    torch.Size([3, 2])
+    """
+
+    def __init__(
+        self,
+        dim_node: int,
+        dim_hidden: int,
+        dim_out: int,
+        activation: Activation = "relu",
+        aggregation: str = "sum",
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if aggregation not in AGGREGATIONS:
+            raise ValueError(f"unknown aggregation {aggregation!r}; choose from {', '.join(AGGREGATIONS)}")
+        neuron = compile(symbolic_expression)
+
+        def mlp(n_in: int, n_out: int) -> TNMLP:
+            return TNMLP((n_in, dim_hidden, n_out), activation, neuron, device=device, dtype=dtype)
+
+        self.dim_node, self.dim_hidden, self.dim_out = dim_node, dim_hidden, dim_out
+        self.aggregation, self.symbolic_expression = aggregation, neuron.expression
+        self.message_mlp = mlp(2 * dim_node, dim_hidden)
+        self.update_mlp = mlp(dim_node + dim_hidden, dim_out)
+        self.score_mlp = mlp(2 * dim_node, 1) if aggregation == "attention" else None
+
+    def forward(self, h: Tensor, edge_index: Tensor) -> Tensor:
+        """`edge_index` is (2, edges): senders above receivers. A link both ways is two edges."""
+        if h.dim() != 2 or h.shape[1] != self.dim_node:
+            raise InputError(f"the states must be (nodes, {self.dim_node}), not {tuple(h.shape)}")
+        nodes = h.shape[0]
+        senders, receivers = _ends(edge_index, h)
+        # Sums are in float32 at least: bfloat16 cannot count past 256.
+        messages = widen(_on_edges(self.message_mlp, h, senders, receivers))
+        if self.score_mlp is not None:
+            scores = widen(_on_edges(self.score_mlp, h, senders, receivers))
+            messages = messages * _softmax(scores, receivers, nodes)
+        received = (_max if self.aggregation == "max" else _sum)(messages, receivers, nodes)
+        if self.aggregation == "mean":
+            degrees = _sum(torch.ones_like(receivers), receivers, nodes)
+            received = received / degrees.clamp_min(1)[:, None]
+        return self.update_mlp(torch.cat([h, cast(received, h.dtype)], 1))
+
+    def extra_repr(self) -> str:
+        return f"aggregation={self.aggregation!r}"
+
+
+def _ends(edge_index: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """The senders and the receivers, once they are known to be nodes."""
+    if not isinstance(edge_index, Tensor):
+        raise TypeError(f"edge_index must be a tensor of (2, edges), not {type(edge_index).__name__}")
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        raise InputError(
+            f"edge_index must be (2, edges), senders above receivers, not {tuple(edge_index.shape)}"
+        )
+    if edge_index.dtype.is_floating_point or edge_index.dtype in (
+        torch.bool,
+        torch.complex64,
+        torch.complex128,
+    ):
+        raise InputError(f"edge_index must hold integers, not {edge_index.dtype}")
+    if edge_index.device != h.device:
+        raise InputError(f"edge_index is on {edge_index.device}, but the states are on {h.device}")
+    edge_index = edge_index.long().contiguous()
+    if edge_index.numel() and not h.is_meta:
+        low, high = edge_index.aminmax()
+        inside = (low >= 0) & (high < h.shape[0])
+        if torch.compiler.is_compiling() or (h.is_cuda and torch.cuda.is_current_stream_capturing()):
+            torch._assert_async(
+                inside, "edge_index holds an index that is out of range"
+            )  # the host cannot look
+        elif not inside:
+            stray = int(low if low < 0 else high)
+            raise InputError(f"edge_index holds {stray}, which is out of range for {h.shape[0]} nodes")
+    return edge_index[0], edge_index[1]
+
+
+def _on_edges(mlp: TNMLP, h: Tensor, senders: Tensor, receivers: Tensor) -> Tensor:
+    """`mlp([h_sender, h_receiver])` for each edge.
+
+    The first layer is a sum over features, so it is the sender's share plus the receiver's. Each node is
+    expanded and projected once, and an edge only adds two rows.
+    """
+    first, last = mlp.layers
+    neuron, bias = first.neuron, first.bias
+    weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).flatten(2).flatten(0, 1)
+    shares = neuron.linear(h, weight, torch.cat([torch.zeros_like(bias), bias]))
+    sent, taken = widen(shares).chunk(2, 1)
+    hidden = sent.index_select(0, senders).add_(taken.index_select(0, receivers))
+    return last(mlp.activations[0](cast(hidden, shares.dtype)))
+
+
+def _sum(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:
+    return values.new_zeros((nodes, *values.shape[1:])).index_add_(0, receivers, values)
+
+
+def _max(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:
+    # From -inf, since torch would give a start of zero a share of the gradient of a maximum of zero.
+    largest = values.new_full((nodes, values.shape[1]), -math.inf)
+    largest = largest.scatter_reduce(0, receivers[:, None].expand_as(values), values, "amax")
+    return largest.masked_fill(largest == -math.inf, 0)
+
+
+def _softmax(scores: Tensor, receivers: Tensor, nodes: int) -> Tensor:
+    """The softmax of (edges, 1) over the edges that share a receiver."""
+    weights = (scores - _max(scores.detach(), receivers, nodes).index_select(0, receivers)).exp()
+    return weights / _sum(weights, receivers, nodes).index_select(0, receivers)

@@ -1,0 +1,125 @@
+"""The function of x that each weight multiplied in tnlearn 0.2, and the sum of our terms that equals it."""
+
+import ast
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import sympy
+
+from tnlearn.compiler.canonical import canonical, canonical_term
+from tnlearn.compiler.ir import Node, X, transform, var
+from tnlearn.compiler.parser import Reader, parse
+from tnlearn.compiler.printer import show
+
+_BASE_FUNCTIONS = ("sin", "cos", "exp", "tanh")
+_MOST = 16
+
+
+def legacy_functions(expression: str) -> list[Node]:
+    """In legacy mode the text was cut at each outer sign, and a piece with an x in it had a weight.
+
+    Signs and what came before an `@` were dropped. Other factors stayed, and equal pieces did not merge.
+    """
+    functions = []
+    for piece in _pieces(expression.replace(" ", "")):
+        text = piece.split("@", 1)[-1].strip()
+        if "x" in text:
+            try:
+                functions.append(parse(text))
+                ast.parse(text, mode="eval")  # only read, to see that it is Python
+            except (ValueError, SyntaxError) as error:
+                raise ValueError(
+                    f"tnlearn 0.2 could not read {text!r} in {expression!r}, and computed x in its place (zero in "
+                    "an MLP); to import what it did compute, write x (or 0*x) there"
+                ) from error
+    return functions
+
+
+def _pieces(text: str) -> Iterator[str]:
+    depth = start = 0
+    for mark in re.finditer(r"[-+()]", text):
+        depth += {"(": 1, ")": -1}.get(mark[0], 0)
+        if mark[0] in "+-" and not depth:
+            yield text[start : mark.start()]
+            start = mark.end()
+    yield text[start:]
+
+
+class _Literally(Reader):
+    """Leaves numbers as they are written, since SymPy sorts 2, 2.0 and 4/2.0 apart."""
+
+    def number(self, tree: Any, digits: str) -> Node:
+        return var(digits)
+
+
+def base_functions(expression: str) -> list[Node]:
+    """In base mode each summand had a weight, without its factor, in SymPy's order of the simplified sum."""
+    if "<" in expression:
+        raise ValueError("the weights of projections such as <w1, x> cannot be imported")
+    parse(expression)  # it bounds the constants
+    refusal = ValueError(
+        f"in base mode, tnlearn 0.2 rewrote {expression!r} in ways that cannot be retraced. What can be "
+        f"imported is a multiplied-out sum of up to {_MOST} terms, each a power of x up to {_MOST}, "
+        f"one of {', '.join(_BASE_FUNCTIONS)} of x, or the product of the two"
+    )
+
+    def visit(node: Node, args: list[Any]) -> Any:
+        if node.op == "var":
+            number = sympy.Integer if node.name.isdigit() else sympy.Float
+            return sympy.Symbol("x") if node is X else number(node.name)
+        if node.op in ("add", "mul"):
+            return (sympy.Add if node.op == "add" else sympy.Mul)(*args)
+        if node.op in ("neg", "div"):
+            return -args[0] if node.op == "neg" else args[0] / args[1]
+        if node.op == "pow" and node.args[0] is X and args[1].is_Number:
+            return args[0] ** args[1]
+        if node.op in _BASE_FUNCTIONS and node.args[0] is X:
+            return getattr(sympy, node.op)(args[0])
+        raise refusal
+
+    (total,) = transform([_Literally(expression).read()], visit)
+    written = _bare_summands(total)
+    # These limits bound the work of `simplify`, whose choice between 3 and 3.0 decided the order.
+    tame = all(power.base.is_Symbol and abs(power.exp) <= _MOST for power in total.atoms(sympy.Pow))
+    if (
+        not tame
+        or len(written) > _MOST
+        or any(t.has(sympy.Add) or t.count(sympy.Function) > 1 for t in written)
+    ):
+        raise refusal
+    stored = _bare_summands(sympy.expand(sympy.simplify(total)))
+    if set(stored) != set(written):
+        raise refusal
+    return [parse(str(term)) for term in stored]
+
+
+def _bare_summands(total: Any) -> list[Any]:
+    return [summand.as_coeff_Mul()[1] for summand in sympy.Add.make_args(total) if not summand.is_Number]
+
+
+def shares(function: Node, terms: Collection[Node]) -> Iterator[tuple[Node, float]]:
+    """Terms and factors whose products add up to `function`."""
+    function = canonical(function)
+    if function.is_const and not function.value:
+        return
+    term = canonical_term(function)
+    factor = _factor(function) / _factor(term)
+    if term in terms:
+        yield term, factor
+    elif term.op == "add":
+        yield from ((part, factor * inner) for arg in term.args for part, inner in shares(arg, terms))
+    elif term.is_const:
+        raise ValueError("tnlearn 0.2 had a weight for a constant, which is no term here")
+    else:
+        raise ValueError(f"the file has weights for the term {show(term)}, which the layer lacks")
+
+
+def _factor(node: Node) -> float:
+    """The outer numeric factor of a canonical node."""
+    if node.op == "div":
+        return _factor(node.args[0]) / _factor(node.args[1])
+    if node.op in ("mul", "neg"):
+        return math.prod(map(_factor, node.args), start=-1.0 if node.op == "neg" else 1.0)
+    return node.value if node.is_const else 1.0

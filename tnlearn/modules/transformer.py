@@ -1,0 +1,177 @@
+"""Transformers whose feed-forward layers are task-based. Attention, masks and stacking are torch's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlearn.modules.linear import TNLinear
+from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.runtime.dispatch import forced_route
+
+Activation = str | Callable[[Tensor], Tensor]
+
+
+class _Layer(nn.Module):
+    """Builds the `torch.nn` layer that follows it among the bases, and replaces its feed-forward."""
+
+    linear1: Any
+    linear2: Any
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: Activation = "relu",
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (dropout, activation, layer_norm_eps, batch_first, norm_first, bias, device, dtype)
+        super().__init__(d_model, nhead, 1, *options)  # a feed-forward of width 1 costs nothing to discard
+        self.linear1 = TNLinear(d_model, dim_feedforward, symbolic_expression, bias, device, dtype)
+        self.linear2 = TNLinear(dim_feedforward, d_model, symbolic_expression, bias, device, dtype)
+
+    @property
+    def symbolic_expression(self) -> str:
+        return self.linear1.symbolic_expression
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch's decoder layer would hide an activation that is a module behind ReLU, in every copy.
+        nn.Module.__setstate__(self, state)
+
+
+class TNTransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
+    """`nn.TransformerEncoderLayer` whose `linear1` and `linear2` are `TNLinear`.
+
+    The input and output are (length, batch, d_model), or (batch, length, d_model) with `batch_first`.
+
+    >>> TNTransformerEncoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")(torch.randn(10, 4, 16)).shape
+    torch.Size([10, 4, 16])
+    """
+
+    @property
+    def activation_relu_or_gelu(self) -> int:
+        """torch's leave to run its inference kernel, which takes the weights for those of plain layers."""
+        return vars(self)["activation_relu_or_gelu"] if _is_plain(self) else 0
+
+    @activation_relu_or_gelu.setter
+    def activation_relu_or_gelu(self, kind: int) -> None:
+        vars(self)["activation_relu_or_gelu"] = kind
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        if not x.is_nested:
+            return super()._ff_block(x)
+        # A stack of torch's hands padded sequences over as a nested tensor, which has few of the functions.
+        sequences = x.unbind()
+        rows = super()._ff_block(torch.cat(sequences))
+        return torch.nested.as_nested_tensor(list(rows.split([len(s) for s in sequences])), layout=x.layout)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether torch's own kernels compute what is asked of the task-based children of `layer`."""
+    neurons = [child.neuron for child in layer.children() if isinstance(child, TNLinear)]
+    return forced_route() in ("auto", "torch") and all(neuron.expression == "x" for neuron in neurons)
+
+
+class TNTransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
+    """`nn.TransformerDecoderLayer` whose `linear1` and `linear2` are `TNLinear`.
+
+    It takes a target of (length, batch, d_model) and a memory of any length, and returns the target's shape.
+
+    >>> layer = TNTransformerDecoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")
+    >>> layer(torch.randn(20, 4, 16), torch.randn(10, 4, 16)).shape
+    torch.Size([20, 4, 16])
+    """
+
+
+class TNTransformerEncoder(nn.TransformerEncoder):
+    """A stack of copies of `encoder_layer`, which start with the same weights, and then `norm`.
+
+    `enable_nested_tensor` lets inference skip padded positions, which then come out as zeros. As in torch,
+    it takes effect only where torch's inference kernel runs, and so only for the expression "x".
+
+    >>> layer = TNTransformerEncoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")
+    >>> TNTransformerEncoder(layer, num_layers=2)(torch.randn(10, 4, 16)).shape
+    torch.Size([10, 4, 16])
+    """
+
+    def __init__(
+        self,
+        encoder_layer: nn.TransformerEncoderLayer,
+        num_layers: int,
+        norm: nn.Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        # torch warns when asked for what it cannot do; for these layers that is no news.
+        able = getattr(encoder_layer, "activation_relu_or_gelu", 0) and encoder_layer.self_attn.batch_first
+        super().__init__(encoder_layer, num_layers, norm, bool(enable_nested_tensor and able), mask_check)
+        self.enable_nested_tensor = enable_nested_tensor
+
+
+class TNTransformerDecoder(nn.TransformerDecoder):
+    """A stack of copies of `decoder_layer`, which start with the same weights, and then `norm`.
+
+    >>> layer = TNTransformerDecoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")
+    >>> TNTransformerDecoder(layer, num_layers=2)(torch.randn(20, 4, 16), torch.randn(10, 4, 16)).shape
+    torch.Size([20, 4, 16])
+    """
+
+
+class TNTransformer(nn.Transformer):
+    """`nn.Transformer` on task-based layers. Every matrix starts Xavier-uniform, in a custom stack too.
+
+    It takes a source and a target of (length, batch, d_model), and returns the target's shape.
+
+    >>> model = TNTransformer(16, 2, 1, 1, 32, symbolic_expression="x + tanh(x)")
+    >>> model(torch.randn(10, 4, 16), torch.randn(20, 4, 16)).shape
+    torch.Size([20, 4, 16])
+    """
+
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: Activation = "relu",
+        custom_encoder: nn.Module | None = None,
+        custom_decoder: nn.Module | None = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        symbolic_expression: str | CompiledNeuron = "x",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        neuron = compile(symbolic_expression)
+        sizes = (d_model, nhead, dim_feedforward)
+        options = (dropout, activation, layer_norm_eps, batch_first, norm_first, bias, neuron, device, dtype)
+
+        def norm() -> nn.LayerNorm:
+            return nn.LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
+
+        encoder, decoder = custom_encoder, custom_decoder
+        if encoder is None:
+            encoder = TNTransformerEncoder(
+                TNTransformerEncoderLayer(*sizes, *options), num_encoder_layers, norm()
+            )
+        if decoder is None:
+            decoder = TNTransformerDecoder(
+                TNTransformerDecoderLayer(*sizes, *options), num_decoder_layers, norm()
+            )
+        super().__init__(
+            d_model, nhead, custom_encoder=encoder, custom_decoder=decoder, batch_first=batch_first
+        )
+        self.symbolic_expression = neuron.expression
