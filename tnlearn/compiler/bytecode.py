@@ -118,7 +118,9 @@ class Programs:
         if start == 0 and stop >= len(self):
             return self
         offsets = self.offsets[start : stop + 1]
-        return Programs(self.operations, self.constants, self.codes[offsets[0] : offsets[-1]], offsets - offsets[0])
+        return Programs(
+            self.operations, self.constants, self.codes[offsets[0] : offsets[-1]], offsets - offsets[0]
+        )
 
     def decode(self, index: int) -> Node:
         """Program `index` as IR."""
@@ -183,12 +185,19 @@ def triton_interpreter(operations: Sequence[Operation], depth: int) -> str:
     """A module with the kernel `row_sums`, for programs that need a stack of at most `depth`."""
     bodies = [(op, show(op.node), spell([op.node], "triton", like="a")[0]) for op in operations]
     depth = max(depth, *(operation.arity for operation in operations))
-    return render(["population"], "A Triton kernel that interprets postfix programs.", operations=bodies, depth=depth)
+    return render(
+        ["population"], "A Triton kernel that interprets postfix programs.", operations=bodies, depth=depth
+    )
 
 
 def torch_interpreter(operations: Sequence[Operation]) -> str:
     """A module with a function `operation_<code>(x, *operands)` for each operation."""
-    lines = ['"""The operations of postfix programs, in torch."""', "", "import torch", "import torch.nn.functional as F"]
+    lines = [
+        '"""The operations of postfix programs, in torch."""',
+        "",
+        "import torch",
+        "import torch.nn.functional as F",
+    ]
     for code, operation in enumerate(operations, 1):
         lines += ["", "", f"def operation_{code}(x, {', '.join(operation.operands)}):"]
         lines += function_body(spell([operation.node], "torch", like="a")[0])

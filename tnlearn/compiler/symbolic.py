@@ -54,7 +54,9 @@ def to_number(value: float) -> Any:
     """`value` with the digits that the printer gives it."""
     if abs(value) == math.pi:
         return sympy.pi if value > 0 else -sympy.pi
-    return sympy.Integer(int(value)) if value.is_integer() and abs(value) < 1e15 else sympy.Float(number(value))
+    return (
+        sympy.Integer(int(value)) if value.is_integer() and abs(value) < 1e15 else sympy.Float(number(value))
+    )
 
 
 def to_sympy(node: Node, scope: dict[str, Any] | None = None) -> Any:

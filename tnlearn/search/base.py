@@ -42,7 +42,9 @@ NOT_NEGATIVE = Limit(Real, 0, math.inf, "left")
 
 
 def check_limit(value: Any, name: str, limit: Limit) -> None:
-    check_scalar(value, name, limit.kind, min_val=limit.low, max_val=limit.high, include_boundaries=limit.closed)
+    check_scalar(
+        value, name, limit.kind, min_val=limit.low, max_val=limit.high, include_boundaries=limit.closed
+    )
     if math.isnan(value):
         raise ValueError(f"{name} is NaN")
 
@@ -69,12 +71,16 @@ class History(list[dict[str, Any]]):
 
 
 class Found(NamedTuple):
-    """The outcome of a search. `attributes` are those that only this searcher has."""
+    """The outcome of a search. `attributes` are those that only this searcher has.
+
+    `error` cut the search short. It is raised once the searcher holds what had been found by then.
+    """
 
     front: Sequence[Model]
     best: Model
     history: History
     attributes: dict[str, Any]
+    error: BaseException | None = None
 
 
 class Searcher(RegressorMixin, BaseEstimator, ABC):
@@ -83,7 +89,7 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
     Attributes:
         formula_: the model that was found. `str` gives `neuron`, and `.terms` its terms.
         front_: the best formula at each size, as {number of terms: formula}.
-        history_: a dict for each step of the search; "r2" is the best score so far.
+        history_: a dict for each step of the search; "r2" is the score that it had reached.
     """
 
     device: str | torch.device | None
@@ -98,7 +104,9 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
         for name, limit in self._limits.items():
             check_limit(getattr(self, name), name, limit)
         device, X = choose_device(self.device), _from_torch(X)
-        values, y = check_X_y(X, _from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self)
+        values, y = check_X_y(
+            X, _from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self
+        )
         try:
             y = np.asarray(y, dtype=np.float64)
         except ValueError:
@@ -112,6 +120,8 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
         self.formula_, self.history_ = found.best, list(found.history)
         self.front_ = {len(formula.terms): formula for formula in found.front}
         vars(self).update(found.attributes)
+        if found.error:
+            raise found.error
         return self
 
     def predict(self, X: Any) -> Floats:

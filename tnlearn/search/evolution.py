@@ -72,7 +72,9 @@ class Evolution:
         """For each candidate, the place of one of its terms, or one of `empty` free places."""
         width = candidates.shape[1]
         choices = np.clip(np.count_nonzero(candidates, axis=1) + empty, 1, width)
-        return np.arange(len(candidates)), width - 1 - (self.rng.random(len(choices)) * choices).astype(np.int64)
+        return np.arange(len(candidates)), width - 1 - (self.rng.random(len(choices)) * choices).astype(
+            np.int64
+        )
 
     def _borrow(self, count: int) -> Integers:
         """Terms from the library, the short ones most often."""
@@ -121,7 +123,11 @@ class Evolution:
         costs = np.count_nonzero(population, axis=1) + NODE_COST * self.library.sizes[population].sum(1)
         fitness = criterion(unexplained, costs, self.rows)
         order = np.argsort(fitness)
-        self.population, self.fitness, self.unexplained = population[order], fitness[order], unexplained[order]
+        self.population, self.fitness, self.unexplained = (
+            population[order],
+            fitness[order],
+            unexplained[order],
+        )
 
 
 def _constants(inputs: Floats) -> Floats:

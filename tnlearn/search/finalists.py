@@ -15,8 +15,8 @@ from tnlearn.compiler.ir import Node, X
 from tnlearn.ops.population import row_sums
 from tnlearn.search.data import Data
 from tnlearn.search.formula import Formula
-from tnlearn.search.scoring import NODE_COST, criterion
-from tnlearn.search.terms import in_order, size_of
+from tnlearn.search.scoring import criterion
+from tnlearn.search.terms import cost_of, in_order
 
 Subset = tuple[int, ...]
 
@@ -28,35 +28,38 @@ class Finalists:
     """Least squares for the subsets of `terms`, in memory that does not grow with the rows.
 
     Args:
-        like: finalists of the same terms on other rows, whose shifts and scales these take.
+        split: the rows of `data` in parts, for a caller that needs a factor of each.
 
     Attributes:
         factor: R for the columns [1, terms, y], each of them shifted and scaled.
+        parts: the same for each part.
+        finite: whether each term is finite on all rows. The column of one that is not is zero.
     """
 
-    def __init__(self, terms: Iterable[Node], data: Data, like: "Finalists | None" = None) -> None:
+    def __init__(self, terms: Iterable[Node], data: Data, split: Sequence[Data] = ()) -> None:
         self.terms, self.data = in_order(terms), data
-        self.costs = 1 + NODE_COST * np.array([size_of(term) for term in self.terms])
+        self.costs = np.array([cost_of(term) for term in self.terms])
         programs, width = encode(self.terms), len(self.terms) + 2
-        factor = torch.zeros((width, width), dtype=torch.float64, device=data.device)
+        factors = torch.zeros((len(split) or 1, width, width), dtype=torch.float64, device=data.device)
         finite = torch.ones(width - 2, dtype=torch.bool, device=data.device)
-        self.units: torch.Tensor | None = like and like.units  # type: ignore[assignment]
-        for x, y in data.blocks(width):
-            sums = row_sums(programs, x)
-            if self.units is None:
-                sizes = sums.abs().amax(1).nan_to_num(0, 0)
-                scales = torch.where(sizes > 1e-300, sizes.log2().floor().exp2(), 1)
-                self.units = torch.stack([scales, (sums / scales[:, None]).mean(1).nan_to_num(0, 0, 0)])
-            stacked = x.new_empty((width, width + len(y)))
-            stacked[:, :width], stacked[0, width:], stacked[-1, width:] = factor.T, 1, y
-            columns = torch.div(sums, self.units[0, :, None], out=sums).sub_(self.units[1, :, None])
-            finite &= columns.sum(1).abs() < 1e100
-            stacked[1:-1, width:] = columns if finite.all() else torch.where(finite[:, None], columns, 0)
-            factor = torch.linalg.qr(stacked.T, mode="r").R
-        assert self.units is not None
-        self.scales, self.shifts = self.units.cpu().numpy()
-        self.finite = finite.cpu().numpy()
-        self.factor = factor.cpu().numpy() * np.r_[1, self.finite, 1]
+        scales = shifts = None
+        for factor, part in zip(factors, split or [data]):
+            for x, y in part.blocks(width):
+                sums = row_sums(programs, x)
+                if scales is None or shifts is None:  # the first block sets the units of all
+                    sizes = sums.abs().amax(1, keepdim=True).nan_to_num(0, 0)
+                    scales = torch.where(sizes > 1e-300, sizes.log2().floor().exp2(), 1)
+                    shifts = (sums / scales).mean(1, keepdim=True).nan_to_num(0, 0, 0)
+                stacked = x.new_empty((width, width + len(y)))
+                stacked[:, :width], stacked[0, width:], stacked[-1, width:] = factor.T, 1, y
+                columns = sums.div_(scales).sub_(shifts)
+                finite &= torch.linalg.vector_norm(columns, dim=1) < 1e100
+                stacked[1:-1, width:] = columns.index_fill_(0, (~finite).nonzero()[:, 0], 0)
+                factor.copy_(torch.linalg.qr(stacked.T, mode="r").R)
+        assert scales is not None and shifts is not None
+        self.scales, self.shifts, self.finite = (t.flatten().cpu().numpy() for t in (scales, shifts, finite))
+        self.parts = factors.cpu().numpy() * np.r_[1, self.finite, 1]
+        self.factor = np.linalg.qr(np.vstack(self.parts), mode="r")
         # What is left of a column below these norms is rounding.
         levels = np.r_[self.shifts, data.centre / data.scale] * math.sqrt(len(data))
         self.noise = _ROUNDING * np.hypot(np.linalg.norm(self.factor[:, 1:], axis=0), levels) + 1e-150
@@ -69,7 +72,7 @@ class Finalists:
         subsets: list[Subset] = [()]
         # For each subset in the beam, the part of every column that it leaves unexplained.
         rest, costs = self.factor[None, 1:, 1 + np.r_[terms, len(self.terms)]], np.zeros(1)
-        for _ in range(most):
+        for _ in range(most if self.spreads[-1] else 0):
             norms = np.linalg.norm(rest[..., :-1], axis=1)
             fresh = norms > self.noise[terms]
             directions = rest[..., :-1] / np.where(fresh, norms, np.inf)[:, None]
@@ -88,7 +91,11 @@ class Finalists:
                 return
             subsets, (parents, added) = list(beam), np.array(list(beam.values())).T
             self.fits.update(zip(subsets, scores[parents, added].tolist()))
-            rest, costs, direction = rest[parents], totals[parents, added], directions[parents, :, added, None]
+            rest, costs, direction = (
+                rest[parents],
+                totals[parents, added],
+                directions[parents, :, added, None],
+            )
             rest -= direction * (direction * rest).sum(1, keepdims=True)
 
     def front(self, ridge: Floats | None = None) -> tuple[list[Formula], Formula]:
@@ -97,9 +104,9 @@ class Finalists:
         for subset in sorted(self.fits, key=self.fits.__getitem__):
             if len(subset) not in best and (formula := self.formula(subset, ridge)):
                 best[len(subset)] = formula
-        if not best:  # no term varies from row to row
+        if not best:  # y is constant, or every term is
             squares = float(self.spreads[-1]) ** 2 / len(self.data) * self.data.scale * self.data.scale
-            best[1] = Formula((X,), (0.0,), self.data.centre, 0.0, squares)
+            best[1] = Formula((X,), (0.0,), self.data.centre, float(not self.spreads[-1]), squares)
         return [best[size] for size in sorted(best)], next(iter(best.values()))
 
     def formula(self, subset: Subset, ridge: Floats | None = None) -> Formula | None:
@@ -116,8 +123,10 @@ class Finalists:
         def squares(weights: Floats) -> float:
             return float(np.square(design @ weights - y).sum())
 
-        # Take the fewest digits that change the fit by less than its own uncertainty.
-        slack = squares(exact) * min(1e-3, 1 / len(data)) + (10 * self.noise[-1]) ** 2
+        # Take the fewest digits that move the fit by under a tenth of its standard error. Where the only noise
+        # is that of data saved in float32, a few standard errors give back the round numbers that made it.
+        is_exact = squares(exact) < 1e-12 * self.spreads[-1] ** 2
+        slack = squares(exact) / max(len(data), 100) * (30 if is_exact else 0.01) + (30 * self.noise[-1]) ** 2
         with np.errstate(all="ignore"):
             for digits in range(4, 18):
                 coefficients = np.array([_rounded(c, digits) for c in exact[1:] * data.scale / scales])
@@ -125,14 +134,14 @@ class Finalists:
                 level = exact[0] + design[0, 1:] @ (exact[1:] - weights) / design[0, 0]
                 offset = data.centre + data.scale * (level - weights @ shifts)
                 error = abs(offset / data.scale) * math.sqrt(len(data))
-                negligible = error <= 1e-7 * self.spreads[-1] + 10 * self.noise[-1] and error**2 <= 10 * slack
+                negligible = error <= 1e-7 * self.spreads[-1] + 10 * self.noise[-1] and error**2 <= slack
                 intercept = 0.0 if negligible else _rounded(offset, digits)
                 weights = np.r_[level + (intercept - offset) / data.scale, weights]
-                if np.square(design @ (weights - exact)).sum() <= 10 * slack:
+                if np.square(design @ (weights - exact)).sum() <= slack:
                     break
         if not np.isfinite(weights).all():
             return None
-        r2 = 1 - squares(weights) / self.spreads[-1] ** 2 if self.spreads[-1] > self.noise[-1] else 1.0
+        r2 = 1 - squares(weights) / self.spreads[-1] ** 2
         mse = squares(weights) / len(data) * data.scale * data.scale
         nodes = tuple(self.terms[term] for term in chosen)
         return Formula(nodes, tuple(coefficients.tolist()), intercept, float(r2), mse)

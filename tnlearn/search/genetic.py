@@ -15,10 +15,13 @@ from tnlearn.search.base import COUNT, SHARE, Found, History, Limit, Searcher
 from tnlearn.search.data import Data
 from tnlearn.search.evolution import Evolution
 from tnlearn.search.finalists import Finalists
+from tnlearn.search.formula import Formula
 from tnlearn.search.operations import read_operations
+from tnlearn.search.refine import tidy, tune
 from tnlearn.search.terms import degree_of, pieces, power, trainable
 
 _LEADERS = 24  # candidates whose terms reach the final
+_TUNED = 4  # the most terms in a formula whose inner constants are tuned
 _FINALISTS = 24  # terms in the final, besides the powers of x
 
 
@@ -99,11 +102,19 @@ class VecSymRegressor(Searcher):
                     distinct_terms=len(evolution.library) - 1,
                 )
                 self._log(history[-1])
-        finalists = Finalists(_finalists(evolution, operations), data)
-        finalists.explore(self.max_terms)
-        front, best = finalists.front()
+        terms = _finalists(evolution, operations)
+        if not all(map(degree_of, terms)):
+            # A term whose inner constant is a little off draws in others to mend it, so short formulas are tuned too.
+            for formula in self._choose(terms, sample)[0][:_TUNED]:
+                terms += trainable(tune(formula.nodes, sample, rng))
+        front, best = self._choose(terms, data)
         self._log({"neuron": str(best), "r2": best.r2})
         return Found(front, best, history, {})
+
+    def _choose(self, terms: list[Node], data: Data) -> tuple[list[Formula], Formula]:
+        finalists = Finalists(terms, data)
+        finalists.explore(self.max_terms)
+        return finalists.front()
 
     def _log(self, record: dict[str, Any]) -> None:
         if self.save:
@@ -115,7 +126,7 @@ def _finalists(evolution: Evolution, operations: Sequence[Operation]) -> list[No
     """The leaders' terms, multiplied out so that each piece gets a coefficient, and their simpler rivals."""
     alone = [substitute(op.node, dict.fromkeys(op.operands, X)) for op in operations]
     evolved = dict.fromkeys(term for leader in evolution.leaders(_LEADERS) for term in leader)
-    simple, found = ([piece for node in nodes for piece in pieces(node)] for nodes in (alone, evolved))
+    simple, found = ([piece for node in nodes for piece in pieces(tidy(node))] for nodes in (alone, evolved))
     powers = [term for term in (X, *simple, *found) if degree_of(term)]
     if any(op.arity > 1 and power(2) in pieces(node) for op, node in zip(operations, alone)):
         # Far from zero, neighbouring powers look alike to the evolution's Gram matrices. QR can tell them apart.

@@ -17,7 +17,7 @@ def draw(history: list[dict[str, Any]], front: dict[int, Model], chosen: Model) 
     progress, sizes = figure.subplots(1, 2)
     unit = next(iter(history[0]))
     progress.plot([step[unit] for step in history], [max(1 - step["r2"], _LEAST) for step in history])
-    progress.set(title="The best candidate so far", xlabel=unit)
+    progress.set(title="The search", xlabel=unit)
     errors = {size: max(1 - formula.r2, _LEAST) for size, formula in front.items()}
     sizes.plot(list(errors), list(errors.values()), marker="o")
     sizes.plot(len(chosen.terms), max(1 - chosen.r2, _LEAST), "*", markersize=16, label="chosen")

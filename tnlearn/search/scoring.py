@@ -114,23 +114,24 @@ class Scorer:
         for start in range(0, len(new), step):
             part = new[start : start + step]
             columns = standardise(row_sums(self.programs(part), self.x))
-            stored = self._coordinates(columns)
+            if (stored := self._coordinates(columns)) is None:  # start again, with whole columns
+                self.basis, self.columns, self.used = None, self.x.new_zeros((1, len(self.y))), 1
+                self.places[1:] = -1
+                return self._load(terms)
             self.columns[self.used : self.used + len(part)] = stored
             self.places[part] = self.used + np.arange(len(part))
             self.moments[0, part] = torch.linalg.vector_norm(columns, dim=1).square().cpu().numpy()
             self.moments[1, part] = (columns @ self.y).cpu().numpy()
             self.used += len(part)
 
-    def _coordinates(self, columns: Tensor) -> Tensor:
-        """`columns` as they are kept. The basis grows to hold them, or is given up."""
+    def _coordinates(self, columns: Tensor) -> Tensor | None:
+        """`columns` as they are kept; None if the basis cannot grow to hold them."""
         if self.basis is None:
             return columns
         rest = torch.addmm(columns, columns @ self.basis.T, self.basis, alpha=-1)
         while (worst := torch.linalg.vector_norm(rest, dim=1).max(0)).values > 1e-10:
             if len(self.basis) == _MOST_DIRECTIONS:
-                kept, self.columns = self.columns[: self.used], self.x.new_empty((len(self.columns), len(self.y)))
-                self.columns[: self.used], self.basis = kept @ self.basis[: kept.shape[1]], None
-                return columns
+                return None
             direction = rest[worst.indices] - (self.basis @ rest[worst.indices]) @ self.basis
             direction /= direction.norm()
             self.basis = torch.cat([self.basis, direction[None]])

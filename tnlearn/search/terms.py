@@ -15,9 +15,13 @@ from tnlearn.compiler.parser import rule, substitute
 from tnlearn.compiler.printer import show
 from tnlearn.errors import ExpressionError
 from tnlearn.ops.population import torch_row_sums
+from tnlearn.search.scoring import NODE_COST
 
 LARGEST = 1e18
 """The most that a term may reach on a layer's usual inputs. Its square still fits in float32."""
+
+OFFSET = const(1e-8)
+"""What keeps a function away from its pole."""
 
 _POSITIVE = "abs(x) + 1e-8"
 _INVERSE = "x/(x**2 + 1e-8)"
@@ -32,6 +36,7 @@ _GUARDS = {
     "xlog1py": (1, "abs(x)"),
     "acosh": (0, "clamp_min(abs(x), 1.000001)"),
 }
+_SIZE = make("abs", X)
 _MOST_PIECES = 64
 _SMALL = np.geomspace(1e-9, 0.1, 17)
 _USUAL_INPUTS = torch.from_numpy(np.concatenate([np.arange(-128, 129) / 16, _SMALL, -_SMALL]))[None]
@@ -67,7 +72,8 @@ def _apply(guard: str, node: Node) -> Node:
 
 def _is_open(node: Node) -> bool:
     """Whether `node` varies, and may reach zero."""
-    return not node.is_const and transform([node], _sign)[0] < 1
+    varies = any(part.op == "var" and not part.name.startswith("params") for part in walk([node]))
+    return varies and transform([node], _sign)[0] < 1
 
 
 def _sign(node: Node, signs: list[int]) -> int:
@@ -86,6 +92,8 @@ def _sign(node: Node, signs: list[int]) -> int:
 
 def trainable(terms: Sequence[Node]) -> list[Node]:
     """Those of `terms` whose values and slopes stay in range on what a layer usually sees, zero included."""
+    if not terms:
+        return []
     values = torch_row_sums(encode([*terms, *(gradient(term, ONE) for term in terms)]), _USUAL_INPUTS)
     tame = (values.abs().amax(1) < LARGEST).view(2, -1).all(0).tolist()
     return [term for term, keep in zip(terms, tame) if keep]
@@ -95,7 +103,12 @@ def pieces(node: Node) -> list[Node]:
     """The canonical terms of `node`, once its products of sums are multiplied out."""
     found = []
     for degree, factors in transform([node], _multiply_out)[0]:
-        piece = power(degree)
+        pairs = factors.count(_SIZE) // 2  # abs(x)**2 is x**2
+        factors = (
+            *(factor for factor in factors if factor is not _SIZE),
+            *[_SIZE] * (factors.count(_SIZE) % 2),
+        )
+        piece = power(degree + 2 * pairs)
         for factor in factors:
             piece = make("mul", piece, factor)
         with suppress(ExpressionError):  # a constant that overflowed
@@ -103,7 +116,9 @@ def pieces(node: Node) -> list[Node]:
     return [piece for piece in dict.fromkeys(found) if not piece.is_const]
 
 
-def _multiply_out(node: Node, args: list[list[tuple[int, tuple[Node, ...]]]]) -> list[tuple[int, tuple[Node, ...]]]:
+def _multiply_out(
+    node: Node, args: list[list[tuple[int, tuple[Node, ...]]]]
+) -> list[tuple[int, tuple[Node, ...]]]:
     """Each summand as a power of x and its other factors, without its coefficient."""
     if not node.args:
         return [(int(node is X), ())]
@@ -133,6 +148,12 @@ def degree_of(term: Node) -> float:
 def size_of(term: Node) -> int:
     """The nodes of `term` as a tree."""
     return transform([term], lambda _, sizes: 1 + sum(sizes))[0]  # type: ignore[arg-type]
+
+
+def cost_of(term: Node) -> float:
+    """1 for its coefficient, as much for each constant that may be fitted, and a little for size and degree."""
+    chosen = {arg for node in walk([term]) if node.op != "pow" for arg in node.args if arg.is_const}
+    return 1 + len(chosen - {OFFSET}) + NODE_COST * (abs(degree_of(term)) / 5 or size_of(term))
 
 
 def in_order(terms: Iterable[Node]) -> list[Node]:

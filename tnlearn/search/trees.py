@@ -22,7 +22,9 @@ def splice(trees: Integers, start: Integers, stop: Integers, grafts: Integers) -
     """Each tree with its codes from `start` to `stop` replaced by its graft, unless that is too long."""
     length = lengths(grafts)
     fits = lengths(trees) - (stop - start) + length <= MAX_NODES
-    start, stop, length = (np.where(fits, value, 0).astype(np.int8)[:, None] for value in (start, stop, length))
+    start, stop, length = (
+        np.where(fits, value, 0).astype(np.int8)[:, None] for value in (start, stop, length)
+    )
     after = np.minimum(_PLACES - length + (stop - start), MAX_NODES)
     inside = MAX_NODES + 1 + _PLACES - start
     sources = np.where(start > _PLACES, _PLACES, np.where(start + length > _PLACES, inside, after))
@@ -40,12 +42,16 @@ class Nursery:
         self, operations: tuple[Operation, ...], constants: Floats, x_share: float, rng: np.random.Generator
     ) -> None:
         self.operations, self.constants, self.x_share, self.rng = operations, constants, x_share, rng
-        self.arities = np.r_[arities(operations, len(constants)), 0].astype(np.int8)  # the last is that of END
+        self.arities = np.r_[arities(operations, len(constants)), 0].astype(
+            np.int8
+        )  # the last is that of END
         sums = [set(summands(operation.node)) <= set(OPERANDS) for operation in operations]
         self.is_sum = np.array([False, *sums, *[False] * len(constants), True])
 
     def programs(self, trees: Integers) -> Programs:
-        return Programs(self.operations, self.constants, trees[trees != END], np.r_[0, lengths(trees).cumsum()])
+        return Programs(
+            self.operations, self.constants, trees[trees != END], np.r_[0, lengths(trees).cumsum()]
+        )
 
     def random(self, count: int, most_operations: int) -> Integers:
         """Trees with each number of operations up to `most_operations` about equally often."""

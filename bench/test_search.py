@@ -1,0 +1,195 @@
+"""The searchers against the incumbent, pyoperon and gplearn; how they scale; and what they recover."""
+
+import importlib.util
+import inspect
+import statistics
+
+import numpy as np
+import pytest
+import torch
+
+import tnlearn
+from bench.measure import seconds
+from tnlearn import PolyTensorRegressor, RLRegressor, VecSymRegressor
+from tnlearn.ops.population import row_sums
+from tnlearn.search.operations import ARITHMETIC, read_operations
+from tnlearn.search.trees import Nursery
+
+CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
+WIDER = [*ARITHMETIC, *({"arg_count": 1, "format_str": f"{name}({{}})"} for name in ("sin", "exp"))]
+
+
+def table(rows, features, wavy=False):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-4, 4, (rows, features))
+    y = (2 * X**2 + 3 * X + 0.5 * np.sin(X) if wavy else 6 * X**2 + 1.46 * X).sum(1)
+    return X, y + 0.1 * rng.normal(size=rows)
+
+
+def median_seconds(function, device, rounds):
+    return statistics.median(seconds(function, device) for _ in range(rounds))
+
+
+def incumbent_seconds(incumbent, model, shape):
+    """Of one fit, after a small one as a warm-up."""
+    return incumbent(
+        f"import time, numpy as np, tnlearn\n{inspect.getsource(table)}\n"
+        f"X, y = table{shape}\ntnlearn.RLRegressor(max_episodes=2, verbose=False).fit(X[:50], y[:50])\n"
+        f"model = tnlearn.{model}\nstart = time.perf_counter()\nmodel.fit(X, y)\n"
+        "print('\\n', time.perf_counter() - start)"
+    )
+
+
+def operon(X, y, symbols):
+    """At its fastest: no fitting of constants, and trees as short as ours. Returns its count of candidates."""
+    from pyoperon.sklearn import SymbolicRegressor
+
+    model = SymbolicRegressor(
+        allowed_symbols=f"add,sub,mul,constant,variable{symbols}",
+        **{"population_size": 5000, "pool_size": 5000, "generations": 19, "tournament_size": 10},
+        **{"optimizer_iterations": 0, "max_length": 16, "epsilon": 0, "random_state": 0},
+        n_threads=torch.get_num_threads(),
+    )
+    return model.fit(X, y).stats_["evaluation_count"]
+
+
+def gplearn(X, y, symbols):
+    from gplearn.genetic import SymbolicRegressor
+
+    functions = ("add", "sub", "mul", "neg", *(["sin"] if symbols else []))
+    SymbolicRegressor(population_size=1000, generations=2, function_set=functions, random_state=0).fit(X, y)
+    return 2000
+
+
+@CPU
+@pytest.mark.parametrize(
+    ("shape", "wider"),
+    [
+        pytest.param((600, 10), False, marks=QUICK),
+        ((600, 10), True),
+        ((6000, 10), False),
+        ((600, 100), False),
+    ],
+    ids=str,
+)
+def test_candidates_a_second(record, incumbent, quick, shape, wider):
+    """pyoperon and gplearn search formulas of all the features, so a node costs them one value in a row, not ten.
+
+    gplearn and the incumbent run a few thousand candidates; the others, 20 generations of 5000.
+    """
+    X, y = table(*shape, wavy=wider)
+    model = VecSymRegressor(operations=WIDER if wider else None, device="cpu", verbose=False).fit(X, y)
+
+    def measure():
+        rivals = {"pyoperon": operon, **({} if quick else {"gplearn": gplearn})}
+        rivals = {name: run for name, run in rivals.items() if importlib.util.find_spec(name)}
+        ours, rates = [], {name: [] for name in rivals}
+        for _ in range(3 if shape == (600, 10) and not quick else 1):
+            ours.append(seconds(lambda: model.fit(X, y), "cpu"))
+            for name, run in rivals.items():
+                counts = []
+                took = seconds(
+                    lambda run=run, counts=counts: counts.append(run(X, y, ",sin,exp" * wider)), "cpu"
+                )
+                rates[name].append(counts[0] / took)
+        if incumbent and shape == (600, 10) and not wider and not quick:
+            short = "VecSymRegressor(pop_size=1000, max_generations=3)"
+            rates["incumbent"] = [3000 / incumbent_seconds(incumbent, short, shape)]
+        took, last = statistics.median(ours), model.history_[-1]
+        row = {"seconds": took, "candidates/s": round(last["candidates"] / took)}
+        row |= {
+            "distinct/s": round(last["distinct_candidates"] / took),
+            "distinct terms": last["distinct_terms"],
+        }
+        row |= {name: f"{row['candidates/s'] / statistics.median(r):.1f}x" for name, r in rates.items()}
+        return {f"{shape[0]}x{shape[1]}" + ", with sin and exp" * wider: row}
+
+    record("VecSymRegressor, 100,000 candidates (x: our rate over theirs)", measure)
+
+
+@pytest.mark.parametrize("rows", [1_000_000, pytest.param(10_000_000, marks=GPU)])
+def test_many_rows(record, device, rows):
+    def measure():
+        model, (X, y) = VecSymRegressor(device=device, verbose=False), table(rows, 10)
+        model.fit(X[:600], y[:600])
+        small, large = (median_seconds(lambda n=n: model.fit(X[:n], y[:n]), device, 1) for n in (600, rows))
+        return {
+            f"{rows}x10": {"seconds": large, "over 600x10": f"{large / small:.1f}x", "found": model.neuron}
+        }
+
+    record("VecSymRegressor on many rows", measure)
+
+
+@pytest.mark.parametrize("operations", [None, WIDER], ids=["arithmetic", "with sin and exp"])
+def test_interpreter(record, device, operations, request):
+    """A node evaluation is one instruction on one float64 value of X."""
+    nursery = Nursery(read_operations(operations), np.array([0.5, 2.0]), 0.7, np.random.default_rng(0))
+    programs = nursery.programs(nursery.random(5000, 7))
+
+    def measure():
+        rows = {}
+        for shape in [(10, 600), *([(10, 2048), (10, 65536)] if device != "cpu" else [])]:
+            x, work = (
+                torch.rand(shape, dtype=torch.float64, device=device),
+                len(programs.codes) * np.prod(shape),
+            )
+            row = rows[f"5000 programs, {request.node.callspec.id}, {shape[1]}x{shape[0]}"] = {}
+            for route in ("auto", "torch") if device != "cpu" and shape[1] < 9999 else ("auto",):
+                with tnlearn.backend(route):
+                    took = min(seconds(lambda x=x: row_sums(programs, x), device) for _ in range(2))
+                row["tnlearn" if route == "auto" else "torch route"] = float(work / took)
+        return rows
+
+    record("The search's interpreter, node evaluations a second", measure)
+
+
+@CPU
+@pytest.mark.parametrize(
+    "shape", [pytest.param((350, 3), marks=QUICK), (100_000, 50), (1_000_000, 50)], ids=str
+)
+def test_reinforcement(record, incumbent, quick, shape):
+    def measure():
+        X, y = table(*shape, wavy=True)
+        model = RLRegressor(max_terms=4, max_episodes=150, device="cpu", verbose=False).fit(X[:99], y[:99])
+        took = median_seconds(lambda: model.fit(X, y), "cpu", 3)
+        row = {"seconds": took, "terms": ", ".join(model.formula_.terms)}
+        if incumbent and len(X) <= 100_000 and not quick:
+            theirs = "RLRegressor(max_terms=4, max_episodes=150, verbose=False)"
+            row["incumbent"] = f"{incumbent_seconds(incumbent, theirs, (*shape, True)) / took:.1f}x"
+        return {f"{shape[0]}x{shape[1]}": row}
+
+    record("RLRegressor, 150 episodes (32 subsets in each of ours, and one in the incumbent's)", measure)
+
+
+@CPU
+def test_recovery(record):
+    def polynomial(seed):
+        """Up to three terms, to degree 5, with 1% noise."""
+        rng = np.random.default_rng(1000 + seed)
+        X = rng.normal(size=(600, 10)) if seed % 2 else rng.uniform(-2, 2, (600, 10))
+        degrees = sorted(rng.choice(5, rng.integers(1, 4), replace=False) + 1, reverse=True)
+        y = sum(rng.choice([-1, 1]) * rng.uniform(0.5, 3) * (X**degree).sum(1) for degree in degrees)
+        model = VecSymRegressor(seed, device="cpu", verbose=False).fit(
+            X, y + 0.01 * y.std() * rng.normal(size=600)
+        )
+        return model.formula_.terms == tuple(f"x**{degree}".removesuffix("**1") for degree in degrees)
+
+    def orders(seed, powers, products):
+        """With 5% noise."""
+        rng = np.random.default_rng(1000 + seed)
+        X = rng.normal(size=(1000, 10))
+        parts = [X**order @ rng.normal(size=10) for order in powers]
+        parts += [(X @ rng.normal(size=(10, order))).prod(1) for order in products]
+        y = sum(part / part.std() * rng.uniform(0.5, 1.5) for part in parts)
+        model = PolyTensorRegressor(random_state=seed, device="cpu", verbose=False)
+        model.fit(X, y + 0.05 * y.std() * rng.normal(size=1000))
+        return (model.power_orders_, model.product_orders_) == (powers, products)
+
+    def measure():
+        rows = {"VecSymRegressor, sparse polynomials": {"exact": f"{sum(map(polynomial, range(60)))} of 60"}}
+        for planted in [((1, 2, 4), ()), ((2,), (2,)), ((1, 3), (2, 4))]:
+            name = f"PolyTensorRegressor, powers {list(planted[0])} and products {list(planted[1])}"
+            rows[name] = {"exact": f"{sum(orders(seed, *planted) for seed in range(10))} of 10"}
+        return rows
+
+    record("Planted formulas that are found, with default settings", measure)

@@ -1,0 +1,144 @@
+"""Scores, fits and gradients against NumPy, and the forms that terms are given."""
+
+import itertools
+
+import numpy as np
+import pytest
+import sympy
+import torch
+
+from tests.support import DEVICE
+from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import X as INPUT
+from tnlearn.compiler.ir import const, make, var
+from tnlearn.compiler.parser import parse
+from tnlearn.compiler.printer import show
+from tnlearn.compiler.symbolic import to_sympy
+from tnlearn.ops.population import row_sums
+from tnlearn.search import data as blocks
+from tnlearn.search import scoring
+from tnlearn.search.constants import Objective
+from tnlearn.search.finalists import Finalists
+from tnlearn.search.refine import tidy
+from tnlearn.search.terms import pieces, protect, trainable
+
+X = np.random.default_rng(0).uniform(-2, 2, (700, 3))
+Y = (np.sin(3 * X) + X**2).sum(1) + np.random.default_rng(1).normal(size=700)
+DATA = blocks.Data.of(X, Y, torch.device(DEVICE))
+
+
+def least_squares(columns):
+    design = np.column_stack([*columns, np.ones(len(Y))])
+    weights = np.linalg.lstsq(design, Y)[0]
+    return weights, np.mean((design @ weights - Y) ** 2) / Y.var()
+
+
+@pytest.mark.parametrize("cached", [1 << 23, 700 * 8])
+def test_scores_match_lstsq_as_the_basis_outgrows_and_the_cache_evicts(monkeypatch, cached):
+    monkeypatch.setattr(scoring, "_CACHED", cached)
+    terms = [None, *(parse(f"sin({k}*x)") for k in range(1, 60)), parse("2*sin(x) + 1"), parse("log(x)")]
+    columns = [0 * Y, *(np.sin(k * X).sum(1) for k in range(1, 60)), np.sin(X).sum(1), 0 * Y]
+    asked = []
+    scorer = scoring.Scorer(
+        DATA, lambda numbers: asked.extend(numbers) or encode([terms[n] for n in numbers])
+    )
+    rng = np.random.default_rng(0)
+    for top in (5, 20, 62, *[62] * 3, 5, 62):
+        candidates = np.sort([[0, 1, 60, 61], *(rng.choice(top, 4, replace=False) for _ in range(12))])
+        expected = [least_squares([columns[n] for n in row])[1] for row in candidates]
+        np.testing.assert_allclose(scorer.unexplained(candidates), expected, rtol=1e-9)
+    assert scorer.basis is None
+    assert (len(asked) == len(set(asked))) == (cached > 700 * 62)
+
+
+def test_finalists_find_the_best_subsets_over_many_blocks(monkeypatch):
+    monkeypatch.setitem(blocks._BLOCK, DEVICE, 1)
+    columns = {"x": X, "x**2": X**2, "x**3": X**3, "sin(3*x)": np.sin(3 * X), "cos(x)": np.cos(X)}
+    late_pole = f"1/(x - {float(abs(X[-1]).max())})/(x + {float(abs(X[-1]).max())})"
+    finalists = Finalists(map(parse, [*columns, late_pole, "x - x"]), DATA)
+    finalists.explore(3)
+    front, best = finalists.front()
+    assert best.terms == ("x**2", "sin(3*x)") and finalists.finite.sum() == 6
+    for size, formula in enumerate(front, 1):
+        weights, unexplained = least_squares([columns[term].sum(1) for term in formula.terms])
+        np.testing.assert_allclose([*formula.coefficients, formula.intercept], weights, atol=0.01)
+        least = min(
+            least_squares([c.sum(1) for c in part])[1]
+            for part in itertools.combinations(columns.values(), size)
+        )
+        assert 1 - formula.r2 == pytest.approx(unexplained, rel=1e-5) and unexplained < least * 1.02
+
+
+def test_the_gradient_of_inner_constants_is_exact():
+    terms = [
+        parse(text, 3) for text in ("sin(params[0]*x + params[1])", "exp(params[0]*x)*abs(x)**params[2]")
+    ]
+    objective, point = (
+        Objective(terms, [var(f"params[{i}]") for i in range(3)], DATA),
+        np.array([0.9, 0.3, 1.4]),
+    )
+
+    def loss(a, b, c):
+        return least_squares([np.sin(a * X + b).sum(1), (np.exp(a * X) * abs(X) ** c).sum(1)])[1]
+
+    value, slope = objective(point)
+    assert value == pytest.approx(loss(*point))
+    np.testing.assert_allclose(
+        slope, [(loss(*(point + h)) - loss(*(point - h))) / 2e-6 for h in 1e-6 * np.eye(3)], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "safe"),
+    [
+        ("log(x)", "log(abs(x) + 1e-8)"),
+        ("log(abs(x))", "log(abs(x) + 1e-8)"),
+        ("log(abs(x) + 1e-8)", "log(abs(x) + 1e-8)"),
+        ("1/(1 + x**2) + sqrt(exp(x)) + x/2", "1/(1 + x**2) + sqrt(exp(x)) + x/2"),
+        ("sin(x)/x", "sin(x)*(x/(x**2 + 1e-8))"),
+        ("x**1.5", "(abs(x) + 1e-8)**1.5"),
+    ],
+)
+def test_protect(text, safe):
+    assert show(protect(parse(text))) == safe
+
+
+def unary_terms():
+    return [make(row.name, INPUT) for row in FUNCTIONS.values() if row.signature == "x" and not row.boolean]
+
+
+def test_protected_functions_are_finite_everywhere():
+    terms = [protect(term) for term in unary_terms() if term.op != "erfcx"]  # which reaches 1e28 at -8
+    assert trainable(terms) == terms
+    assert trainable([parse("log(x)"), parse("exp(exp(x))"), parse("sqrt(abs(x))")]) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x*(x + 2)*(3 - x)", {"x", "x**2", "x**3"}),
+        ("-(sin(x) + x)**2/4 + 1", {"x**2", "x*sin(x)", "sin(x)**2"}),
+        ("sin(x + x*3 - 0.5)*2", {"sin(4*x - 0.5)"}),
+        ("exp(-(x*x))", {"exp(-x**2)"}),
+    ],
+)
+def test_pieces(text, expected):
+    assert set(map(show, pieces(tidy(parse(text))))) == expected
+
+
+def test_sympy_forms_have_the_values_of_their_terms():
+    terms = [
+        *unary_terms(),
+        *map(parse, ["where((x > 0) & ~(x > 1), x, 2)", "clamp(x, 0, 0.2)", "softplus(x)", "x % 0.3"]),
+    ]
+    terms = [make(term.op, make("add", INPUT, const(1))) if term.op == "acosh" else term for term in terms]
+    values = row_sums(encode(terms), torch.tensor([[0.4]], dtype=torch.float64))[:, 0].tolist()
+    named = set()
+    for term, value in zip(terms, values):
+        form = to_sympy(term)
+        if unknown := form.atoms(sympy.core.function.AppliedUndef):
+            named |= {call.name for call in unknown}
+        else:
+            assert float(form.subs(sympy.Symbol("x", real=True), 0.4)) == pytest.approx(value), term.op
+    assert named <= {"erfcx", "ndtri", "log_ndtr", "i0", "i0e", "i1", "i1e", "trunc", "round"}

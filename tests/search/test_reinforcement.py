@@ -1,0 +1,110 @@
+"""RLRegressor: its rewards are those of ridge regression, its gradient is REINFORCE's, and it learns."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+from tests.support import DEVICE
+from tnlearn import RLRegressor
+from tnlearn.compiler.parser import parse
+from tnlearn.search import policy
+from tnlearn.search.data import Data
+from tnlearn.search.holdout import Holdout
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def example(seed, reach=4):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-reach, reach, (350, 3))
+    return X, (2 * X**2 + 3 * X + 0.5 * np.sin(X)).sum(1) + 0.1 * rng.normal(size=350)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_returns_exactly_the_planted_terms(seed):
+    found = RLRegressor(max_terms=4, max_episodes=150, random_state=seed, verbose=False).fit(*example(seed))
+    assert found.formula_.terms == ("x**2", "x", "sin(x)")
+    assert found.formula_.coefficients == pytest.approx((2, 3, 0.5), abs=0.02)
+    assert found.best_expr == found.neuron == found.get_neuron()
+    assert 0.9999 < found.best_score <= found.history_[-1]["r2"] + 1e-12
+
+
+def test_the_basis_follows_the_mode():
+    X = example(0)[0]
+    y = (np.exp(X) + 5 * np.log(np.abs(X) + 1e-8)).sum(1)
+    assert RLRegressor("all", verbose=False).fit(X, y).formula_.terms == ("exp(x)", "log(abs(x) + 1e-8)")
+    assert RLRegressor("polynomial", 9, 2, verbose=False).fit(X, y).formula_.terms == ("x**2", "x")
+    assert RLRegressor("all", verbose=False).fit(1e3 * X, X.sum(1)).formula_.terms == ("x",)  # exp overflows
+    with pytest.raises(ValueError, match="polynomial, trigonometric, all"):
+        RLRegressor("trig").fit(X, y)
+
+
+def test_rewards_and_coefficients_are_those_of_ridge():
+    X, y = example(0)
+    columns = np.column_stack([(X**2).sum(1), X.sum(1), np.sin(X).sum(1)])
+    data = Data.of(X, y, torch.device(DEVICE))
+    holdout = Holdout(map(parse, ["x**2", "x", "sin(x)"]), data, 0.2, 30.0, np.random.default_rng(0))
+    held = np.isin(np.arange(350), holdout.held_out)
+    expected = [
+        Ridge(30).fit(columns[~held][:, part], y[~held]).score(columns[held][:, part], y[held])
+        for part in ([0], [2, 1], [1, 0, 2])
+    ]
+    assert held.sum() == 70
+    np.testing.assert_allclose(
+        holdout.r2(np.array([[1, 0, 0], [3, 2, 0], [2, 1, 3]]).T), expected, rtol=1e-10
+    )
+
+    formula, ridge = holdout.finalists.formula((0, 1, 2), holdout.ridge), Ridge(30).fit(columns, y)
+    np.testing.assert_allclose(
+        [*formula.coefficients, formula.intercept], [*ridge.coef_, ridge.intercept_], atol=2e-3
+    )
+
+
+def test_the_gradient_is_that_of_autograd():
+    rng = np.random.default_rng(0)
+    agent = policy.Policy(6, 5, 1e-3, 0.9, rng)
+    agent.optimizer.parameters += 0.3 * rng.normal(size=agent.ends[-1])
+    rollouts = agent.sample(16, 4)
+    advantages = agent.advantages(rollouts, rng.random(16))
+
+    w1, w2, b2, w3, b3 = weights = [torch.tensor(part, requires_grad=True) for part in agent.weights]
+    loss = 0
+    for rollout, actions in enumerate(rollouts.actions.T):
+        picked = []
+        for step, action in enumerate(actions):
+            options = [a for a in range(step == 0, 7) if a not in picked]
+            logs = (torch.tanh(torch.tanh(w1[[0, *picked]].sum(0)) @ w2 + b2) @ w3 + b3)[options].log_softmax(
+                0
+            )
+            loss -= (
+                advantages[step, rollout] * logs[options.index(action)] - policy._ENTROPY * logs.exp() @ logs
+            )
+            if not action:
+                break
+            picked.append(action)
+    expected = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, weights)])
+    np.testing.assert_allclose(agent.gradient(rollouts, advantages), expected, atol=1e-12)
+
+
+def test_it_beats_random_sampling_on_a_large_basis():
+    def hits(rate):
+        found = 0
+        for seed in range(8):
+            X = np.random.default_rng(seed).uniform(-1, 1, (400, 3)) * 1.05
+            y = (X - 2 * X**4 + X**9 + 0.3 * np.log(np.abs(X) + 1e-8)).sum(1)
+            agent = RLRegressor("all", 4, 40, 0, seed, 200, lr_rl=rate, verbose=False).fit(X, y)
+            found += agent.history_[-1]["r2"] > 0.9995
+        return found
+
+    # At a vanishing rate the policy stays uniform, and scores as many subsets.
+    learning, uniform = hits(1e-3), hits(1e-30)
+    assert learning >= 6 and uniform <= learning - 3
+
+
+def test_gamma_rate_and_width_matter():
+    def reward(**options):
+        return RLRegressor(max_terms=4, verbose=False, **options).fit(*example(0)).history_[-1]["mean_reward"]
+
+    usual = reward()
+    assert usual > max(reward(gamma=0.1), reward(lr_rl=1e-5), reward(hidden_dim=1)) + 1

@@ -1,0 +1,208 @@
+"""`LLMSymRegressor`: the search for a neuron by a language model."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from tnlearn.compiler.ir import Node
+from tnlearn.errors import ExpressionError
+from tnlearn.search.base import COUNT, Found, History, Limit, Searcher
+from tnlearn.search.data import Data
+from tnlearn.search.prompts import Prompts
+from tnlearn.search.providers import Config, LLMError, read_config
+from tnlearn.search.replies import read_reply
+from tnlearn.search.skeleton import Fitted, Skeleton
+
+if TYPE_CHECKING:
+    from tnlearn.search.chat import Reply
+
+
+class LLMSymRegressor(Searcher):
+    """A language model proposes formulas for `y = b + Σ_k c_k Σ_j f_k(x_j)`, and is shown how they scored.
+
+    Its replies are read by the grammar, and never run.
+
+    Args:
+        llm_config: "model" as "provider/model"; optionally "api_key", "base_url", "temperature", "top_p",
+            "max_tokens", "timeout", "max_retries" and "extra_body".
+        max_iterations: rounds of requests.
+        samples_per_iteration: requests in a round, which are sent together.
+        background: what the data is about, for the prompt.
+        verbose: 0 is quiet, 1 shows a progress bar, and 2 also each reply's outcome.
+        max_params: the most `params` in an equation.
+        n_restarts: starts of BFGS, for the constants inside functions.
+        bfgs_maxiter: iterations for each start.
+        extra_prompt: text to follow the equation's template in the prompt.
+        exp_dir: the folder for `save`. None is "llm_search".
+        save: whether to write every reply, and the best equation, to new files in `exp_dir`.
+        random_state: the seed of the prompts and the starts. The model's own sampling is up to its server.
+        device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
+
+    Attributes:
+        best_equation_: the equation with the highest score, as "return ..." in x and `params`.
+        best_params_: the values of its `params`.
+        best_score_: its negative mean squared error.
+    """
+
+    _limits: ClassVar[dict[str, Limit]] = {
+        **dict.fromkeys(("max_iterations", "samples_per_iteration", "n_restarts", "bfgs_maxiter"), COUNT),
+        "max_params": COUNT._replace(low=2),
+    }
+
+    def __init__(
+        self,
+        llm_config: Mapping[str, Any] | None = None,
+        max_iterations: int = 20,
+        samples_per_iteration: int = 8,
+        background: str | None = None,
+        verbose: int = True,
+        max_params: int = 10,
+        n_restarts: int = 5,
+        bfgs_maxiter: int = 200,
+        extra_prompt: str | None = None,
+        exp_dir: str | PathLike[str] | None = None,
+        save: bool = False,
+        random_state: Any = None,
+        *,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.llm_config = llm_config
+        self.max_iterations = max_iterations
+        self.samples_per_iteration = samples_per_iteration
+        self.background = background
+        self.verbose = verbose
+        self.max_params = max_params
+        self.n_restarts = n_restarts
+        self.bfgs_maxiter = bfgs_maxiter
+        self.extra_prompt = extra_prompt
+        self.exp_dir = exp_dir
+        self.save = save
+        self.random_state = random_state
+        self.device = device
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A pipeline prints and pickles the parameters of its steps itself, so the value has to guard the key.
+        if name == "llm_config" and isinstance(value, Mapping) and not isinstance(value, Config):
+            value = Config(value)
+        super().__setattr__(name, value)
+
+    def get_neuron_formula(self) -> str:
+        """The same as `neuron`."""
+        return self.neuron
+
+    def _search(self, data: Data, rng: np.random.Generator) -> Found:
+        endpoint = read_config(self.llm_config)
+        from tnlearn.search.chat import Chat
+
+        prompts = Prompts(data, self.max_params, self.background, self.extra_prompt, rng)
+        experience = _Experience(
+            self.max_params, lambda it: it.fit(data, self.n_restarts, self.bfgs_maxiter, rng)
+        )
+        log = _new_log(Path(self.exp_dir or "llm_search").expanduser()) if self.save else None
+        error: BaseException | None = None
+        with Chat(endpoint) as chat, History("iteration", self.max_iterations, self.verbose) as history:
+            try:
+                while len(history) < self.max_iterations and not error:
+                    replies, error = chat.ask(prompts.chats(self.samples_per_iteration, experience.ranked()))
+                    if not history and not error and all(reply.lasting for reply in replies):
+                        error = LLMError(f"every request failed: {replies[0].failure}")
+                    self._learn(replies, experience, history, log)
+            except KeyboardInterrupt as interrupt:
+                error = interrupt
+        if not (ranked := experience.ranked()):
+            reasons = "; ".join(f"{cause} ({times}x)" for cause, times in experience.failures.most_common(3))
+            raise error or LLMError(f"no reply was usable: {reasons}")
+        best = ranked[0]
+        if error:
+            error.add_note("The searcher is fitted with the best formula that it had found by then.")
+        front = {len(fitted.formula.terms): fitted.formula for fitted in reversed(ranked)}
+        attributes = {
+            "best_equation_": best.equation,
+            "best_params_": best.params,
+            "best_score_": -best.formula.mse,
+        }
+        return Found([front[size] for size in sorted(front)], best.formula, history, attributes, error)
+
+    def _learn(
+        self, replies: list[Reply], experience: _Experience, history: History, log: Path | None
+    ) -> None:
+        """Fit an iteration's replies, and report on them."""
+        outcomes = [experience.add(reply) for reply in replies]
+        for reply, outcome in zip(replies, outcomes):
+            record = {"failure": outcome} if isinstance(outcome, str) else _described(outcome)
+            if self.verbose > 1:
+                tqdm.write(json.dumps(record), file=sys.stderr)
+            if log:
+                with log.open("a", encoding="utf-8") as file:
+                    print(
+                        json.dumps({"iteration": len(history) + 1, "reply": reply.text, **record}), file=file
+                    )
+        best = next(iter(experience.ranked()), None)
+        if best and log:
+            log.with_name(f"{log.stem}-best.json").write_text(
+                json.dumps(_described(best), indent=2), encoding="utf-8"
+            )
+        failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        history.add(
+            best.formula.r2 if best else np.nan, usable=len(outcomes) - len(failures), failures=failures
+        )
+
+
+class _Experience:
+    """The buffer of the formulas that were proposed. Each is fitted once."""
+
+    def __init__(self, most_params: int, fit: Callable[[Skeleton], Fitted]) -> None:
+        self.most_params, self.fit = most_params, fit
+        self.known: dict[frozenset[Node], Fitted] = {}
+        self.failures: Counter[str] = Counter()
+
+    def add(self, reply: Reply) -> Fitted | str:
+        """The fit of the reply's formula, or why it has none."""
+        failure = reply.failure
+        if not failure:
+            try:
+                skeleton = Skeleton(read_reply(reply.text, self.most_params), self.most_params)
+                if (terms := frozenset(skeleton.terms)) not in self.known:
+                    self.known[terms] = self.fit(skeleton)
+                return self.known[terms]
+            except ExpressionError as error:
+                failure = error.cause
+        self.failures[failure] += 1
+        return failure
+
+    def ranked(self) -> list[Fitted]:
+        """Best first. Of fits that are exact but for rounding, the shortest wins."""
+        return sorted(self.known.values(), key=lambda it: (-it.formula.r2, len(it.equation)))
+
+
+def _described(fitted: Fitted) -> dict[str, Any]:
+    formula = fitted.formula
+    return {
+        "equation": fitted.equation,
+        "params": fitted.params.tolist(),
+        "neuron": str(formula),
+        "score": -formula.mse,
+    }
+
+
+def _new_log(folder: Path) -> Path:
+    """A file that no earlier run has written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for run in count(1):
+        try:
+            (path := folder / f"run-{run}.jsonl").touch(exist_ok=False)
+            break
+        except FileExistsError:
+            continue
+    return path

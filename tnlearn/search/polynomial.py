@@ -1,0 +1,62 @@
+"""The model of `PolyTensorRegressor`: projections of powers of x, and products of projections of x."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from tnlearn.compiler.bytecode import Floats
+from tnlearn.compiler.printer import number, show
+from tnlearn.compiler.symbolic import to_number
+from tnlearn.search.formula import Model
+from tnlearn.search.terms import power
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Polynomial(Model):
+    """`intercept` plus its terms, such as `<w1, x**2> + <w2, x>*<w3, x>`.
+
+    Attributes:
+        degrees: for each term, the power of x in each of its projections: (2,) and (1, 1) above.
+        vectors: (projections, features), the weights w1, w2 and so on.
+    """
+
+    degrees: tuple[tuple[int, ...], ...]
+    vectors: Floats
+    intercept: float
+    r2: float
+
+    @property
+    def weights(self) -> dict[str, Floats]:
+        """Each weight, under its name in the expression."""
+        return {f"w{i}": vector for i, vector in enumerate(self.vectors, 1)}
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        names = iter(self.weights)
+        return tuple("*".join(f"<{next(names)}, {show(power(n))}>" for n in term) for term in self.degrees)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        vectors, total = iter(torch.tensor(self.vectors).to(x)), x.new_full(x.shape[1:], self.intercept)
+        for term in self.degrees:
+            total += torch.stack([next(vectors) @ x**degree for degree in term]).prod(0)
+        return total
+
+    def __str__(self) -> str:
+        constant = f" {'-' if self.intercept < 0 else '+'} {number(abs(self.intercept))}"
+        return " + ".join(self.terms) + constant * bool(self.intercept)
+
+    def to_sympy(self) -> Any:
+        """Each projection is a sum over the features j of `w1[j] * x[j]**n`."""
+        x, j, names = sympy.IndexedBase("x"), sympy.Symbol("j", integer=True), iter(self.weights)
+
+        def projection(degree: int) -> Any:
+            return sympy.Sum(
+                sympy.IndexedBase(next(names))[j] * x[j] ** degree, (j, 0, self.vectors.shape[1] - 1)
+            )
+
+        return sympy.Add(
+            *(sympy.Mul(*map(projection, term)) for term in self.degrees), to_number(self.intercept)
+        )

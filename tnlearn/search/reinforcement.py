@@ -1,0 +1,145 @@
+"""`RLRegressor`: the search for a neuron by a policy-gradient agent."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+
+from tnlearn.compiler.bytecode import Floats, Integers
+from tnlearn.compiler.ir import Node
+from tnlearn.compiler.parser import rule
+from tnlearn.search.base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, Found, History, Limit, Searcher
+from tnlearn.search.data import Data
+from tnlearn.search.holdout import Holdout
+from tnlearn.search.policy import Policy
+from tnlearn.search.terms import power
+
+_MODES = {
+    "polynomial": (),
+    "trigonometric": ("sin(x)", "cos(x)"),
+    "all": ("sin(x)", "cos(x)", "exp(x)", "log(abs(x) + 1e-8)"),
+}
+
+_LEADERS = 3  # subsets of each size that are pruned
+
+
+class RLRegressor(Searcher):
+    """An agent learns which few terms of a basis give `y = b + Σ_k c_k Σ_j f_k(x_j)` the best validation R².
+
+    Terms that do not pay for themselves are then pruned, and ridge regression on all rows gives b and the c_k.
+
+    Args:
+        basis_mode: "polynomial" is x to x**max_power; "trigonometric" adds sin(x) and cos(x); and "all" also
+            adds exp(x) and log(abs(x) + 1e-8).
+        max_terms: the most terms in a formula.
+        max_power: the highest power of x.
+        alpha: the ridge penalty.
+        random_state: the seed.
+        max_episodes: updates of the policy. Each scores `batch_size` subsets.
+        val_split: the share of the rows that give the reward.
+        lr_rl: the policy's learning rate.
+        gamma: the discount of the reward for each later choice. A low one favours short formulas.
+        hidden_dim: the width of the policy's two hidden layers.
+        verbose: whether to show a progress bar.
+        batch_size: subsets in an episode.
+        device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
+
+    >>> X = np.random.default_rng(0).uniform(-4, 4, (500, 3))
+    >>> y = (2 * X**2 + 3 * X + 0.5 * np.sin(X)).sum(1)
+    >>> RLRegressor(max_terms=4, verbose=False).fit(X, y).formula_.terms
+    ('x**2', 'x', 'sin(x)')
+    """
+
+    _limits: ClassVar[dict[str, Limit]] = {
+        **dict.fromkeys(("max_terms", "max_episodes", "hidden_dim"), COUNT),
+        "max_power": COUNT._replace(high=100, closed="both"),
+        "alpha": NOT_NEGATIVE,
+        "val_split": SHARE._replace(closed="neither"),
+        "lr_rl": POSITIVE,
+        "gamma": SHARE,
+        "batch_size": COUNT._replace(low=2),
+    }
+
+    def __init__(
+        self,
+        basis_mode: str = "trigonometric",
+        max_terms: int = 3,
+        max_power: int = 5,
+        alpha: float = 0.1,
+        random_state: Any = 42,
+        max_episodes: int = 100,
+        val_split: float = 0.2,
+        lr_rl: float = 1e-3,
+        gamma: float = 0.99,
+        hidden_dim: int = 64,
+        verbose: bool = True,
+        *,
+        batch_size: int = 32,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.basis_mode = basis_mode
+        self.max_terms = max_terms
+        self.max_power = max_power
+        self.alpha = alpha
+        self.random_state = random_state
+        self.max_episodes = max_episodes
+        self.val_split = val_split
+        self.lr_rl = lr_rl
+        self.gamma = gamma
+        self.hidden_dim = hidden_dim
+        self.verbose = verbose
+        self.batch_size = batch_size
+        self.device = device
+
+    @property
+    def best_expr(self) -> str:
+        """The same as `neuron`."""
+        return self.neuron
+
+    @property
+    def best_score(self) -> float:
+        """The validation R² of the terms of `neuron`."""
+        check_is_fitted(self)
+        return self.best_score_  # type: ignore[attr-defined]
+
+    def _basis(self) -> list[Node]:
+        mode = str(self.basis_mode).strip().lower()
+        if mode not in _MODES:
+            raise ValueError(f"unknown basis_mode {self.basis_mode!r}; choose from {', '.join(_MODES)}")
+        return [*map(power, range(1, self.max_power + 1)), *map(rule, _MODES[mode])]
+
+    def _search(self, data: Data, rng: np.random.Generator) -> Found:
+        basis = self._basis()
+        holdout = Holdout(basis, data, self.val_split, self.alpha, rng)
+        policy = Policy(len(basis), self.hidden_dim, self.lr_rl, self.gamma, rng)
+        steps, best = min(self.max_terms, len(basis)), -np.inf
+        tried, scores = [], []
+        with History("episode", self.max_episodes, self.verbose) as history:
+            for _ in range(self.max_episodes):
+                rollouts = policy.sample(self.batch_size, steps)
+                r2 = holdout.r2(rollouts.actions)
+                # On this scale, the step from 0.99 to 0.999 is worth as much as that from 0.9 to 0.99.
+                rewards = -np.log(np.clip(1 - r2, 1e-12, 1))
+                policy.learn(rollouts, rewards)
+                tried.append(rollouts.actions)
+                scores.append(r2)
+                best = max(best, r2.max())
+                history.add(best, mean_reward=float(rewards.mean()))
+
+        finalists = holdout.finalists
+        for subset in _leaders(np.hstack(tried).T, np.concatenate(scores)):
+            finalists.explore(steps, among=[action - 1 for action in subset])
+        front, winner = finalists.front(holdout.ridge)
+        chosen = np.array([[finalists.terms.index(term) + 1] for term in winner.nodes])
+        return Found(front, winner, history, {"best_score_": float(holdout.r2(chosen)[0])})
+
+
+def _leaders(tried: Integers, scores: Floats) -> list[frozenset[int]]:
+    """The few distinct subsets of each size that scored best."""
+    by_size: dict[int, dict[frozenset[int], None]] = {}
+    for actions in tried[np.argsort(-scores, kind="stable")].tolist():
+        subset = frozenset(filter(None, actions))
+        if len(rivals := by_size.setdefault(len(subset), {})) < _LEADERS:
+            rivals[subset] = None
+    return [subset for rivals in by_size.values() for subset in rivals]

@@ -1,0 +1,141 @@
+"""A formula with free `params`, split into terms with linear coefficients, and fitted."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from tnlearn.compiler.bytecode import Floats
+from tnlearn.compiler.canonical import canonical, canonical_term
+from tnlearn.compiler.ir import ONE, Node, X, const, make, transform, walk
+from tnlearn.compiler.parser import substitute
+from tnlearn.compiler.printer import show
+from tnlearn.errors import ExpressionError
+from tnlearn.search.constants import Objective, fit_constants
+from tnlearn.search.data import Data
+from tnlearn.search.finalists import Finalists
+from tnlearn.search.formula import Formula
+from tnlearn.search.terms import protect, size_of, trainable
+
+_MOST_NODES = 300
+_SAMPLE = 4096  # rows on which inner constants are fitted
+_GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
+
+
+class Fitted(NamedTuple):
+    """`equation`, with `params` put in, is `formula`."""
+
+    equation: str
+    params: Floats
+    formula: Formula
+
+
+class Skeleton:
+    """Each term gets a coefficient, and the sum a constant. These keep the indices that the formula gave them.
+
+    Raises:
+        ExpressionError: if the formula is too large, or has no term.
+    """
+
+    def __init__(self, node: Node, most_params: int) -> None:
+        if size_of(node) > _MOST_NODES:
+            raise ExpressionError(f"the formula has more than {_MOST_NODES} nodes")
+        factors: dict[Node, list[Node]] = {}
+        for term, outer in _split(node):
+            term = canonical_term(protect(canonical_term(term)))
+            factors.setdefault(term if X in walk([term]) else ONE, []).extend(outer)
+        factors.setdefault(ONE, [])
+        self.terms = [term for term in factors if term is not ONE]
+        self.inner = _parameters(self.terms)
+        if not self.terms:
+            raise ExpressionError("there is no term in x")
+        if len(factors) + len(self.inner) > most_params:
+            raise ExpressionError(f"with its constant, the formula needs more than {most_params} params")
+        taken, named = set(map(_index, self.inner)), {}
+        for term, outer in factors.items():
+            if free := [index for index in map(_index, _parameters(outer)) if index not in taken]:
+                named[term] = free[0]
+                taken.add(free[0])
+        spare = (index for index in count() if index not in taken)
+        self.indices = {term: named[term] if term in named else next(spare) for term in factors}
+
+    def fit(self, data: Data, starts: int, iterations: int, rng: np.random.Generator) -> Fitted:
+        values: dict[str, Node] = {}
+        if self.inner:
+            objective = Objective(self.terms, self.inner, data.sample(_SAMPLE, rng))
+            values = fit_constants(objective, np.ones(len(self.inner)), starts, iterations, rng)
+        written, nodes = {ONE: ONE}, {}
+        for term in self.terms:
+            written[term], nodes[term] = _tamed(term, values)
+        finalists = Finalists(nodes.values(), data)
+        if not finalists.finite.all():
+            raise ExpressionError("the formula is not finite on the data")
+        finalists.explore(len(self.terms))
+        formula = finalists.front()[0][-1]
+
+        params = np.zeros(1 + max([*self.indices.values(), *map(_index, self.inner)]))
+        coefficients = dict(zip(formula.nodes, formula.coefficients))
+        for term, index in self.indices.items():
+            params[index] = formula.intercept if term is ONE else coefficients.pop(nodes[term], 0)
+        for parameter in self.inner:
+            params[_index(parameter)] = values[parameter.name].value
+        parts = (_times(index, written[term]) for term, index in self.indices.items())
+        return Fitted("return " + " + ".join(parts), params, formula)
+
+
+def _times(index: int, term: Node) -> str:
+    text = show(term)
+    bracket = term.op == "add" or term.op in ("lt", "le", "gt", "ge", "eq", "ne")
+    return f"params[{index}]" + ("" if term is ONE else f"*({text})" if bracket else f"*{text}")
+
+
+def _tamed(term: Node, values: dict[str, Node]) -> tuple[Node, Node]:
+    """`term` as it is written and with `values`. If a layer's inputs would overflow it, its growth is capped."""
+
+    def cap(old: Node, args: list[Node]) -> Node:
+        if old.op in _GROWING:
+            args = [make("clamp", args[0], const(-30), const(30))]
+        return make(old.op, *args) if args else old
+
+    for form in (term, transform([term], cap)[0]):
+        if tame := trainable([canonical(substitute(form, values))]):
+            return form, tame[0]
+    raise ExpressionError("a term overflows on the inputs that a layer sees")
+
+
+def _split(node: Node, outer: tuple[Node, ...] = ()) -> Iterator[tuple[Node, tuple[Node, ...]]]:
+    """Each summand without its factors that are free of x, and those factors."""
+    factors = list(outer)
+
+    def strip(part: Node) -> Node:
+        if X not in walk([part]):
+            factors.append(part)
+            return ONE
+        if part.op in ("neg", "at"):
+            return strip(part.args[0])
+        if part.op not in ("mul", "div"):
+            return part
+        left, right = map(strip, part.args)
+        return (
+            left
+            if right is ONE
+            else right
+            if left is ONE and part.op == "mul"
+            else make(part.op, left, right)
+        )
+
+    core = strip(node)
+    if core.op == "add":
+        for summand in core.args:
+            yield from _split(summand, tuple(factors))
+    else:
+        yield core, tuple(factors)
+
+
+def _parameters(nodes: list[Node]) -> list[Node]:
+    return [node for node in walk(nodes) if node.op == "var" and node is not X]
+
+
+def _index(parameter: Node) -> int:
+    return int(parameter.name.removeprefix("params[").removesuffix("]"))
