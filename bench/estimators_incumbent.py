@@ -10,12 +10,10 @@ import contextlib, sys, numpy as np, tnlearn
 assert not hasattr(tnlearn, "compile"), "this is not the incumbent"
 path, expression, epochs, batch_size, device = sys.argv[1:]
 X, y = np.load(path).values()
+settings = {"max_iter": int(epochs), "batch_size": int(batch_size), "gpu": None if device == "cpu" else 0}
+model = tnlearn.MLPRegressor(expression, mode="legacy", **settings)
 for line in sys.stdin:
     with contextlib.redirect_stdout(sys.stderr):
-        model = tnlearn.MLPRegressor(
-            expression, max_iter=int(epochs), batch_size=int(batch_size), mode="legacy",
-            gpu=None if device == "cpu" else 0,
-        )
         model.fit(X, y)
         model.predict(X)
     print("done", flush=True)

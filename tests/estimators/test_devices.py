@@ -16,7 +16,7 @@ from tnlearn import MLPClassifier, MLPRegressor
 from tnlearn.estimators import backprop, batches, graphs, progress, training
 
 X, Y = regression(rows=403)
-NEURONS = ["x", "x + x**2 + sin(x)", ["x", "x + x**2", "x + tanh(5*x)"]]
+NEURONS = ["x", "x + x**2 + sin(x)", ["x", "x + x**2", "x + tanh(5*x)"], "x + <w1,x>*<w2,x>"]
 GPU = pytest.param(1, marks=pytest.mark.gpu)
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 

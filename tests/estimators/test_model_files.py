@@ -33,6 +33,7 @@ def saved(tmp_path):
         (MLPRegressor("x**2", [9, 3], ["tanh", "relu"], "l1"), np.c_[Y, -Y]),
         (MLPRegressor("x", [], standardize=False, stabilize=False, valid_size=0), Y),
         (MLPRegressor("auto"), Y),
+        (MLPRegressor("x + <w, x>*<w, x**2>"), Y),
         (MLPClassifier(["x", "sin(x)"]), np.array(["née", "b", "c"], dtype=object)[classification()[1]]),
         (MLPClassifier(loss_function="bce"), classification()[1].astype(np.int8)),
         (MLPClassifier(), Y > 450),

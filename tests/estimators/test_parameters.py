@@ -224,7 +224,7 @@ def test_visual_draws_and_save_writes(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("neurons", value) for value in (None, 3, [])],
+        *[("neurons", value) for value in (None, 3, [], "<x, x>")],
         *[("layers_list", value) for value in ([10, 0], [2.5], "50, 30")],
         *[("activation_funcs", value) for value in ("rleu", ["relu", "tanh"], nn.ReLU())],
         *[("loss_function", value) for value in ("huber", "bce", "crossentropy")],

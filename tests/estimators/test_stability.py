@@ -9,6 +9,7 @@ from tnlearn import MLPClassifier, MLPRegressor
 from tnlearn.estimators import backprop, inference
 
 TRAIN, TEST = regression(rows=800), regression(seed=1)
+PRODUCT = "<w1, x**2> + <w2, x>*<w3, x> + x"
 QUINTIC, LOG = "x + x**2 + x**3 + x**4 + x**5", "log(abs(x) + 1e-8)"
 
 
@@ -16,6 +17,8 @@ QUINTIC, LOG = "x + x**2 + x**3 + x**4 + x**5", "log(abs(x) + 1e-8)"
     ("neurons", "layers", "least"),
     [
         *[(neurons, None, 0.9) for neurons in ("x", QUINTIC, "x + exp(x)", f"x + {LOG}")],
+        *[(neurons, None, 0.9) for neurons in (PRODUCT, "x + <w, x>**3 + <x, x>*<w, x**2>", (PRODUCT, "x"))],
+        ("<w1, x>*<w2, x>", None, 0.75),
         *[(neurons, None, 0.75) for neurons in ("x**2", "x**3", "exp(x)", LOG, "tanh(x)")],
         *[(QUINTIC, layers, 0.75) for layers in ([16], [4, 2], [2], [1], [])],
     ],
@@ -51,6 +54,17 @@ def test_a_term_outside_its_domain_is_named(term, valid_size):
     with pytest.raises(ValueError, match="did not stay finite") as error:
         model.fit(*TRAIN)
     assert f"the term '{term}' is not finite" in str(error.value) and not hasattr(model, "network_")
+
+
+def test_a_product_outside_its_domain_is_named():
+    with pytest.raises(ValueError, match=r"the term '<w1, ?log\(x\)>.*' is not finite"):
+        MLPRegressor("<x, x> + x + <w1, log(x)>*<w2, x>").fit(*TRAIN)
+
+
+def test_one_layer_of_products_learns_an_interaction():
+    X = np.random.default_rng(0).normal(size=(600, 3))
+    y = X[:, 0] * (X[:, 1] - X[:, 2])
+    assert MLPRegressor("x + <w1, x>*<w2, x>", [], max_iter=60).fit(X, y).score(X, y) > 0.99
 
 
 def test_overflow_in_the_plain_network_is_named():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ class Architecture:
         own = 1 if self.portfolio else max(1, layers - (not self.neuron_in_head))
         return [compile(self.expressions[member])] * own + [compile("x")] * (layers - own)
 
-    @property
+    @cached_property
     def lifted(self) -> bool:
         """Whether the neuron's inputs are moved clear of zero."""
         deep = len(self.sizes) > 2 and not self.portfolio

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from tnlearn.estimators.scaling import Scaling
-from tnlearn.estimators.stabilizers import values_and_slopes
-from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.estimators.stabilizers import term_values, values_and_slopes
 
 BLOCK = {"cpu": 1 << 17, "cuda": 1 << 25}  # elements of the widest layer of a block
 _LEAST_ROWS = 256
@@ -35,7 +34,7 @@ def outputs(
     total = torch.zeros((len(X), sizes[-1]), dtype=torch.float64)
     rows = max(_LEAST_ROWS, BLOCK[device.type] // max(sizes))
     for start in range(0, len(X), rows):
-        x = scaling(torch.from_numpy(np.require(X[start : start + rows], requirements="CW")).to(device))
+        x = scaling(torch.from_numpy(np.require(X[start : start + rows], requirements=["C", "W"])).to(device))
         x = x.float() if x.is_cuda else x
         for network, weight in members:
             *_, output = _walk(network, x)
@@ -53,21 +52,20 @@ def blame(network: Any, x: Tensor) -> str:
     for block in x.split(4096):
         for number, (layer, inputs) in enumerate(zip(network.layers, _walk(network, block)), 1):
             for term in layer.neuron.terms:
-                finite = compile(term).expand(inputs).isfinite().unflatten(1, (-1, inputs.shape[1])).all(1)
+                finite = term_values(term, inputs).isfinite()
                 if not finite.all():
                     value = float(inputs[~finite][0])
                     seen = "features, after any scaling" if number == 1 else "activations"
                     where = f"in layer {number}, whose inputs are {seen}"
                     return f"the term '{term}' is not finite at x = {value:.4g}, {where}"
-    neuron = network.layers[0].neuron
-    term = max(neuron.terms, key=lambda term: _size(compile(term)))
-    if _size(compile(term)) == np.inf:
+    term = max(network.layers[0].neuron.terms, key=_size)
+    if _size(term) == np.inf:
         return f"the term '{term}' or its slope is not finite for some x between -10 and 10"
     return (
         f"the values overflowed, and '{term}' is the largest term; use a lower lr, standardize and stabilize"
     )
 
 
-def _size(neuron: CompiledNeuron) -> float:
-    both = torch.cat(values_and_slopes(neuron, torch.arange(-40, 41, dtype=torch.float32) / 4))
+def _size(term: str) -> float:
+    both = torch.cat(values_and_slopes(term, torch.arange(-40, 41, dtype=torch.float32) / 4))
     return float(both.abs().max()) if both.isfinite().all() else np.inf

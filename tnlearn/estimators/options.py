@@ -170,4 +170,9 @@ def _neuron(neuron: Any) -> CompiledNeuron:
             "neurons must be an expression, a compiled neuron, a fitted searcher, a list of those, "
             f"or 'auto'; got {neuron!r}"
         )
-    return compile(neuron)
+    compiled = compile(neuron)
+    if not compiled.blocks:
+        raise ValueError(
+            f"neurons has '{compiled.expression}', which has no weights to learn; add a term such as x"
+        )
+    return compiled

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tnlearn.modules.mlp import activation_module
-from tnlearn.neuron import CompiledNeuron
+from tnlearn.neuron import CompiledNeuron, compile
 
 NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
 NORM_EPSILON = 1e-5
@@ -35,19 +35,23 @@ class Bounded(nn.Module):
         return f"width={self.width}, gain={self.gain}, lift={self.lift}"
 
 
-def values_and_slopes(neuron: CompiledNeuron, points: Tensor) -> tuple[Tensor, Tensor]:
-    """Each block's function and its derivative at `points`, as (points, blocks)."""
-    with torch.inference_mode(False), torch.enable_grad():
-        x = points[:, None].repeat(1, neuron.blocks).requires_grad_()
-        values = neuron.expand(x).unflatten(1, (neuron.blocks, neuron.blocks)).diagonal(dim1=1, dim2=2)
-        slopes = torch.autograd.grad(values.sum(), x)[0] if values.requires_grad else torch.zeros_like(x)
-    return values.detach(), slopes
+def term_values(term: str, x: Tensor) -> Tensor:
+    """A term at each element of `x`, as a neuron of one input with weights of 1."""
+    neuron = compile(term)
+    return neuron.linear(x.unsqueeze(-1), x.new_ones((1, neuron.blocks))).squeeze(-1)
+
+
+def values_and_slopes(term: str, points: Tensor) -> tuple[Tensor, Tensor]:
+    x = points.clone().requires_grad_()
+    values = term_values(term, x)
+    return values.detach(), torch.autograd.grad(values.sum(), x)[0] if values.requires_grad else 0 * points
 
 
 def is_blind_at_zero(neuron: CompiledNeuron) -> bool:
     """Whether the neuron is flat at 0 but not far from it, as x**2 is. It cannot use centred inputs."""
-    values, slopes = values_and_slopes(neuron, torch.tensor([0.0, -4.0, 4.0], dtype=torch.float64))
-    return bool(values.isfinite().all() and (slopes[0] == 0).all() and (slopes[2].abs() > 0.01).any())
+    points = torch.tensor([0.0, -4.0, 4.0], dtype=torch.float64)
+    values, slopes = map(torch.stack, zip(*(values_and_slopes(term, points) for term in neuron.terms)))
+    return bool(values.isfinite().all() and (slopes[:, 0] == 0).all() and (slopes[:, 2].abs() > 0.01).any())
 
 
 def term_scales(neuron: CompiledNeuron, inputs: Tensor) -> Tensor:

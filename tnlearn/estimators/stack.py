@@ -30,7 +30,7 @@ class Stack:
         self.n_in = architecture.sizes[0]
         # A sum of terms is a plain product with their values, which no weight changes: `prepare` computes
         # them ahead, for many batches at once.
-        self.expands = all("<w" not in neuron.expression for neuron in self.firsts)
+        self.expands = not any(neuron.has_products for neuron in self.firsts)
         blocks = [max(neuron.blocks for neuron in self.firsts), *(neuron.blocks for neuron in self.later)]
         self.shapes: list[tuple[int, ...]] = []
         for k, n_in, n_out in zip(blocks, architecture.sizes, architecture.sizes[1:]):
