@@ -10,6 +10,9 @@ from bench import measure
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the cases marked quick, with fewer rounds")
+    parser.addoption(
+        "--warm", action="store_true", help="time nothing; call each contender once, to compile it"
+    )
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.addoption("--data", help="a folder of tabular sets as NAME.csv.gz, with the target last")
     parser.addoption("--incumbent", help="a folder that holds tnlearn 0.2.0 from PyPI")
@@ -58,13 +61,17 @@ def incumbent(request):
 
 
 @pytest.fixture
-def race(benchmark, device, quick):
+def race(benchmark, device, quick, request):
     """Time contenders in turn: race(table, case, {"tnlearn": ours, baseline: theirs, ...}, ...).
 
     A contender is a function of no arguments. See `measure.Race` for the options.
     """
 
     def run(table, case, contenders, rounds=9, **options):
+        if request.config.option.warm:
+            for function in contenders.values():
+                function()
+            return
         timing = measure.Race(contenders, device, **options)
         benchmark.pedantic(timing.round, rounds=min(rounds, 3) if quick else rounds)
         benchmark.extra_info.update(table=table, case=case, **timing.results())
@@ -73,8 +80,11 @@ def race(benchmark, device, quick):
 
 
 @pytest.fixture
-def record(benchmark):
+def record(benchmark, request):
     """Report figures that are not a race: record(table, function that returns {case: {column: value}})."""
+
+    if request.config.option.warm:
+        pytest.skip("--warm")
 
     def run(table, function):
         benchmark.extra_info.update(table=table, rows=benchmark.pedantic(function, rounds=1))

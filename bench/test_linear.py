@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.measure import training_step
+from bench.measure import in_child, training_step
 from tnlearn import TNLinear
 
 BASES = {
@@ -103,3 +103,42 @@ def test_plain_x(race, device, shape):
         name: training_step(m, [x], list(m.parameters())) for name, m in [("tnlearn", layer), ("twin", twin)]
     }
     race("TNLinear with x alone", "x".join(map(str, shape)), contenders, rounds=21, agree=["twin"])
+
+
+PRODUCTS = "<w1, x**2> + <w2, x>*<w3, x>"
+
+
+@pytest.mark.parametrize("shape", [(128, 256, 256), (65536, 32, 32), (4096, 512, 512)], ids=str)
+def test_products(race, device, shape):
+    layer = TNLinear(*shape[1:], PRODUCTS, device=device)
+    a, b, c = (block.detach().clone().requires_grad_() for block in layer.term_weights())
+    x = torch.randn(shape[:2], device=device, requires_grad=True)
+
+    def by_hand(x):
+        return F.linear(x**2, a, layer.bias) + F.linear(x, b) * F.linear(x, c)
+
+    contenders = {
+        "tnlearn": training_step(layer, [x], list(layer.parameters())),
+        "by hand": training_step(by_hand, [x], [a, b, c, layer.bias]),
+    }
+    race(f"TNLinear with `{PRODUCTS}`", "x".join(map(str, shape)), contenders, agree=["by hand"], graphs=True)
+
+
+@CPU
+def test_products_against_the_incumbent(record, incumbent):
+    script = f"""
+import timeit, torch, tnlearn
+layer, x = tnlearn.TNLinear(256, 256, {PRODUCTS!r}), torch.randn(128, 256, requires_grad=True)
+print(min(timeit.repeat(lambda: layer(x).sum().backward(), number=3, repeat=7)) / 3)
+"""
+
+    def measure():
+        ours, theirs = in_child(script), (incumbent or pytest.skip("needs --incumbent"))(script)
+        return {
+            "128x256x256": {
+                "tnlearn, ms": ours * 1e3,
+                "the incumbent's default mode": f"{theirs / ours:.0f}x",
+            }
+        }
+
+    record("Products of projections against the incumbent", measure)

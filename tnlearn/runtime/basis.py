@@ -16,6 +16,7 @@ from tnlearn.compiler.printer import show_term
 from tnlearn.runtime.dispatch import interpreting
 from tnlearn.runtime.gpus import Gpu, gpu_of
 from tnlearn.runtime.loader import load
+from tnlearn.runtime.offline import options
 
 _READY: dict[tuple[Any, ...], Any] = {}
 
@@ -60,9 +61,8 @@ class Kernels:
         key = (self, kernel, grid, device, warps, stages, *traits)
         if run := _READY.get(key):
             return run(*args)
-        compiled = getattr(self.triton, kernel)[grid](
-            *args, num_warps=warps, num_stages=stages, launch_cooperative_grid=together
-        )
+        chosen = options(gpu_of(args[0].device).capability, warps, stages)
+        compiled = getattr(self.triton, kernel)[grid](*args, launch_cooperative_grid=together, **chosen)
         if len(_READY) >= 4096:
             _READY.clear()
         _READY[key] = compiled and compiled[(*grid, 1, 1)]  # the interpreter compiles nothing

@@ -33,6 +33,16 @@ class Launch(NamedTuple):
     stages: int
 
 
+def options(capability: int, warps: int, stages: int) -> dict[str, Any]:
+    """Triton's options for a launch, here and on a real GPU."""
+    # Left alone, ptxas may spill to fit one more program on a processor. The tiles for sm_90 avoid that.
+    return {
+        "num_warps": warps,
+        "num_stages": stages,
+        "maxnreg": None if capability == 90 else min(255, 2048 // warps),
+    }
+
+
 class _Driver:
     """A GPU that is not there. Its capability doubles as its device number, which keys Triton's caches."""
 
@@ -65,7 +75,7 @@ def main() -> None:
             driver.capability = launch.capability
             with contextlib.redirect_stdout(io.StringIO()) as log:
                 kernel = getattr(load(launch.source), launch.kernel).warmup(
-                    *launch.args, grid=launch.grid, num_warps=launch.warps, num_stages=launch.stages
+                    *launch.args, grid=launch.grid, **options(launch.capability, launch.warps, launch.stages)
                 )
             results.append(
                 (kernel.metadata.shared, kernel.asm["ptx"], logs.setdefault(kernel.hash, log.getvalue()))

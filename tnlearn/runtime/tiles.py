@@ -73,15 +73,9 @@ def forward(shape: Shape) -> Tile:
 
 @cache
 def grad_input(shape: Shape) -> Tile:
-    cols, outs = (
-        (64, 64)
-        if shape.itemsize == 2
-        else (32, 64)
-        if shape.fast
-        else (32, 32)
-        if shape.itemsize == 4
-        else (16, 16)
-    )
+    outs = 16 if shape.itemsize == 8 else 64 if shape.fast and shape.gpu.capability >= 90 else 32
+    crowded = shape.n_out > outs and (shape.terms >= GROUP or shape.gpu.capability < 90)
+    cols = {2: 32 if crowded else 64, 4: 32, 8: 16}[shape.itemsize]
 
     def shared(t: Tile) -> int:
         operands = (t.rows + t.cols) * t.outs
@@ -95,13 +89,14 @@ def grad_weight(shape: Shape) -> Tile:
     # A warp takes 16 inputs. Its registers hold one accumulator for each term, and any spill is ruinous.
     outs = cover(shape.n_out, 16 if shape.itemsize == 8 else 64 if shape.fast and shape.terms < GROUP else 32)
     cols = cover(shape.n_in, 64)
+    rows = 32 if shape.itemsize == 2 and (cols, outs) != (32, 64) else 16
 
     def shared(t: Tile) -> int:
         loads = t.stages * t.rows * (t.cols * shape.x_itemsize + t.outs * shape.itemsize)
         operands = (min(shape.terms, GROUP) * t.cols + t.rows) * t.outs + t.rows * (t.cols + t.outs)
         return loads + operands * _staged(shape)
 
-    return fit(Tile(32 if shape.fast else 16, cols, outs, cols // 16, 3), shape.gpu, shared)
+    return fit(Tile(rows, cols, outs, max(cols // 16, outs // 32), 3), shape.gpu, shared)
 
 
 def _staged(shape: Shape) -> int:

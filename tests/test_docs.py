@@ -1,0 +1,71 @@
+"""The examples of the docs and docstrings run, and what the docs quote from the code is current."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import tnlearn
+from tnlearn.compiler.functions import TABLE
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "docs"})  # noqa: S102
+
+
+def test_docstrings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [found.name for found in pkgutil.walk_packages(tnlearn.__path__, "tnlearn.")]
+    results = [doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch}) for name in names]
+    assert not any(result.failed for result in results) and sum(result.attempted for result in results) > 10
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def function_list():
+    """The list in docs/language.md. `python -m tests.test_docs` prints it."""
+    entries = []
+    for row in TABLE:
+        parts = zip(row.signature.replace("!", "").split(", "), row.settings)
+        names = "/".join(name for name in row.names.split() if ":" not in name)
+        signature = ", ".join(f"*{part}*" if setting else part for part, setting in parts)
+        if names:
+            entries.append(
+                f"**{names}**"
+                + f"({signature})" * (signature != "x")
+                + "†" * (not row.triton + row.definition)
+            )
+    return ",\n".join(", ".join(entries[start : start + 5]) for start in range(0, len(entries), 5)) + "."
+
+
+def test_the_function_list_is_the_table():
+    assert function_list() in (ROOT / "docs" / "language.md").read_text(encoding="utf-8")
+
+
+def test_the_readme_quotes_a_real_kernel():
+    source = tnlearn.compile("x + x**2 + sin(x)").source
+    for line in blocks(ROOT / "README.md", "py")[0].splitlines():
+        assert line in source
+
+
+if __name__ == "__main__":
+    print(function_list())

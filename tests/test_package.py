@@ -1,0 +1,53 @@
+"""The package as users get it: built, installed away from the checkout, and imported."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tnlearn
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    child = subprocess.run([sys.executable, *command], capture_output=True, text=True, **options)
+    assert child.returncode == 0, child.stderr[-3000:]
+    return child.stdout
+
+
+def files(folder, pattern):
+    return {path.relative_to(folder) for path in folder.rglob(pattern)}
+
+
+def test_a_wheel_holds_everything_and_runs_elsewhere(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("tnlearn", "grammar", "kernels"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    run("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, source)
+    shutil.rmtree(source)
+    assert {path.name for path in site.iterdir()} == {"tnlearn", f"tnlearn-{tnlearn.__version__}.dist-info"}
+    assert files(site / "tnlearn", "*.py") == files(ROOT / "tnlearn", "*.py")
+    assert files(site / "tnlearn" / "kernels", "*.jinja") == files(ROOT / "kernels", "*.jinja")
+    script = "import tnlearn; print(tnlearn.__file__); print(tnlearn.compile('x + sin(x)').source)"
+    printed = run("-c", script, cwd=site)
+    assert printed.startswith(str(site)) and "def linear_forward" in printed
+
+
+def test_import_is_lazy():
+    script = "import sys, tnlearn; print(*{'torch', 'sklearn', 'sympy', 'triton'} & set(sys.modules))"
+    assert run("-c", script) == "\n"
+
+
+@pytest.mark.parametrize("name", tnlearn.__all__)
+def test_every_public_name_loads_and_is_documented(name):
+    assert getattr(tnlearn, name).__doc__
+
+
+def test_the_demo():
+    printed = run(ROOT / "examples" / "demo.py")
+    assert "def linear_forward" in printed and "nn.Linear" in printed and "fused kernels" in printed
