@@ -41,7 +41,7 @@ def everything(module, *args, call=None):
     """The outputs, then the gradients of the arguments and of the module's parameters."""
     outputs = floats((module if call is None else call)(*args))
     loss = sum(((index + 1) * output).sin().sum() for index, output in enumerate(outputs))
-    return [*outputs, *torch.autograd.grad(loss, [*floats(args), *module.parameters()], retain_graph=True)]
+    return [*outputs, *torch.autograd.grad(loss, [*floats(args), *module.parameters()])]
 
 
 def assert_all_near(got, want, tolerance=1e-11):
@@ -52,8 +52,10 @@ def assert_all_near(got, want, tolerance=1e-11):
 def sequence(form):
     """An input with 3 features, and the batch axes of its state."""
     if form == "packed":
-        pieces = [torch.randn(steps, 3, **DOUBLE, requires_grad=True) for steps in (2, 6, 1, 6, 4)]
-        return pack_sequence(pieces, enforce_sorted=False), (5,)
+        pieces = [torch.randn(steps, 3, **DOUBLE) for steps in (2, 6, 1, 6, 4)]
+        packed = pack_sequence(pieces, enforce_sorted=False)
+        packed.data.requires_grad_()
+        return packed, (5,)
     shape, batch = {"batched": ((6, 2), (2,)), "batch_first": ((2, 6), (2,)), "unbatched": ((6,), ())}[form]
     return torch.randn(*shape, 3, **DOUBLE, requires_grad=True), batch
 

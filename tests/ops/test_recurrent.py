@@ -1,6 +1,7 @@
 """Every route of the recurrent operation against the textbook equations in float64."""
 
-import functools
+import inspect
+import math
 import threading
 
 import pytest
@@ -69,8 +70,8 @@ def textbook(mode, basis, x, lengths, states, weights):
     return [torch.cat(outputs, -1), *map(torch.stack, zip(*finals))]
 
 
-def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1, lengths=None, dtype=torch.float32,
-          given=True, bias=True, tolerance=None):  # fmt: skip
+def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1, lengths=None,
+          dtype=torch.float32, given=True, bias=True):  # fmt: skip
     """Outputs, final states and all gradients match, and no kernel strays. Returns the kernels that ran."""
     basis, rows = tnlearn.compile(expression).basis, GATES[mode] * width
     shapes = [(rows, basis.size * 3), (rows, basis.size * width), (rows,), (rows,)][: 4 if bias else 2]
@@ -103,7 +104,7 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
         got = results(ours, device=DEVICE)
     for actual, expected in zip(got, results(theirs, dtype=torch.float64), strict=True):
         assert actual.dtype == dtype
-        assert_near(actual, expected, tolerance or 2 * TOLERANCE[dtype])
+        assert_near(actual, expected, 2 * TOLERANCE[dtype])
     return launched
 
 
@@ -193,22 +194,23 @@ def programs_side_by_side(monkeypatch):
     builder, own, threads = interpreter.interpreter_builder, threading.local(), []
     start = interpreter.GridExecutor.__init__
 
-    def threaded(executor, fn, *args, **kwargs):
+    def threaded(executor, kernel, *args, **kwargs):
         def run(index, arguments):
             own.index = index
-            fn(**arguments)
+            kernel(**arguments)
 
         def program(**arguments):
             threads.append(threading.Thread(target=run, args=(own.index, arguments), daemon=True))
-            if all(index + 1 == size for index, size in zip(own.index, builder.grid_dim)):
-                for action in (threading.Thread.start, lambda thread: thread.join(60)):
-                    for thread in threads:
-                        action(thread)
-                threads.clear()
+            if len(threads) == math.prod(builder.grid_dim):
+                for thread in threads:
+                    thread.start()
+                while threads:
+                    threads.pop().join(60)
 
-        start(executor, fn, *args, **kwargs)
-        if fn.__name__.startswith("recurrent"):
-            executor.fn = functools.wraps(fn)(program)
+        start(executor, kernel, *args, **kwargs)
+        if kernel.__name__.startswith("recurrent"):
+            program.__signature__ = inspect.signature(kernel)
+            executor.fn = program
 
     index = property(lambda _: own.index, lambda _, value: setattr(own, "index", value))
     monkeypatch.setattr(type(builder), "grid_idx", index, raising=False)
@@ -239,6 +241,20 @@ def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_s
     ],
 )
 def test_real_sizes(route, mode, steps, batch, width, dtype):
-    lengths = sorted(torch.randint(1, steps + 1, (batch - 1,)).tolist() + [steps], reverse=True)
+    lengths = sorted([steps, *torch.randint(1, steps + 1, (batch - 1,)).tolist()], reverse=True)
     with tnlearn.backend(route):
         check(mode, steps=steps, batch=batch, width=width, directions=2, lengths=lengths, dtype=dtype)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_programs_that_wait_for_each_other():
+    layer = tnlearn.TNLSTM(8, 256, symbolic_expression="x + cos(x)", device="cuda").requires_grad_(False)
+    x = torch.randn(30, 20, 8, device="cuda")
+    with tnlearn.backend("fused"):
+        layer(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = layer(x)[0]
+        for _ in range(2):
+            x.normal_()
+            graph.replay()
+            assert torch.equal(y, layer(x)[0])

@@ -90,7 +90,7 @@ class Recurrence(NeuronModule):
     def _layer(self, x: Tensor, sizes: Tensor | None, states: list[Tensor], weights: Any) -> Sequence[Tensor]:
         """One layer's output and final states. `weights` has a list for each direction."""
         layer = layer_of(x, sizes, states, weights)
-        if getattr(self.neuron, "products", None) is not None:
+        if self.neuron.has_products:
             return unrolled(CELLS[MODES.index(self.mode)], self.neuron.linear, len(weights), layer)
         return recurrent(self.neuron.basis, self.mode, len(weights), layer)
 
@@ -110,7 +110,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         neuron = compile(expression)
         if basis_on not in ("both", "input"):
             raise ValueError(f"basis_on must be 'both' or 'input', not {basis_on!r}")
-        if basis_on == "input" and getattr(neuron, "products", None) is not None:
+        if basis_on == "input" and neuron.has_products:
             raise ValueError("torch's kernel cannot form products of projections; use basis_on='both'")
         self.neuron, self.basis_on = neuron, basis_on
         super().__init__(mode, *twin, device="meta")  # type: ignore[misc]

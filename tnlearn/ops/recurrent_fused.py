@@ -64,4 +64,4 @@ def _launch(scan: Scan, kernel: str, tile: Tile, tensors: tuple[Tensor | None, .
     for first in range(0, blocks, at_once):
         grid = (min(at_once, blocks - first), parts, scan.directions)
         args = (*pointers, first, *sizes, scan.fast, tile.rows, tile.units, tile.block)
-        scan.basis.launch(kernel, grid, *args, warps=tile.warps, stages=tile.stages)
+        scan.basis.launch(kernel, grid, *args, warps=tile.warps, stages=tile.stages, together=parts > 1)

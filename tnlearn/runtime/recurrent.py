@@ -36,11 +36,11 @@ def tile(shape: Shape, backward: bool) -> Tile | None:
     units = cover(shape.width, 1 << 30)
     held = shape.gates * shape.terms * units**2 * max(shape.itemsize, 4)
     if held <= _HELD and shape.batch * shape.directions <= 4 * shape.gpu.processors:
-        return Tile(1, units, 4, min(8, units // 8), 1)
+        return Tile(1, units, 0, min(8, units // 8), 1)
     units = 16
     while units < shape.width and cdiv(shape.width, units) * shape.directions > shape.gpu.processors:
         units *= 2
-    return Tile(16, units, 32, 4, 3) if units <= 128 else None
+    return Tile(16, units, 64 if shape.itemsize < 8 else 32, 4, 3) if units <= 128 else None
 
 
 def route(shape: Shape) -> str:

@@ -1,0 +1,73 @@
+"""The measurements behind the recurrent tiles and routes: python -m bench.tune_recurrent, on a GPU."""
+
+import functools
+import itertools
+from unittest import mock
+
+import torch
+
+import tnlearn
+from bench.sweep import sweep
+from bench.test_linear import BASES
+from tnlearn.ops import recurrent_fused, recurrent_steps
+from tnlearn.ops.recurrent_cells import CELLS, MODES
+from tnlearn.runtime import recurrent
+from tnlearn.runtime.recurrent import Tile
+
+PRECISIONS = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32, "fp64": torch.float64}
+STEPS = 128
+
+
+@functools.lru_cache(1)
+def arguments(mode, precision, terms, width, batch, steps):
+    """The scan, and the tensors of its forward and of its backward pass."""
+    cell, dtype, rows = CELLS[MODES.index(mode)], PRECISIONS[precision], steps * batch
+    basis = tnlearn.compile("x + sin(x)" if terms == 2 else BASES[terms][0]).basis
+    scan = recurrent_steps.Scan(basis, "expand", precision in ("bf16", "tf32"), cell, 1, width, steps, batch, None)
+
+    def new(*shape, dtype=dtype):
+        return torch.rand(shape, device="cuda" if torch.cuda.is_available() else "cpu", dtype=dtype)
+
+    gates, y, bias = new(rows, cell.gates * width), new(rows, width), new(cell.gates * width)
+    weight, dp = (new(cell.gates * width, terms * width) - 0.5) / width**0.5, torch.empty_like(gates)
+    kept = new(1, 1 + cell.has_extra, rows, width, dtype=torch.promote_types(dtype, torch.float32))
+    finals, dq = [new(1, batch, width)] * (1 + cell.has_memory), new(1, *dp.shape) if cell.splits_last else None
+    return scan, {
+        "forward": (gates, weight, bias, (None, None), y, finals, kept),
+        "backward": (gates, kept, weight, y, finals, dp, dq, (None, None)),
+    }
+
+
+def prepare(layer, batch, what, tile=None, steps=STEPS):
+    """One pass over a sequence: fused with `tile`, or without one, step by step."""
+    scan, tensors = arguments(*layer, batch, steps)
+    torch.set_float32_matmul_precision("high" if scan.fast else "highest")
+    run = functools.partial(getattr(recurrent_fused if tile else recurrent_steps, what), scan, *tensors[what])
+    return mock.patch.object(recurrent, "tile", lambda *_: tile)(lambda: run())
+
+
+def variants():
+    held = [("LSTM", 2, 64, (8, 16)), ("LSTM", 2, 32, (2, 4, 8)), ("RNN_TANH", 2, 64, (2, 4, 8))]
+    held += [("GRU", 2, 64, (4, 8)), ("RNN_TANH", 2, 128, (8, 16)), ("LSTM", 3, 64, (8,))]
+    for mode, terms, width, choices in held:
+        yield from (((mode, "fp32", terms, width), Tile(1, width, 0, warps, 1)) for warps in choices)
+    yield ("LSTM", "bf16", 2, 64), Tile(1, 64, 0, 8, 1)
+    fast = [(16, 16, 128, 4, 3), (16, 16, 256, 4, 3), (16, 32, 128, 4, 3), (32, 16, 128, 4, 3)]
+    fast += [(64, 16, 128, 4, 3), (64, 32, 64, 8, 3), (16, 8, 256, 4, 3)]
+    strict = [(16, 16, 32, 4, 3), (16, 16, 64, 4, 3), (16, 8, 64, 4, 3), (32, 16, 64, 4, 3), (64, 16, 32, 4, 3)]
+    for width in (128, 512):
+        yield from ((("LSTM", "bf16", 2, width), Tile(*tile)) for tile in fast)
+        yield from ((("LSTM", "fp32", 2, width), Tile(*tile)) for tile in strict)
+    for precision in ("bf16", "fp32"):
+        yield ("LSTM", precision, 2, 64), Tile(16, 64, 128 if precision == "bf16" else 32, 8, 2)
+        yield ("LSTM", precision, 2, 64), Tile(16, 16, 64, 4, 3)
+    for precision in PRECISIONS:
+        yield ("LSTM", precision, 2, 256), Tile(16, 16, 32 if precision == "fp64" else 64, 4, 3)
+    yield from ((("LSTM", precision, 2, 512), None) for precision in ("bf16", "fp32"))
+
+
+if __name__ == "__main__":
+    combinations = itertools.product(variants(), (32, 128, 1024), ("forward", "backward"))
+    jobs = [(layer, batch, what, tile) for (layer, tile), batch, what in combinations]
+    for (layer, batch, what, tile), result in sweep(prepare, jobs):
+        print(*layer, batch, what, tile, f"{result / STEPS:.2f} us a step" if isinstance(result, float) else result)
