@@ -16,6 +16,7 @@ TERMS = {
     "0@x**2 + 0.000*x": "x**2; x",
     "x*x - x**2.0 + square(x) + x.pow(2) + np.power(x, 2)": "x**2",
     "x - x": "x",
+    "0.0000@x*sin(x) + 0*x*x": "x*sin(x); x**2",
     "-(x - x**2)/4": "x; x**2",
     "exp(1)*sin(x) + math.log(2)": "sin(x)",
     # What is one term.

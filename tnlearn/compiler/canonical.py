@@ -10,13 +10,14 @@ from typing import Any
 
 import sympy
 
-from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform
+from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.parser import MAX_DEPTH, MAX_LENGTH, Reader, call, fault
 from tnlearn.compiler.printer import show, show_term
 from tnlearn.compiler.products import misuse, name_weights, projections_in
 from tnlearn.errors import ExpressionError
 
 MAX_TERMS = 512
+_CHAIN = ("mul", "div", "neg", "at")
 
 
 def read_terms(text: str) -> tuple[Node, ...]:
@@ -58,17 +59,27 @@ def summands(node: Node) -> Iterator[Node]:
 
 def canonical_term(node: Node) -> Node:
     """`node` in canonical form, without its outer numeric factor."""
-    return _checked(_Product(canonical(node)).bare())
+    return _checked(_Product(canonical(node, factor=True)).bare())
 
 
-def canonical(node: Node) -> Node:
-    """The one spelling of `node`. Constants keep their place, and so does the order of a long sum."""
-    return transform([node], _visit)[0]
+def canonical(node: Node, factor: bool = False) -> Node:
+    """The one spelling of `node`. Constants keep their place, and so does the order of a long sum.
+
+    A product is collected once, at its top. With `factor`, the caller does that for `node` itself.
+    """
+    tops = {arg for part in walk([node]) if part.op not in _CHAIN for arg in part.args}
+    tops |= set() if factor else {node}
+
+    def visit(old: Node, args: list[Node]) -> Node:
+        if old.op not in _CHAIN:
+            return _visit(old, args)
+        product = args[0] if old.op == "at" else _checked(call(old.op, *args))
+        return _Product(product).scaled() if old in tops else product
+
+    return transform([node], visit)[0]
 
 
 def _visit(old: Node, args: list[Node]) -> Node:
-    if old.op == "at":
-        return args[0]
     if old.op == "project":
         sides = sorted((_Product(arg).bare() for arg in args), key=show)
         if (
@@ -125,6 +136,8 @@ class _Product:
         self.above = self.below = 1.0
         self.symbols: dict[Node, Any] = {}
         powers = sympy.Mul(*self._factors(node, 1)).as_powers_dict()
+        if self.below == 0:
+            raise ExpressionError("division by zero makes an infinite constant")
         self.powers = {
             base: int(powers[symbol]) for base, symbol in self.symbols.items() if powers.get(symbol)
         }
