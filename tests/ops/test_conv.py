@@ -1,6 +1,5 @@
 """The convolution on each route, against a float64 sum of torch's convolutions over the terms."""
 
-import math
 import random
 from typing import NamedTuple
 
@@ -9,9 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import tnlearn
-from tests.support import DEVICE, ROUTES, assert_near, assert_same_function, guarded_launches
-from tnlearn.ops import conv_native, op
-from tnlearn.ops.conv import conv
+from tests.support import (
+    DEVICE,
+    ROUTES,
+    assert_near,
+    assert_same_function,
+    guarded_launches,
+    kept_for_backward,
+    value_and_grads,
+)
+from tnlearn.errors import InputError
+from tnlearn.ops import conv_blocks, conv_fused, conv_native, op
+from tnlearn.ops.conv import conv, describe
+from tnlearn.runtime import conv_tiles, conv_windows
 from tnlearn.runtime.conv_geometry import Geometry
 
 BASES = {
@@ -114,3 +123,140 @@ def check(case, route, dtype=torch.float32, tolerance=None):
 def test_random_configurations(route, seed):
     launched = check(random_case(seed), route)
     assert bool(launched) == (route != "torch")
+
+
+SEVERAL_TILES = {
+    "plain": case((2, 40, 13, 12), 72, 2, padding=1),
+    "channels-last": case((3, 32, 9, 17), 48, 3, 2, 1, last=True),
+    "transposed": case((2, 16, 150), 40, 4, 2, 1, transposed=True),
+    "1x1": case((2, 48, 12, 16), 24, 1),
+    "1x1 as a linear layer": case((2, 48, 7, 9), 24, 1, last=True),
+    "depthwise": case((3, 5, 25, 24), 5, 5, padding=2, groups=5),
+    "depthwise, channels-last": case((2, 72, 7, 6), 72, 3, 2, 1, groups=72, last=True),
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL_TILES)
+def test_layers_of_several_tiles(name):
+    kernels = {kernel.split("_")[0] for kernel in check(SEVERAL_TILES[name], "fused")}
+    assert kernels - {"sum"} == {"linear" if "linear" in name else "depthwise" if "depth" in name else "conv"}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("groups", [1, 4])
+def test_other_dtypes(route, dtype, groups):
+    check(case((2, 4, 7, 6), 8, 3, 2, 1, groups), route, dtype)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_expand_route_of_large_inputs(monkeypatch, seed):
+    monkeypatch.setattr(conv_tiles, "is_large", lambda *_: True)
+    monkeypatch.setattr(conv_tiles, "transposes", lambda layer, _: not layer.last and seed % 4 < 3)
+    chosen = random_case(seed)._replace(bias=seed != 0)
+    assert "conv_copy" in check(chosen, "expand")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_torch_route_in_several_blocks(monkeypatch, seed):
+    monkeypatch.setattr(conv_blocks, "_count", lambda *_: 3)
+    chosen = random_case(seed)
+    check(chosen._replace(x=(7, *chosen.x[1:])), "torch")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_offsets_in_64_bits(monkeypatch, seed):
+    monkeypatch.setattr(conv_windows, "HUGE", 0)
+    conv_fused.plan_of.cache_clear()
+    try:
+        check(random_case(seed), "fused")
+    finally:
+        conv_fused.plan_of.cache_clear()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_padding_is_zero_after_the_terms(route, groups):
+    """With ones for x and the weight, an output counts the taps that fell inside."""
+    padded = case((1, 2, 4), 2, 3, padding=2, groups=groups, expression="1/x + cos(x - 1)", bias=False)
+    with tnlearn.backend(route):
+        y = padded.ours(*map(torch.ones_like, padded.tensors()))
+    assert y[0, 0].tolist() == [taps * 4 / groups for taps in (1, 2, 3, 3, 2, 1)]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_float32_is_exact_unless_cudnn_may_use_tf32(route, tf32):
+    identity = case((1, 32, 64), 32, 1, expression="x + x**2")
+    x = torch.full(identity.x, 1 + 2**-12, device=DEVICE)
+    with tnlearn.backend(route):  # the setting for matrix products is not the one that counts
+        assert torch.equal(identity.ours(x, torch.eye(32, 64, device=DEVICE)[..., None]), x)
+    layer = (tnlearn.compile("x").basis, identity.geometry, False, x, x)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        assert describe(*layer).fast
+    assert not describe(*layer).fast
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_backward_keeps_only_the_inputs(route):
+    small = case((2, 4, 6, 6), 4, 3, extra=1)
+    tensors = [tensor.requires_grad_() for tensor in small.tensors()]
+    with tnlearn.backend(route), kept_for_backward() as kept:
+        small.ours(*tensors)
+    assert [tensor.data_ptr() for tensor in kept] == [tensor.data_ptr() for tensor in tensors]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kernel", [1, 2])
+@pytest.mark.parametrize("last", [False, True])
+def test_the_operator_keeps_its_promises_to_torch_compile(route, kernel, last):
+    small = case((2, 4, 5, 6), 6, kernel, last=last)
+    static = (small.expression, route, [int(last), 1, 0, 1, 1, 1, 1, 0, 0, 0, 0])
+    tensors, checks = small.tensors(), ("test_schema", "test_faketensor")
+    torch.library.opcheck(torch.ops.tnlearn.conv, (*static, *tensors), test_utils=checks)
+    grads = [torch.randn_like(small.ours(*tensors))]
+    torch.library.opcheck(
+        torch.ops.tnlearn.conv_backward, (*static, [True] * 3, grads, tensors), test_utils=checks
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "bias", "cause"),
+    [
+        ((1, 3, 5), (4, 6, 3), (4,), "must have 2 channels"),
+        ((1, 2, 5), (4, 7, 3), (4,), "3 equal blocks"),
+        ((1, 2, 5), (4, 6, 3), (5,), r"bias must be \(4,\)"),
+        ((1, 2, 2), (4, 6, 3), (4,), "too small for a kernel"),
+    ],
+)
+def test_shapes_that_do_not_fit(x, weight, bias, cause):
+    with pytest.raises(InputError, match=cause):
+        case(x, 4, 3).ours(*map(torch.ones, (x, weight, bias)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["fused", "expand"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_batch_past_the_limits_of_a_grid(route, groups):
+    check(case((70000, 2, 4), 2, 3, groups=groups), route, tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("route", "shape", "groups"),
+    [("fused", (2, 8, 2**27 + 64), 1), ("fused", (1, 8, 2**28 + 64), 8), ("expand", (96, 8, 2**20), 1)],
+)
+def test_more_than_two_billion_elements(route, shape, groups):
+    if torch.cuda.mem_get_info()[0] < 32 << 30:
+        pytest.skip("needs 32 GiB of GPU memory")
+    huge, tail = (
+        case(shape, 8, 3, groups=groups, bias=False),
+        (slice(-1, None), slice(None), slice(-64, None)),
+    )
+    weight = huge._replace(x=(1, 8, 3)).tensors(torch.bfloat16)[1].requires_grad_()
+    x = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    with tnlearn.backend(route):
+        y = huge.ours(x, weight)[-1:, :, -62:]
+    dx, dw = torch.autograd.grad(y.sum(), (x, weight))
+    expected = value_and_grads(huge.expected, [x[tail].double(), weight.double()], torch.ones(y.shape))
+    for got, want in zip((y, dx[tail], dw), expected):
+        assert_near(got, want)

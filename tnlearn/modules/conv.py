@@ -13,6 +13,9 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv import conv
+from tnlearn.ops.conv_native import dense, is_channels_last
+from tnlearn.ops.products import Products
+from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry, Sizes, same_padding
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -63,9 +66,7 @@ class _ConvNd(NeuronModule):
         self.dilation = _per_axis("dilation", dilation, self.rank, 1)
         self.output_padding = (0,) * self.rank
         self.padding_mode = "zeros"
-        wide = self.neuron.blocks * self.in_channels
-        rows, cols = (wide, self.out_channels) if self.transposed else (self.out_channels, wide)
-        self.weight = nn.Parameter(torch.empty(rows, cols // self.groups, *self.kernel_size, **factory))
+        self.weight = nn.Parameter(torch.empty(self._weight_shape(self.neuron.blocks), **factory))
         self.bias: nn.Parameter | None
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(self.out_channels, **factory)) if bias else None
@@ -82,7 +83,14 @@ class _ConvNd(NeuronModule):
 
     def term_weights(self) -> tuple[Tensor, ...]:
         """Each term's block, in the shape of the `torch.nn` twin's weight, as a view of `weight`."""
-        return self.weight.tensor_split(self.neuron.blocks, 0 if self.transposed else 1)
+        axis, weight = 0 if self.transposed else 1, self.weight
+        width = self._weight_shape(1)[axis]
+        return tuple([weight.narrow(axis, k * width, width) for k in range(self.neuron.blocks)])
+
+    def _weight_shape(self, blocks: int) -> Sizes:
+        wide = blocks * self.in_channels
+        rows, cols = (wide, self.out_channels) if self.transposed else (self.out_channels, wide)
+        return rows, cols // self.groups, *self.kernel_size
 
     def _batched(self, input: Tensor) -> Tensor:
         if input.dim() - self.rank not in (1, 2) or input.size(-self.rank - 1) != self.in_channels:
@@ -94,8 +102,23 @@ class _ConvNd(NeuronModule):
     def _convolve(self, input: Tensor, x: Tensor, padding: Sizes, extra: Sizes) -> Tensor:
         """The output for `input`, of which `x` is the batched form."""
         geometry = Geometry(self.stride, self.dilation, padding, extra, self.groups, self.transposed)
-        y = conv(self.neuron.basis, x, self.weight, self.bias, geometry)
+        if self.neuron.products is None:
+            y = conv(self.neuron.basis, x, self.weight, self.bias, geometry)
+        else:
+            y = self._multiply(self.neuron.products, x, geometry)
         return y if input.dim() == x.dim() else y.squeeze(0)
+
+    def _multiply(self, products: Products, x: Tensor, geometry: Geometry) -> Tensor:
+        """A neuron with products of projections. Each projection is a convolution."""
+        out_axis, last = int(self.transposed), is_channels_last(x) or is_channels_last(self.weight)
+
+        def project(basis: Basis, blocks: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+            return conv(basis, x, dense(torch.cat(list(blocks), 1 - out_axis), last), bias, geometry)
+
+        def ones() -> Tensor:
+            return self.weight.new_ones(self._weight_shape(1))
+
+        return products.apply(project, self.term_weights(), self.bias, ones, out_axis, -self.rank - 1)
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self.rank, (1,) * self.rank

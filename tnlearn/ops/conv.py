@@ -1,14 +1,13 @@
 """The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.ops import conv_blocks, conv_expand, conv_fused
+from tnlearn.ops import conv_blocks, conv_expand, conv_fused, linear
 from tnlearn.ops import conv_native as native
 from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
 from tnlearn.runtime import conv_tiles
@@ -17,7 +16,7 @@ from tnlearn.runtime.conv_geometry import Geometry
 from tnlearn.runtime.conv_tiles import Layer
 from tnlearn.runtime.dispatch import forced_route, resolve
 
-ROUTES = {"fused": conv_fused, "expand": conv_expand, "torch": conv_blocks}
+_ROUTES = {"fused": conv_fused, "expand": conv_expand, "torch": conv_blocks}
 
 
 def _options(geometry: Geometry, last: bool) -> tuple[int, ...]:
@@ -44,12 +43,29 @@ def describe(basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Te
     return Layer(basis.gpu(x.device), geometry, *sizes, last, dtype.itemsize, x.itemsize, fast)
 
 
-def _settle(call: Call, x: Tensor, weight: Tensor) -> tuple[ModuleType, Layer]:
+def _settle(call: Call, x: Tensor, weight: Tensor) -> tuple[str, Layer]:
     layer = describe(call.basis, *_read(call.options), x, weight)
     route = resolve(call.route, x.device, call.basis.missing)
     if not x.numel():
-        route = "torch"
-    return ROUTES[conv_tiles.route(layer, x.shape[0]) if route == "auto" else route], layer
+        return "torch", layer
+    return conv_tiles.route(layer, x.shape[0]) if route == "auto" else route, layer
+
+
+def forward(basis: Basis, route: str, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if route == "expand" or not layer.is_linear:
+        return _ROUTES[route].forward(basis, layer, x, weight, bias)
+    y = linear.forward(basis, route, layer.fast, x.movedim(1, -1), weight.flatten(1), bias)
+    return y.movedim(-1, 1).detach()  # autograd forbids a write to an output that is a view
+
+
+def backward(
+    basis: Basis, route: str, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
+) -> Grads:
+    if route == "expand" or not layer.is_linear:
+        return _ROUTES[route].backward(basis, layer, needs, dy, x, weight)
+    rows = (dy.movedim(1, -1), x.movedim(1, -1), weight.flatten(1))
+    dx, dw, db = linear.backward(basis, route, layer.fast, needs, *rows)
+    return None if dx is None else dx.movedim(-1, 1), None if dw is None else dw.view(weight.shape), db
 
 
 class Conv(Op):
@@ -57,12 +73,10 @@ class Conv(Op):
         return [native.reference(call.basis, *_read(call.options), *tensors)]
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        route, layer = _settle(call, *tensors[:2])
-        return [route.forward(call.basis, layer, *tensors)]
+        return [forward(call.basis, *_settle(call, *tensors[:2]), *tensors)]
 
     def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
-        route, layer = _settle(call, *saved[:2])
-        return route.backward(call.basis, layer, needs, grads[0], *saved[:2])
+        return backward(call.basis, *_settle(call, *saved[:2]), needs, grads[0], *saved[:2])
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, weight, _), (geometry, last) = tensors, _read(call.options)

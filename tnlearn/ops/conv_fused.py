@@ -18,8 +18,6 @@ from tnlearn.runtime.conv_geometry import Sizes
 from tnlearn.runtime.conv_tiles import Layer
 from tnlearn.runtime.tiles import Tile, cdiv
 
-_HUGE = 1 << 30  # elements; half of what 32 bits can count, since masked lanes reach past the ends
-
 
 class _Plan(NamedTuple):
     """One kernel's launch, but for its tensors and the batch."""
@@ -47,7 +45,7 @@ def _counts(layer: Layer) -> dict[str, int]:
 
 
 @lru_cache(maxsize=4096)
-def _plan(layer: Layer, job: str) -> _Plan:
+def plan_of(layer: Layer, job: str) -> _Plan:
     geometry, kernel, rank = layer.geometry, layer.kernel, len(layer.kernel)
     x_size, y_size = layer.size, geometry.output_size(layer.size, kernel)
     wide, narrow = (y_size, x_size) if geometry.transposed else (x_size, y_size)
@@ -60,7 +58,10 @@ def _plan(layer: Layer, job: str) -> _Plan:
     x_axes, y_axes = (walk.narrow, walk.wide) if geometry.transposed else (walk.wide, walk.narrow)
     sizes = [(math.prod(size), *size) for size in (walk.grid, x_size, y_size)]
     w = conv_windows.weights(_order(layer), _counts(layer), kernel)
-    huge = max(w.size, geometry.groups * max(layer.n_in * sizes[1][0], layer.n_out * sizes[2][0])) >= _HUGE
+    huge = (
+        max(w.size, geometry.groups * max(layer.n_in * sizes[1][0], layer.n_out * sizes[2][0]))
+        >= conv_windows.HUGE
+    )
     groups, merged = (1, geometry.groups) if layer.depthwise else (geometry.groups, 1)
     x = conv_windows.window(x_axes, rank, groups, merged * layer.n_in, layer.last, huge)
     y = conv_windows.window(y_axes, rank, groups, merged * layer.n_out, layer.last, huge)
@@ -99,7 +100,7 @@ def _ordered(layer: Layer, weight: Tensor) -> Tensor:
 def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     x, bias = native.dense(x, layer.last), None if bias is None else bias.contiguous()
     y = native.empty(weight, layer.geometry.output_shape(x.shape, weight.shape), layer.last)
-    plan = _plan(layer, "forward")
+    plan = plan_of(layer, "forward")
     plan.launch(
         basis, (x.shape[0] * plan.row_blocks * plan.tiles,), x, _ordered(layer, weight).contiguous(), bias, y
     )
@@ -112,7 +113,7 @@ def backward(
     x, dy = native.dense(x, layer.last), native.dense(dy, layer.last)
     dx = dw = db = None
     if needs[0]:
-        dx, plan = native.empty(x, x.shape, layer.last), _plan(layer, "grad_input")
+        dx, plan = native.empty(x, x.shape, layer.last), plan_of(layer, "grad_input")
         grid = (x.shape[0] * plan.row_blocks * plan.tiles,)
         plan.launch(basis, grid, x, _ordered(layer, weight).contiguous(), dy, dx)
     if needs[1]:
@@ -126,9 +127,9 @@ def _grad_weight(
     basis: Basis, layer: Layer, biased: bool, dy: Tensor, x: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """The weight's gradient; and the bias's, if it is wanted and the kernel meets each pixel of `dy` once."""
-    plan, batch, term_groups = _plan(layer, "grad_weight"), x.shape[0], cdiv(basis.size, GROUP)
+    plan, batch, term_groups = plan_of(layer, "grad_weight"), x.shape[0], cdiv(basis.size, GROUP)
     biases = dy.shape[1] if biased and plan.sums_bias else 0
-    steps = tiles.steps(layer.gpu, batch * plan.row_blocks, plan.tiles * term_groups)
+    steps = tiles.steps(layer.gpu, batch * plan.row_blocks, plan.tiles * term_groups, plan.tile.warps)
     parts = linear_fused.empty_parts(weight, cdiv(batch * plan.row_blocks, steps), biases)
     plan.launch(basis, (parts.shape[0] * plan.tiles, term_groups), x, dy, parts, batch, steps, biases)
     dw, db = native.empty(weight, weight.shape, layer.last), weight.new_empty(biases) if biases else None

@@ -20,17 +20,18 @@ def is_channels_last(t: Tensor) -> bool:
     return t.dim() > 3 and 0 < t.stride(1) <= t.stride(-1) <= t.stride(2) and t.stride(1) < t.stride(2)
 
 
-def memory_format(dims: int, last: bool) -> torch.memory_format:
-    return _CHANNELS_LAST[dims] if last and dims > 3 else torch.contiguous_format
-
-
 def empty(like: Tensor, shape: Sequence[int], last: bool) -> Tensor:
-    layout = memory_format(len(shape), last)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+    if not last or len(shape) < 3:
+        return like.new_empty(shape)
+    if len(shape) == 3:
+        return like.new_empty((shape[0], shape[2], shape[1])).mT
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=_CHANNELS_LAST[len(shape)])
 
 
 def dense(t: Tensor, last: bool) -> Tensor:
-    return t.contiguous(memory_format=memory_format(t.dim(), last))
+    if not last:
+        return t.contiguous()
+    return t.mT.contiguous().mT if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
 
 
 def join(terms: Sequence[Tensor], groups: int, last: bool) -> Tensor:
@@ -69,18 +70,28 @@ def reference(
     return convolve(geometry, e, by_group(weight, basis.size, geometry), bias)
 
 
-def convolve(geometry: Geometry, e: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(
+    geometry: Geometry, e: Tensor, weight: Tensor, bias: Tensor | None, last: bool = False
+) -> Tensor:
+    """torch's convolution. `last` says that `e` is channels-last, which torch heeds only with two axes or more."""
     stride, dilation, padding, extra, groups, transposed = geometry
+    if last and len(stride) == 1:
+        return convolve(geometry.with_unit_axis(), e.unsqueeze(2), weight.unsqueeze(2), bias).squeeze(2)
     if transposed:
         return _CONV_TRANSPOSE[len(stride) - 1](e, weight, bias, stride, padding, extra, groups, dilation)
     return _CONV[len(stride) - 1](_lengthened(e, extra), weight, bias, stride, padding, dilation, groups)
 
 
 def gradients(
-    geometry: Geometry, needs: Sequence[bool], dy: Tensor, e: Tensor, weight: Tensor
+    geometry: Geometry, needs: Sequence[bool], dy: Tensor, e: Tensor, weight: Tensor, last: bool = False
 ) -> list[Tensor]:
     """The gradients of `convolve` that `needs` asks for. That of `e` reads only its shape and layout."""
     stride, dilation, padding, extra, groups, transposed = geometry
+    if last and len(stride) == 1:
+        *found, db = gradients(
+            geometry.with_unit_axis(), needs, dy.unsqueeze(2), e.unsqueeze(2), weight.unsqueeze(2)
+        )
+        return [*(grad.squeeze(2) if need else grad for grad, need in zip(found, needs)), db]
     padded, extra = (e, extra) if transposed else (_lengthened(e, extra), (0,) * len(extra))
     g, dw, db = torch.ops.aten.convolution_backward.default(
         dy, padded, weight, dy.shape[1:2], stride, padding, dilation, transposed, extra, groups, needs

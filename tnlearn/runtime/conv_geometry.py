@@ -40,6 +40,11 @@ class Geometry(NamedTuple):
         """Whether each output pixel comes from the input pixel in the same place, and no other."""
         return max(*kernel, *self.stride) == 1 and not any(self.padding + self.extra)
 
+    def with_unit_axis(self) -> Geometry:
+        """The same convolution, for tensors that have a new first spatial axis of size 1."""
+        stride, dilation, padding, extra, groups, transposed = self
+        return Geometry((1, *stride), (1, *dilation), (0, *padding), (0, *extra), groups, transposed)
+
 
 def same_padding(size: Sequence[int], kernel: Sizes, stride: Sizes, dilation: Sizes) -> tuple[Sizes, Sizes]:
     """The `padding` and `extra` that give ceil(size / stride) outputs. An odd zero goes at the far end."""

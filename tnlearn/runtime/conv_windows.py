@@ -38,6 +38,7 @@ class Window(NamedTuple):
     columns: int  # taps * channels
     direct: bool  # whether the grid is the tensor's own pixels
     last: bool  # whether it is channels-last
+    flat: bool  # whether its elements are read one by one, and not as vectors
     huge: bool  # whether offsets within an image need 64 bits
 
 
@@ -90,13 +91,18 @@ def spread(geometry: Geometry, kernel: Sizes, wide: Sizes, cells: bool) -> Walk:
     return Walk(grid, None if set(own) == {Axis()} else own, narrow)
 
 
+HUGE = 1 << 30
+"""The elements from which offsets take 64 bits: half of what 32 can count, since masked lanes reach past the ends."""
+
+
 def window(
     axes: tuple[Axis, ...] | None, rank: int, groups: int, channels: int, last: bool, huge: bool
 ) -> Window:
     kernel, stride, dilation, padding, divisor, step = zip(*(axes or [Axis()] * rank))
     taps = math.prod(kernel)
     counts = (rank, taps, groups, channels, taps * channels)
-    return Window(kernel, stride, dilation, padding, divisor, step, *counts, axes is None, last, huge)
+    flat = channels % 2 == 1 and channels < 16 if last else axes is not None
+    return Window(kernel, stride, dilation, padding, divisor, step, *counts, axes is None, last, flat, huge)
 
 
 def weights(order: str, sizes: dict[str, int], kernel: Sizes) -> Weights:

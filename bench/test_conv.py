@@ -1,0 +1,140 @@
+"""The convolutions against the same layer in eager torch, its torch.compile, and a twin of the same width."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+import tnlearn
+from bench.measure import training_step
+
+EXPRESSION = "x + x**2 + sin(x)"
+
+
+def terms(x):
+    return [x, x**2, x.sin()]
+
+
+class Shape(NamedTuple):
+    batches: tuple[int, int]  # on a CPU, on a GPU
+    n_in: int
+    n_out: int
+    size: tuple[int, ...]
+    kernel: int
+    stride: int = 1
+    groups: int = 1
+    transposed: bool = False
+
+    def make(self, layers, prefix, widen=1, **options):
+        name = f"{prefix}Conv{'Transpose' * self.transposed}{len(self.size)}d"
+        sizes = (widen * self.n_in, self.n_out, self.kernel, self.stride, (self.kernel - 1) // 2)
+        return getattr(layers, name)(*sizes, groups=self.groups, **options)
+
+
+SHAPES = {
+    "digits": Shape((64, 64), 1, 16, (8, 8), 3),
+    "few channels": Shape((32, 128), 3, 16, (128, 128), 3),
+    "few channels, ten times": Shape((320, 1280), 3, 16, (128, 128), 3),
+    "ResNet stem": Shape((8, 64), 3, 64, (224, 224), 7, 2),
+    "ResNet early": Shape((8, 128), 64, 64, (56, 56), 3),
+    "ResNet middle": Shape((16, 128), 128, 128, (28, 28), 3),
+    "ResNet late": Shape((16, 128), 512, 512, (7, 7), 3),
+    "1x1": Shape((16, 256), 64, 64, (56, 56), 1),
+    "depthwise": Shape((16, 128), 96, 96, (56, 56), 3, groups=96),
+    "long signal": Shape((16, 64), 4, 16, (32768,), 9),
+    "small volume": Shape((8, 32), 4, 8, (32, 32, 32), 3),
+    "transposed": Shape((16, 128), 64, 32, (32, 32), 4, 2, transposed=True),
+}
+CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
+
+
+def case(shape, dtype, *marks, last=False, compiled=True):
+    name = f"{shape}, {dtype}" + ", channels-last" * last
+    return pytest.param(name, SHAPES[shape], getattr(torch, dtype), last, compiled, marks=marks, id=name)
+
+
+CASES = [
+    case("few channels", "float32", CPU, QUICK, compiled=False),
+    *(case(name, "float32", CPU, compiled=False) for name in SHAPES if name != "few channels"),
+    *(case(name, "float32", CPU, last=True) for name in ("few channels", "ResNet early", "1x1", "depthwise")),
+    case("depthwise", "bfloat16", GPU, QUICK),
+    *(case(name, "bfloat16", GPU) for name in SHAPES if name != "depthwise"),
+    *(
+        case(name, "bfloat16", GPU, last=True)
+        for name in ("few channels", "ResNet early", "1x1", "depthwise")
+    ),
+    *(case(name, "float32", GPU) for name in ("few channels", "ResNet early")),
+]
+
+
+def contenders(shape, dtype, last, device, compiled=True):
+    """Each way to run the layer, as a training step; and the least arithmetic and traffic of one."""
+    factory, rank = {"device": device, "dtype": dtype}, len(shape.size)
+    layout = (
+        (None, None, torch.channels_last, torch.channels_last_3d)[rank] if last else torch.contiguous_format
+    )
+    layer = shape.make(tnlearn, "TN", symbolic_expression=EXPRESSION, **factory)
+    wide = shape.make(nn, "", widen=3, **factory)
+    apart = nn.ModuleList(shape.make(nn, "", bias=k == 0, **factory) for k in range(3))
+    with torch.no_grad():
+        for conv, weight in zip([wide, *apart], [layer.weight, *layer.term_weights()]):
+            conv.weight.copy_(weight)
+        wide.bias.copy_(apart[0].bias.copy_(layer.bias))
+    if last:
+        nn.ModuleList([layer, wide, apart]).to(memory_format=layout)
+
+    def each(x):
+        first, second, third = (conv(term) for conv, term in zip(apart, terms(x)))
+        return first + second + third
+
+    def joined(x):
+        if shape.groups == 1:
+            return wide(torch.cat(terms(x), 1))
+        if last:
+            return wide(
+                torch.stack([term.movedim(1, -1) for term in terms(x)], -1).flatten(-2).movedim(-1, 1)
+            )
+        return wide(torch.stack(terms(x), 2).flatten(1, 2))
+
+    def step(forward, module, x):
+        return training_step(forward, [x], list(module.parameters()))
+
+    x, x_wide = (
+        torch.randn(shape.batches[device != "cpu"], widen * shape.n_in, *shape.size, **factory)
+        .contiguous(memory_format=layout)
+        .requires_grad_()
+        for widen in (1, 3)
+    )
+    steps = {
+        "tnlearn": step(layer, layer, x),
+        "one for each term": step(each, apart, x),
+        "cat": step(joined, wide, x),
+    }
+    if compiled:  # of the form that suits the layer
+        form, module = (joined, wide) if shape.groups == 1 else (each, apart)
+        steps["torch.compile"] = step(torch.compile(form, dynamic=False), module, x)
+    steps["twin, 3x the channels"] = step(wide, wide, x_wide)
+    y = layer(x)
+    pixels = (x if shape.transposed else y)[:, 0].numel()
+    return steps, {"flops": 6 * pixels * layer.weight.numel(), "traffic": 3 * x.nbytes + 2 * y.nbytes}
+
+
+@pytest.mark.parametrize(("name", "shape", "dtype", "last", "compiled"), CASES)
+def test_conv(race, device, name, shape, dtype, last, compiled):
+    torch.compiler.reset()
+    steps, work = contenders(shape, dtype, last, device, compiled)
+    tolerance = (
+        0.02 if dtype.itemsize == 2 else 1e-4 if device == "cpu" else 5e-3
+    )  # cuDNN uses TF32 by default
+    rounds = 3 if "ten times" in name else 5
+    race(
+        "Convolutions",
+        name,
+        steps,
+        rounds,
+        agree=["one for each term", "cat"],
+        tolerance=tolerance,
+        dtype=dtype,
+        **work,
+    )

@@ -1,0 +1,122 @@
+"""The measurements behind the convolutions' tiles and routes: python -m bench.tune_conv [LAYER DTYPE first|last].
+
+With a layer it tries the neighbours of that layer's tiles; without one, it compares the routes. It needs a GPU.
+"""
+
+import functools
+import sys
+from unittest import mock
+
+import torch
+
+import tnlearn
+from bench.sweep import sweep
+from bench.test_conv import EXPRESSION, SHAPES, Shape
+from tnlearn.ops import conv, conv_fused, conv_native
+from tnlearn.runtime import conv_tiles
+from tnlearn.runtime.conv_geometry import Geometry
+
+LAYERS = {
+    **SHAPES,
+    "8 channels": Shape((0, 128), 8, 8, (112, 112), 3),
+    "16 channels": Shape((0, 512), 16, 16, (32, 32), 3),
+    "32 channels": Shape((0, 128), 32, 32, (56, 56), 3),
+    "strided": Shape((0, 128), 32, 64, (56, 56), 3, 2),
+    "narrowing": Shape((0, 64), 64, 3, (112, 112), 3),
+    "1x1 narrow": Shape((0, 128), 16, 96, (56, 56), 1),
+    "1x1 to 128": Shape((0, 128), 512, 128, (28, 28), 1),
+    "1x1 to 256": Shape((0, 128), 64, 256, (56, 56), 1),
+    "1x1 late": Shape((0, 128), 1024, 256, (14, 14), 1),
+    "depthwise strided": Shape((0, 128), 96, 96, (56, 56), 3, 2, 96),
+    "depthwise 7x7": Shape((0, 128), 384, 384, (14, 14), 7, 1, 384),
+    "grouped": Shape((0, 64), 128, 128, (56, 56), 3, 1, 32),
+    "wide signal": Shape((0, 64), 64, 64, (4096,), 5),
+    "transposed to 3": Shape((0, 128), 64, 3, (64, 64), 4, 2, transposed=True),
+    "patches": Shape((0, 128), 3, 192, (224, 224), 16, 16),
+}
+NEEDS = {"grad_input": (True, False, False), "grad_weight": (False, True, True), "both": (True, True, True)}
+KERNELS = ("forward", "grad_input", "grad_weight")
+
+
+@functools.lru_cache(1)
+def tensors(name, dtype, layout, device="cuda"):
+    """A layer's description, then x, the weight, the bias and dy."""
+    shape, last = LAYERS[name], layout == "last"
+    module = shape.make(
+        tnlearn, "TN", symbolic_expression=EXPRESSION, device=device, dtype=getattr(torch, dtype)
+    )
+    axes = (module.stride, module.dilation, module.padding, module.output_padding)
+    geometry, weight = (
+        Geometry(*axes, shape.groups, shape.transposed),
+        conv_native.dense(module.weight.data, last),
+    )
+    x = conv_native.empty(weight, (shape.batches[1], shape.n_in, *shape.size), last).normal_()
+    dy = conv_native.empty(weight, geometry.output_shape(x.shape, weight.shape), last).normal_()
+    return conv.describe(module.neuron.basis, geometry, last, x, weight), x, weight, module.bias.data, dy
+
+
+def prepare(case, what, route, choice=None):
+    """One pass on one route. `choice` is a fused kernel's tile, or whether the expand route transposes."""
+    (layer, x, weight, bias, dy), basis = tensors(*case), tnlearn.compile(EXPRESSION).basis
+
+    def run():
+        conv_fused.plan_of.cache_clear()
+        if what == "forward":
+            return [conv.forward(basis, route, layer, x, weight, bias)]
+        return conv.backward(basis, route, layer, NEEDS[what], dy, x, weight)
+
+    chosen = what if route == "fused" else "transposes"
+    return run if choice is None else mock.patch.object(conv_tiles, chosen, lambda *_: choice)(run)
+
+
+def tile_jobs(*case):
+    layer = tensors(*case, "meta")[0]
+    for what in KERNELS:
+        plan = conv_fused.plan_of(layer, what)
+        (rows, cols, outs, warps, _), unroll = plan.tile, plan.args[-1]
+        changes = [{}, {"rows": 2 * rows}]
+        if layer.depthwise:
+            wider = {"rows": max(1, rows // 4), "outs": 4 * outs} | (
+                {} if what == "grad_weight" else {"cols": 4 * cols}
+            )
+            changes += [
+                {"rows": rows // 2},
+                wider,
+                {"cols": 3, "rows": 4 * rows} if what == "grad_weight" else {"warps": 2},
+            ]
+        elif what == "grad_weight":
+            changes += [
+                {"rows": 4 * rows, "warps": 4, "cols": min(cols, 32)},
+                {"cols": cols // 2, "warps": max(1, warps // 2)},
+            ]
+        elif what == "grad_input":
+            changes += [{"rows": rows // 2, "cols": 2 * cols}, {"outs": 2 * outs}]
+        else:
+            changes += [{"rows": rows // 2}, {"cols": 16}]
+        other = 1 if unroll > 1 else 2 if what == "grad_weight" else 9
+        tiles = [*((plan.tile._replace(**change), unroll) for change in changes), (plan.tile, other)]
+        yield from ((case, what, "fused", tile) for tile in dict.fromkeys(tiles))
+
+
+def route_jobs(*case):
+    for what in ("forward", *NEEDS):
+        yield case, what, "fused", None
+        yield case, what, "expand", False
+        if case[2] == "first":
+            yield case, what, "expand", True
+
+
+def show(jobs):
+    for (case, *variant), result in sweep(prepare, list(jobs)):
+        print(
+            *case,
+            *map(str, variant),
+            f"{result:.1f}" if isinstance(result, float) else repr(result),
+            sep="\t",
+        )
+
+
+if __name__ == "__main__":
+    cases = [(name, dtype, "first") for name in LAYERS for dtype in ("bfloat16", "float32")]
+    cases += [(name, "bfloat16", "last") for name, shape in LAYERS.items() if len(shape.size) > 1]
+    show(tile_jobs(*sys.argv[1:]) if sys.argv[1:] else [job for case in cases for job in route_jobs(*case)])
