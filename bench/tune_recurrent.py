@@ -23,7 +23,9 @@ def arguments(mode, precision, terms, width, batch, steps):
     """The scan, and the tensors of its forward and of its backward pass."""
     cell, dtype, rows = CELLS[MODES.index(mode)], PRECISIONS[precision], steps * batch
     basis = tnlearn.compile("x + sin(x)" if terms == 2 else BASES[terms][0]).basis
-    scan = recurrent_steps.Scan(basis, "expand", precision in ("bf16", "tf32"), cell, 1, width, steps, batch, None)
+    scan = recurrent_steps.Scan(
+        basis, "expand", precision in ("bf16", "tf32"), cell, 1, width, steps, batch, None
+    )
 
     def new(*shape, dtype=dtype):
         return torch.rand(shape, device="cuda" if torch.cuda.is_available() else "cpu", dtype=dtype)
@@ -31,7 +33,10 @@ def arguments(mode, precision, terms, width, batch, steps):
     gates, y, bias = new(rows, cell.gates * width), new(rows, width), new(cell.gates * width)
     weight, dp = (new(cell.gates * width, terms * width) - 0.5) / width**0.5, torch.empty_like(gates)
     kept = new(1, 1 + cell.has_extra, rows, width, dtype=torch.promote_types(dtype, torch.float32))
-    finals, dq = [new(1, batch, width)] * (1 + cell.has_memory), new(1, *dp.shape) if cell.splits_last else None
+    finals, dq = (
+        [new(1, batch, width)] * (1 + cell.has_memory),
+        new(1, *dp.shape) if cell.splits_last else None,
+    )
     return scan, {
         "forward": (gates, weight, bias, (None, None), y, finals, kept),
         "backward": (gates, kept, weight, y, finals, dp, dq, (None, None)),
@@ -54,7 +59,13 @@ def variants():
     yield ("LSTM", "bf16", 2, 64), Tile(1, 64, 0, 8, 1)
     fast = [(16, 16, 128, 4, 3), (16, 16, 256, 4, 3), (16, 32, 128, 4, 3), (32, 16, 128, 4, 3)]
     fast += [(64, 16, 128, 4, 3), (64, 32, 64, 8, 3), (16, 8, 256, 4, 3)]
-    strict = [(16, 16, 32, 4, 3), (16, 16, 64, 4, 3), (16, 8, 64, 4, 3), (32, 16, 64, 4, 3), (64, 16, 32, 4, 3)]
+    strict = [
+        (16, 16, 32, 4, 3),
+        (16, 16, 64, 4, 3),
+        (16, 8, 64, 4, 3),
+        (32, 16, 64, 4, 3),
+        (64, 16, 32, 4, 3),
+    ]
     for width in (128, 512):
         yield from ((("LSTM", "bf16", 2, width), Tile(*tile)) for tile in fast)
         yield from ((("LSTM", "fp32", 2, width), Tile(*tile)) for tile in strict)
@@ -70,4 +81,10 @@ if __name__ == "__main__":
     combinations = itertools.product(variants(), (32, 128, 1024), ("forward", "backward"))
     jobs = [(layer, batch, what, tile) for (layer, tile), batch, what in combinations]
     for (layer, batch, what, tile), result in sweep(prepare, jobs):
-        print(*layer, batch, what, tile, f"{result / STEPS:.2f} us a step" if isinstance(result, float) else result)
+        print(
+            *layer,
+            batch,
+            what,
+            tile,
+            f"{result / STEPS:.2f} us a step" if isinstance(result, float) else result,
+        )

@@ -15,6 +15,7 @@ from tests.modules.contract import LayerContract
 from tests.support import DEVICE, assert_near
 from tnlearn import TNGRU, TNLSTM, TNRNN, TNGRUCell, TNLSTMCell, TNRNNCell
 from tnlearn.errors import InputError
+from tnlearn.runtime.dispatch import forced_route
 
 KINDS = {"RNN": {}, "RNN relu": {"nonlinearity": "relu"}, "LSTM": {}, "GRU": {}}
 DOUBLE = {"device": DEVICE, "dtype": torch.float64}
@@ -61,7 +62,7 @@ def sequence(form):
 
 
 class TestLSTM(LayerContract):
-    """The interpreter is slow, so the fused route gets short sequences and the others cover the options."""
+    """Two steps for the slow interpreter; on the torch route, enough to be past the plain loop."""
 
     def make(self, expression, **factory):
         return TNLSTM(3, 4, batch_first=True, symbolic_expression=expression, **factory)
@@ -70,7 +71,7 @@ class TestLSTM(LayerContract):
         return nn.LSTM(3, 4, batch_first=True)
 
     def shape(self, batch):
-        return (batch, 4, 3)
+        return (batch, 2 if forced_route() == "fused" else 4, 3)
 
     def input(self, batch=2, **factory):
         return super().input(batch, **factory)
@@ -205,8 +206,9 @@ def test_basis_on_input_is_the_twin_on_the_expanded_input(kind, form):
     assert layer.input_size == 3
 
 
-def test_each_packed_sequence_runs_as_it_would_alone():
-    layer = build("LSTM", 3, 4, 2, bidirectional=True, symbolic_expression="x + cos(x)")
+@pytest.mark.parametrize("expression", ["x + cos(x)", "x + <v, x>*<w, x>"])
+def test_each_packed_sequence_runs_as_it_would_alone(expression):
+    layer = build("LSTM", 3, 4, 2, bidirectional=True, symbolic_expression=expression)
     pieces = [torch.randn(steps, 3, **DOUBLE) for steps in (2, 9, 5)]
     packed, (h, c) = layer(pack_sequence(pieces, enforce_sorted=False))
     padded, _ = pad_packed_sequence(packed)
@@ -245,15 +247,48 @@ def test_weights_that_are_computed_or_swapped_in(expression):
     assert all(grad.any() for grad in everything(layer, x))
 
 
-@pytest.mark.parametrize("basis_on", ["both", "input"])
-def test_torch_compile_with_a_state_and_new_lengths(basis_on):
+def test_torch_compile_takes_a_state_and_any_length_in_one_graph():
     torch.compiler.reset()
-    layer = build("LSTM", 3, 4, symbolic_expression="x + cos(x)", basis_on=basis_on)
+    layer = build("LSTM", 3, 4, symbolic_expression="x + cos(x)")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    for steps in (5, 9, 6)[: 3 if basis_on == "both" else 1]:
+    for steps in (5, 9, 6):
         args = torch.randn(steps, 2, 3, **DOUBLE, requires_grad=True), state("LSTM", 1, 2, 4)
         with torch.compiler.set_stance("default" if steps == 5 else "fail_on_recompile"):
             assert_all_near(everything(layer, *args, call=compiled), everything(layer, *args))
+
+
+@pytest.mark.parametrize(("form", "basis_on"), [("batched", "input"), ("packed", "both")])
+def test_torch_compile_of_the_native_kernel_and_of_a_packed_sequence(form, basis_on):
+    torch.compiler.reset()
+    layer, x = build("RNN", 3, 4, symbolic_expression="x + cos(x)", basis_on=basis_on), sequence(form)[0]
+    compiled = torch.compile(layer, fullgraph=form != "packed", backend="eager")
+    assert_all_near(everything(layer, x, call=compiled), everything(layer, x))
+
+
+@pytest.mark.parametrize("cell", [False, True])
+def test_products_of_projections(cell):
+    module = build("RNN", 3, 4, cell=cell, symbolic_expression="<w1, x**2> + <w2, x>*<w3, x>")
+    w_ih, w_hh, b_ih, b_hh = module.parameters()
+
+    def project(x, weight, bias):
+        w1, w2, w3 = weight.T.chunk(3)
+        return x**2 @ w1 + (x @ w2) * (x @ w3) + bias
+
+    def by_hand(x):
+        states = [x.new_zeros(4)]
+        for step in [x] if cell else x:
+            states.append((project(step, w_ih, b_ih) + project(states[-1], w_hh, b_hh)).tanh())
+        return states[-1] if cell else (torch.stack(states[1:]), states[-1][None])
+
+    x = torch.randn(6, 3, **DOUBLE, requires_grad=True)
+    assert_all_near(everything(module, x), everything(module, x, call=by_hand))
+
+
+def test_a_neuron_without_weights():
+    layer, x = build("RNN", 3, 4, bias=False, symbolic_expression="<x, x>"), torch.rand(2, 3, **DOUBLE) / 3
+    first = x[0].square().sum().tanh()
+    assert_near(layer(x)[0][1], (x[1].square().sum() + 4 * first**2).tanh().expand(4))
+    assert layer.term_weights() == ()
 
 
 def test_weights_have_a_block_for_each_term_and_start_as_the_twins():
@@ -282,6 +317,7 @@ def test_arguments_by_position():
         (lambda: TNGRUCell(3, 4, "x + sin(x)"), TypeError, "bias must be a bool"),
         (lambda: TNLSTM(3, 4, 1, "x + sin(x)"), TypeError, "bias"),
         (lambda: TNLSTM(3, 4, basis_on="hidden"), ValueError, "'both' or 'input'"),
+        (lambda: TNGRU(3, 4, symbolic_expression="<w, x>**2", basis_on="input"), ValueError, "products"),
         (lambda: TNGRU(3, 0), ValueError, "hidden_size"),
         (lambda: TNLSTMCell(0, 4), ValueError, "must be positive"),
         (lambda: TNGRU(3, 4, 2, dropout=1.5), ValueError, "dropout"),
@@ -312,6 +348,7 @@ def test_bad_input(expression):
         (lambda: lstm(x, (h, h[0])), "state c must be"),
         (lambda: gru(packed(torch.tensor([5, 4, 2]))), "batch_sizes"),
         (lambda: gru(packed(torch.tensor([4, 6]))), "batch_sizes"),
+        (lambda: gru(packed(torch.tensor([5, 5]), torch.tensor([1, 0]))), "all 5 sequences"),
         (lambda: cell(x), r"\(batch, 3\) or \(3,\)"),
         (lambda: cell(x[0], h), r"state h must be \(2, 4\)"),
     ]:

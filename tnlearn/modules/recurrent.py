@@ -45,10 +45,11 @@ class Recurrence(NeuronModule):
             setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
 
     def term_weights(self, name: str | None = None) -> tuple[Tensor, ...]:
-        """Each term's block of the weight `name`, in the twin's shape. The default is the first input weight."""
+        """Each term's block of the weight `name` (by default the first), as a view in the twin's shape."""
         if name is not None and name not in self._widened:
             raise ValueError(f"{name!r} has no terms; choose from {', '.join(self._widened)}")
-        return getattr(self, name or self._widened[0]).tensor_split(self.neuron.blocks, 1)
+        weight, blocks = getattr(self, name or self._widened[0]), self.neuron.blocks
+        return weight.tensor_split(blocks, 1) if blocks else ()
 
     def _is_twin(self) -> bool:
         return self.neuron.terms == ("x",) and forced_route() in ("auto", "torch")
@@ -134,7 +135,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         if isinstance(input, PackedSequence):
             x, sizes, order, back = input
             self._check_input(x, (2,), "a packed sequence of (rows, {0})")
-            _check_packing(sizes, x.shape[0])
+            _check_packing(input)
             states = self._states(hx, (count, int(sizes[0]), self.hidden_size), x)
             y, *finals = self._run(
                 x, sizes, [s if order is None else s.index_select(1, order) for s in states]
@@ -191,11 +192,13 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         return ", ".join(parts + ["basis_on='input'"] * (self.basis_on == "input"))
 
 
-def _check_packing(sizes: Tensor, rows: int) -> None:
+def _check_packing(packed: PackedSequence) -> None:
     """A PackedSequence can be put together by hand, and the kernels find their rows by its sizes."""
-    counts = sizes.tolist()
+    counts, rows, order = packed.batch_sizes.tolist(), packed.data.shape[0], packed.sorted_indices
     if not counts or counts[-1] < 1 or sum(counts) != rows or counts != sorted(counts, reverse=True):
         raise InputError(f"batch_sizes must be positive, never rise, and add up to the {rows} packed rows")
+    if order is not None and order.numel() != counts[0]:
+        raise InputError(f"sorted_indices must list all {counts[0]} sequences, not {order.numel()}")
 
 
 class TNRNN(TNRNNBase):

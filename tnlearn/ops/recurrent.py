@@ -114,9 +114,12 @@ class Recurrent(Op):
         dw_hh, db_hh = map(_joined, zip(*hidden))
         return None if dx is None else dx.view(layer.x.shape), None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
+    def _traced_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        return super()._traced_backward(ctx, grads[:-2])
+
 
 class TNRecurrent(_Function):
-    """Keeps the last two outputs to itself: autograd would fill a gradient of that size with zeros for each."""
+    """Keeps the last two outputs to itself, or autograd would fill a gradient as large with zeros."""
 
     @staticmethod
     def forward(ctx: Any, op: Op, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
@@ -138,7 +141,8 @@ def layer_of(
 ) -> Layer:
     """`states` may be empty. `weights` has (w_ih, w_hh, b_ih, b_hh), or the first two, for each direction."""
     h, c = (*states, None, None)[:2]
-    w_ih, w_hh, b_ih, b_hh = (*[_joined(same) for same in zip(*weights)], None, None)[:4]
+    w_ih, w_hh, *biases = [_joined(same) for same in zip(*weights)]
+    b_ih, b_hh = biases or (None, None)
     return Layer(x, sizes, h, c, w_ih, w_hh, b_ih, b_hh)
 
 

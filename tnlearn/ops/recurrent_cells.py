@@ -35,7 +35,7 @@ class Cell:
         raise NotImplementedError
 
     def back(self, dh: Tensor, dc: Any, *parts: Tensor) -> tuple[Tensor | None, Any]:
-        """Turn one step of `out` into the gradient of q. Returns those of the states before, but for q's share."""
+        """Turn one step of `out` into q's gradient. Returns those of the old h, less q's share, and of c."""
         raise NotImplementedError
 
 

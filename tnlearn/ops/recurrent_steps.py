@@ -1,4 +1,4 @@
-"""The "torch" and "expand" routes of a recurrence: one product for each step, and as few other calls as can be.
+"""The "torch" and "expand" routes of a recurrence: one product a step, and as few other calls as can be.
 
 Steps go in blocks of one batch size that fit in the cache. Whatever does not wait for the step before
 is done for a whole block at once.
@@ -34,35 +34,30 @@ class Scan(NamedTuple):
     sizes: Tensor | None
 
 
-# Inference mode makes each call and view cheaper. Both functions write to buffers that were made outside it.
+# Inference mode makes each call and view cheaper. Both passes write to tensors that were made outside it.
 @torch.inference_mode()
 def forward(
     scan: Scan, gates: Tensor, weight: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
 ) -> None:
-    """Fill `y`, (rows, D * H), the two `finals`, (D, batch, H), and `kept`, (D, 1 or 2, rows, H), if given.
+    """Fill `y`, (rows, D * H), the `finals`, (D, batch, H), and `kept`, (D, 1 or 2, rows, H), if given.
 
     `gates`, (rows, D * G * H), holds the input's projection, and is left with what backward needs.
     """
-    cell, width = scan.cell, scan.width
-    for direction, w in enumerate(weight.chunk(scan.directions)):
-        states = _states(scan, starts, direction, y)
-        add_product = _product(scan, w)
-        for cut, batch in _blocks(scan, gates, reverse=direction == 1):
-            stored = cut(gates.chunk(scan.directions, 1)[direction])
-            block = widen(stored)
-            parts, extras = block.chunk(cell.gates, -1), None
+    cell, by_gate = scan.cell, (scan.directions, scan.cell.gates, scan.width)
+    bias = widen(weight.new_zeros(by_gate) if bias is None else bias.reshape(by_gate))[:, :, None]
+    for direction, w in enumerate(weight.unflatten(0, by_gate).mT):
+        states, order = _states(scan, starts, direction, y), _order(reverse=direction == 1)
+        for cut, batch in _blocks(scan, gates)[order]:
+            stored = cut(gates.unflatten(1, by_gate)[:, direction]).transpose(1, 2)
+            block, extras = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
             if cell.splits_last:
-                extras = parts[-1].clone()
-                parts[-1].zero_()
-            if bias is not None:
-                block += bias.chunk(scan.directions)[direction]
-            hs, cs = [states[0][:batch]], [states[-1][:batch]]
-            for sums, extra, *step in _steps(direction == 1, block, extras, *parts):
+                block[:, -1], extras = bias[direction, -1], widen(stored[:, -1])
+            hs, cs, add_product = [states[0][:batch]], [states[-1][:batch]], _product(scan, w, batch)
+            for sums, extra, *parts in _steps(order, block, extras, *block.unbind(1)):
                 add_product(sums, hs[-1])
-                h, extra = cell.step(step, hs[-1], cs[-1] if extra is None else extra)
+                h, extra = cell.step(parts, hs[-1], cs[-1] if extra is None else extra)
                 hs.append(h)
                 cs.append(extra)
-            order = slice(None, None, -1 if direction else 1)
             torch.stack(hs[1:][order], out=cut(y.chunk(scan.directions, 1)[direction]))
             if kept is not None:
                 stored.copy_(block)
@@ -83,22 +78,25 @@ def backward(
     dy: Tensor,
     dfinals: Any,
     dp: Tensor,
-    dq: Any,
+    dq: Tensor | None,
     dstarts: Any,
 ) -> None:
-    """Fill `dp`, like `gates`, and `dstarts`; and `dq`, (D, rows, G * H), unless it is None and so equals `dp`."""
+    """Fill `dp`, the gradient of `gates`, the `dstarts`, and `dq`, (D, rows, G * H), where it is not `dp`."""
     cell = scan.cell
     for direction, w in enumerate(weight.chunk(scan.directions)):
-        states = _states(scan, dfinals, direction, dy)
-        for cut, batch in _blocks(scan, gates, reverse=direction == 0):
-            block, dy_block, dp_block = (cut(t.chunk(scan.directions, 1)[direction]) for t in (gates, dy, dp))
-            before, extra = cut(kept[direction, 0]), cut(kept[direction, -1])
+        states, order = _states(scan, dfinals, direction, dy), _order(reverse=direction == 0)
+        own = [tensor.chunk(scan.directions, 1)[direction] for tensor in (gates, dy, dp)]
+        for cut, batch in _blocks(scan, gates)[order]:
+            block, dy_block, dp_block, before, extra = map(
+                cut, (*own, kept[direction, 0], kept[direction, -1])
+            )
             target = dp_block if dq is None else cut(dq[direction])
             sums = target if target.dtype == kept.dtype else kept.new_empty(target.shape)
             slopes = sums.unflatten(-1, (cell.gates, -1))
             parts = cell.slopes(slopes, widen(block).chunk(cell.gates, -1), before, extra)
             dh, dc, product_back = states[0][:batch], states[-1][:batch], _product_back(scan, w, batch)
-            for dsums, h, dh_out, *step in _steps(direction == 0, sums, before, dy_block, *parts):
+            by_term = sums[:, None].expand(-1, scan.basis.size, -1, -1)
+            for dsums, h, dh_out, *step in _steps(order, by_term, before, dy_block, *parts):
                 direct, dc = cell.back(dh + dh_out, dc, *step)
                 dh = product_back(dsums, h)
                 if direct is not None:
@@ -115,69 +113,73 @@ def backward(
 
 def _states(scan: Scan, given: Any, direction: int, like: Tensor) -> list[Tensor]:
     """Working copies of one direction's states."""
-    return [
-        widen(like.new_zeros((scan.batch, scan.width)) if state is None else state[direction].clone())
-        for state in given[: 1 + scan.cell.has_memory]
-    ]
+    wide = torch.promote_types(like.dtype, torch.float32)
+    states = like.new_zeros((1 + scan.cell.has_memory, scan.batch, scan.width), dtype=wide)
+    return [state if start is None else state.copy_(start[direction]) for state, start in zip(states, given)]
 
 
-def _blocks(scan: Scan, gates: Tensor, reverse: bool) -> list[tuple[Callable[[Tensor], Tensor], int]]:
-    """For each block, a function from (rows, n) to its (steps, batch, n), and its batch size."""
+def _order(reverse: bool) -> slice:
+    return slice(None, None, -1 if reverse else 1)
+
+
+def _blocks(scan: Scan, gates: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
+    """For each block, a function from (rows, ...) to its (steps, batch, ...), and its batch size."""
     runs = [(scan.batch, scan.steps)]
     if scan.sizes is not None:
         runs = [(batch, len(list(same))) for batch, same in itertools.groupby(scan.sizes.tolist())]
     blocks, start = [], 0
     for batch, count in runs:
         most = max(
-            8, (_CPU_BLOCK if gates.is_cpu else _OTHER_BLOCK) // (batch * scan.cell.gates * scan.width)
+            4, (_CPU_BLOCK if gates.is_cpu else _OTHER_BLOCK) // (batch * scan.cell.gates * scan.width)
         )
         for first in range(0, count, most):
             steps = min(most, count - first)
             blocks.append((_cutter(start, steps, batch), batch))
             start += steps * batch
-    return blocks[::-1] if reverse else blocks
+    return blocks
 
 
 def _cutter(start: int, steps: int, batch: int) -> Callable[[Tensor], Tensor]:
     return lambda rows: rows[start : start + steps * batch].unflatten(0, (steps, batch))
 
 
-def _steps(reverse: bool, *blocks: Any) -> Iterator[tuple[Any, ...]]:
-    order = slice(None, None, -1 if reverse else 1)
+def _steps(order: slice, *blocks: Any) -> Iterator[tuple[Any, ...]]:
     return zip(*(itertools.repeat(None) if block is None else block.unbind()[order] for block in blocks))
 
 
-def _product(scan: Scan, weight: Tensor) -> Callable[[Tensor, Tensor], object]:
-    """A function that adds the product of a state's terms with `weight` to `sums`."""
-    basis = scan.basis
-    weight = weight.T.contiguous() if weight.is_cpu else weight.T
-    blocks = weight.chunk(basis.size)
+def _product(scan: Scan, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function that adds a state's terms times `weight`, (G, K * H, H), to `sums`, (G, batch, H).
 
-    def by_term(sums: Tensor, h: Tensor) -> None:
-        for term, block in zip(basis.torch.terms(h), blocks):
-            sums.addmm_(term, block)
+    A CPU shares a batch of small products among its cores better than one that is as large as all of them.
+    """
+    basis, e = scan.basis, weight.new_empty((batch, weight.shape[1]))
+    by_gate = e.expand(len(weight), -1, -1)
 
-    def joined(sums: Tensor, h: Tensor) -> Tensor:
+    def add_product(sums: Tensor, h: Tensor) -> Tensor:
         if scan.route == "torch":
-            e = expand.torch_expand(basis, h, weight.dtype)
+            torch.cat(basis.torch.terms(h), 1, out=e)
         else:
-            e = weight.new_empty((len(h), len(weight)))
-            expand.launch_forward(basis, h.contiguous(), e, scan.width, scan.fast)
-        return sums.addmm_(e, weight) if sums.dtype == e.dtype else sums.add_(e @ weight)
+            expand.launch_forward(basis, h, e, scan.width, scan.fast)
+        return sums.baddbmm_(by_gate, weight) if sums.dtype == e.dtype else sums.add_(by_gate @ weight)
 
-    return by_term if scan.route == "torch" and weight.itemsize > 2 else joined
+    return add_product
 
 
 def _product_back(scan: Scan, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function from the gradient of that product to the gradient of the state. Its next call may overwrite it."""
-    basis, g = scan.basis, weight.new_empty((batch, weight.shape[1]))
-    by_term, dh = g.chunk(basis.size, 1), widen(weight.new_empty((batch, scan.width)))
+    """A function from the gradient of the sums, once for each term, to that of the state.
 
-    def product_back(dsums: Tensor, h: Tensor) -> Tensor:
-        torch.mm(cast(dsums, g.dtype), weight, out=g)
-        if scan.route == "torch":
-            return basis.torch.backward(h, *map(widen, by_term))
-        expand.launch_backward(basis, h, g, dh, None, scan.width, scan.fast)
+    Its next call may overwrite the result.
+    """
+    basis, g = scan.basis, weight.new_empty((scan.basis.size, batch, scan.width))
+    blocks, by_term = weight.unflatten(1, (basis.size, -1)).transpose(0, 1), g.unbind()
+
+    def in_torch(dsums: Tensor, h: Tensor) -> Tensor:
+        torch.bmm(cast(dsums, g.dtype), blocks, out=g)
+        return basis.torch.backward(h, *(by_term if g.dtype == h.dtype else widen(g)))
+
+    def in_triton(dsums: Tensor, h: Tensor) -> Tensor:
+        torch.mm(cast(dsums[0], g.dtype), weight, out=g.view(batch, -1))
+        expand.launch_backward(basis, h, g, dh := torch.empty_like(h), None, scan.width, scan.fast)
         return dh
 
-    return product_back
+    return in_torch if scan.route == "torch" else in_triton

@@ -1,9 +1,7 @@
 """The route and tile of a recurrent layer: pure functions of its shape, and never of its length."""
 
-from functools import cache
 from typing import NamedTuple
 
-from tnlearn.compiler.emit import GROUP
 from tnlearn.runtime.gpus import Gpu
 from tnlearn.runtime.tiles import cdiv, cover
 
