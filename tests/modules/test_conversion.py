@@ -55,6 +55,27 @@ def test_outputs_stay_and_the_new_terms_have_gradients(name):
     assert all(block.any() for block in new.weight.grad.chunk(3, int("Transpose" not in name)))
 
 
+@pytest.mark.parametrize("name", ["Linear", "Conv1d", "ConvTranspose1d"])
+def test_a_product_starts_at_zero_and_learns(name):
+    make, shape = LAYERS[name]
+    old, x = make().to(DEVICE), torch.randn(shape, device=DEVICE)
+    new = convert(copy.deepcopy(old), "<w1, x>*<w2, sin(x)> + x + x**2")
+    assert_near(new(x), old(x))
+    new(x).square().sum().backward()
+    assert [bool(g.any()) for g in new.weight.grad.chunk(4, int("Transpose" not in name))] == [
+        False,
+        *[True] * 3,
+    ]
+
+
+@pytest.mark.parametrize(
+    "terms", ["<w1, x>**2", "<x, x>", "<w1, x>*<w1, x**2>", "<a, x>*<b, x> + <a, sin(x)>"]
+)
+def test_a_product_that_could_not_is_an_error(terms):
+    with pytest.raises(ExpressionError, match="a weight of its own"):
+        convert(nn.Linear(2, 2), f"x + {terms}")
+
+
 def network():
     return nn.ModuleDict(
         {

@@ -70,6 +70,14 @@ def test_other_activations_and_a_graph_without_edges(aggregation):
     assert_follows_the_formula(layer, EDGES[:, :0], F.silu)
 
 
+def test_a_product_of_projections_sees_both_ends_of_an_edge():
+    layer = TNMessagePassing(3, 5, 2, symbolic_expression="x + <w1, x>*<w2, x>", device=DEVICE)
+    h = torch.randn(6, 3, device=DEVICE)
+    messages = layer.message_mlp(h[EDGES.T].flatten(1))
+    received = F.one_hot(EDGES[1], 6).T.float() @ messages
+    assert_near(layer(h, EDGES), layer.update_mlp(torch.cat([h, received], 1)))
+
+
 def test_a_maximum_of_zero_keeps_its_whole_gradient():
     layer = TNMessagePassing(3, 5, 2, "tanh", "max", device=DEVICE)
     for parameter in layer.message_mlp.layers[1].parameters():

@@ -136,7 +136,7 @@ def test_other_arguments_are_refused():
         import_state_dict(layer, {"epoch": 3}, "x")
     with pytest.raises(TypeError, match="is the string"):
         import_state_dict(layer, CASES["legacy x"]["state"], layer.neuron)
-    with pytest.raises(ValueError, match="no weights of tnlearn 0.2"):
+    with pytest.raises(ValueError, match="no weights of tnlearn"):
         import_state_dict(layer, {}, "x")
 
 

@@ -73,7 +73,7 @@ def gradients(output, tensors):
 
 
 @pytest.mark.parametrize("masks", MASKS)
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=["default", "batch_first", "norm_first", "no bias"])
 def test_plain_x_is_the_twin_in_every_mode(options, masks):
     sizes = {**SIZES, **options, "num_encoder_layers": 2, "num_decoder_layers": 2, "device": DEVICE}
     twin, model = eager.randomised(nn.Transformer(**sizes)), TNTransformer(**sizes)
@@ -131,7 +131,7 @@ def reference(model, src, tgt, keywords):
 
 
 @pytest.mark.parametrize("masks", MASKS)
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=["default", "batch_first", "norm_first", "no bias"])
 def test_other_terms_follow_the_formula_in_every_mode(options, masks):
     depths = {"num_encoder_layers": 2, "num_decoder_layers": 2}
     model = TNTransformer(**SIZES, **options, **depths, symbolic_expression=eager.EXPRESSION, device=DEVICE)

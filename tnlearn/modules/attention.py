@@ -135,7 +135,7 @@ class TNMultiheadAttention(NeuronModule):
     def _heads(self, *inputs: Tensor) -> list[Tensor]:
         """The projections of a query, a key and perhaps a value, each as (batch, heads, length, head_dim)."""
         self._check(inputs)
-        heads = []
+        heads: list[Tensor] = []
         for x, extra in zip(self._project(inputs), (None, self.bias_k, self.bias_v)):
             x = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
             if extra is not None:

@@ -1,15 +1,17 @@
 """`convert`: give a trained torch model task-based layers, and keep its outputs."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tnlearn.compiler.ir import X, walk
 from tnlearn.compiler.printer import show
 from tnlearn.errors import ExpressionError
 from tnlearn.modules import conv
@@ -116,6 +118,14 @@ def left_alone(model: nn.Module) -> dict[str, str]:
 def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
     if "x" not in neuron.terms:
         raise ExpressionError(f"convert keeps the weights as the term x, which '{neuron.expression}' lacks")
+    products = [term for term in map(compile, neuron.terms) if term.has_products]
+    if sum(compile(term).blocks for term in neuron.terms) != neuron.blocks or not all(
+        map(_can_start, products)
+    ):
+        raise ExpressionError(
+            "a product can start at zero and still learn only if each factor has a weight of its own, as in "
+            f"<w1, x>*<w2, x>; '{neuron.expression}' has a power, a tied weight or a factor without one"
+        )
     for term in neuron.basis.nodes:
         if (x := where_not_finite(term)) is not None:
             raise ExpressionError(
@@ -125,9 +135,15 @@ def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
     return neuron
 
 
+def _can_start(product: CompiledNeuron) -> bool:
+    blocks = [block for projection in product.layout.projections for _, block in projection]
+    powers = any(node.op == "pow" for node in walk([product.layout.formula or X]))
+    return sorted(blocks) == list(range(product.blocks)) and not powers
+
+
 def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each linear or convolution layer, with all of its names: one module may stand in several places."""
-    layers = defaultdict(list)
+    layers: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, tuple(_TWINS)):
             layers[module].append(name)
@@ -162,7 +178,7 @@ def _readers(model: nn.Module, name: str) -> list[nn.Module]:
     """The modules above the layer `name` that read its weight, nearest first."""
     readers = []
     for path in reversed(["", *_ancestors(name)[:-1]]):
-        module = model.get_submodule(path)
+        module: Any = model.get_submodule(path)
         # These read the weights only for an inference kernel that `TNTransformerEncoderLayer` turns off.
         ours = type(module) is nn.TransformerEncoderLayer or isinstance(module, TNTransformerEncoderLayer)
         ignored = (nn.TransformerEncoder, nn.TransformerEncoderLayer) if ours else (nn.TransformerEncoder,)
@@ -193,7 +209,13 @@ def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
     old = layer.weight.detach()
     twin.weight = nn.Parameter(old.new_zeros(twin.weight.shape), layer.weight.requires_grad)
     with torch.no_grad():
-        twin.term_weights()[neuron.terms.index("x")].copy_(old)
+        blocks = iter(twin.term_weights())
+        for term in neuron.terms:
+            *factors, last = islice(blocks, compile(term).blocks)
+            for factor in factors:  # with two factors at zero, neither would have a gradient
+                factor.copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
+            if term == "x":
+                last.copy_(old)
     twin.bias = layer.bias
     return twin.train(layer.training)
 

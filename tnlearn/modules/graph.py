@@ -1,6 +1,7 @@
 """Message passing on a graph, with task-based networks for the messages and the update."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -107,13 +108,15 @@ def _on_edges(mlp: TNMLP, h: Tensor, senders: Tensor, receivers: Tensor) -> Tens
     The first layer is a sum over features, so it is the sender's share plus the receiver's. Each node is
     expanded and projected once, and an edge only adds two rows.
     """
-    first, last = mlp.layers
+    first: Any = mlp.layers[0]
     neuron, bias = first.neuron, first.bias
+    if neuron.has_products:  # a product mixes the two ends
+        return mlp(torch.cat([h.index_select(0, senders), h.index_select(0, receivers)], 1))
     weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).flatten(2).flatten(0, 1)
     shares = neuron.linear(h, weight, torch.cat([torch.zeros_like(bias), bias]))
     sent, taken = widen(shares).chunk(2, 1)
     hidden = sent.index_select(0, senders).add_(taken.index_select(0, receivers))
-    return last(mlp.activations[0](cast(hidden, shares.dtype)))
+    return mlp.layers[1](mlp.activations[0](cast(hidden, shares.dtype)))
 
 
 def _sum(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:

@@ -156,21 +156,17 @@ class TNTransformer(nn.Transformer):
         dtype: torch.dtype | None = None,
     ) -> None:
         neuron = compile(symbolic_expression)
-        sizes = (d_model, nhead, dim_feedforward)
         options = (dropout, activation, layer_norm_eps, batch_first, norm_first, bias, neuron, device, dtype)
+        arguments: Any = (d_model, nhead, dim_feedforward, *options)
 
         def norm() -> nn.LayerNorm:
             return nn.LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
 
         encoder, decoder = custom_encoder, custom_decoder
         if encoder is None:
-            encoder = TNTransformerEncoder(
-                TNTransformerEncoderLayer(*sizes, *options), num_encoder_layers, norm()
-            )
+            encoder = TNTransformerEncoder(TNTransformerEncoderLayer(*arguments), num_encoder_layers, norm())
         if decoder is None:
-            decoder = TNTransformerDecoder(
-                TNTransformerDecoderLayer(*sizes, *options), num_decoder_layers, norm()
-            )
+            decoder = TNTransformerDecoder(TNTransformerDecoderLayer(*arguments), num_decoder_layers, norm())
         super().__init__(
             d_model, nhead, custom_encoder=encoder, custom_decoder=decoder, batch_first=batch_first
         )
