@@ -12,7 +12,9 @@ import time
 import cpuinfo
 import torch
 
-SAMPLE = 0.03  # seconds; a quicker contender is called in a loop for this long
+SAMPLE = (
+    0.008 if torch.cuda.is_available() else 0.03
+)  # seconds; a quicker contender is called in a loop for this long
 
 
 def seconds(function, device, calls=1):
@@ -50,7 +52,8 @@ class Race:
         flops, traffic: the arithmetic and the bytes that the job needs at the least.
         dtype: what `flops` are done in, which picks the machine's limit to compare with.
         memory: whether to measure each contender's peak.
-        graphs: on a GPU, also time replays of each contender's CUDA graph, which leave out the host.
+        graphs: on a GPU, also time replays of each contender's CUDA graph, which leave out the host; and calls with
+            autograd kept in the calling thread, which leave out the hand-over to its own.
     """
 
     def __init__(
@@ -79,10 +82,11 @@ class Race:
             self.timed |= {
                 ("replays", name): captured(function).replay for name, function in contenders.items()
             }
+            self.timed |= {("alone", name): _in_one_thread(function) for name, function in contenders.items()}
         self.calls = {
             key: max(1, round(SAMPLE / seconds(function, device))) for key, function in self.timed.items()
         }
-        self.found = {"times": {}, "replays": {}}
+        self.found = {"times": {}, "replays": {}, "alone": {}}
 
     def round(self):
         for (kind, name), function in self.timed.items():
@@ -92,6 +96,14 @@ class Race:
 
     def results(self):
         return {**self.found, "peaks": self.peaks, **self.work}
+
+
+def _in_one_thread(function):
+    def call():
+        with torch.autograd.set_multithreading_enabled(False):
+            function()
+
+    return call
 
 
 def captured(function, calls=1):

@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 OURS = "tnlearn"
+VARIANTS = {"alone": "with autograd in the calling thread", "replays": "replayed as a CUDA graph"}
 
 
 def duration(seconds):
@@ -86,11 +87,10 @@ def report(runs, plots=None):
                 tables.setdefault(result["table"], {}).update(
                     result.get("rows") or {result.get("case"): result}
                 )
-            if result.get("replays"):
-                replayed = {**result, "times": result["replays"], "peaks": {}}
-                tables.setdefault(f"{result['table']}, replayed as a CUDA graph", {})[result["case"]] = (
-                    replayed
-                )
+            for kind, how in VARIANTS.items():
+                if result.get(kind):
+                    timed = {**result, "times": result[kind], "peaks": {}}
+                    tables.setdefault(f"{result['table']}, {how}", {})[result["case"]] = timed
     parts = []
     for name, (hardware, tables) in machines.items():
         rates = ", ".join(f"{rate / 1e12:.3g} in {dtype}" for dtype, rate in hardware["flops"].items())

@@ -1,6 +1,7 @@
 """The linear operation, y = sum_k f_k(x) @ W_k.T + b, on its three routes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,14 +15,30 @@ from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
 
 
-def _route(call: Call, x: Tensor, weight: Tensor, fast: bool) -> str:
-    route = resolve(call.route, x.device, call.basis.missing)
-    if not x.numel() or not weight.numel():
+@lru_cache(maxsize=1024)
+def _choose(
+    basis: Basis,
+    forced: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    fast: bool,
+    size: int,
+    n_out: int,
+    width: int,
+) -> str:
+    route = resolve(forced, device, basis.missing)
+    if not size or not n_out:
         return "torch"
-    if route != "auto":
-        return route
-    return linear_route(
-        weight.dtype, fast, x.numel() // x.shape[-1], x.shape[-1], weight.shape[0], call.basis.size
+    n_in = width // basis.size
+    return linear_route(dtype, fast, size // n_in, n_in, n_out, basis.size) if route == "auto" else route
+
+
+def _route(call: Call, x: Tensor, weight: Tensor) -> tuple[Basis, str, bool]:
+    fast = is_fast(weight.dtype)
+    return (
+        call.basis,
+        _choose(call.basis, call.route, x.device, weight.dtype, fast, x.numel(), *weight.shape),
+        fast,
     )
 
 
@@ -78,13 +95,11 @@ class Linear(Op):
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, weight, bias = tensors
-        fast = is_fast(weight.dtype)
-        return [forward(call.basis, _route(call, x, weight, fast), fast, x, weight, bias)]
+        return [forward(*_route(call, x, weight), x, weight, bias)]
 
     def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
         x, weight, _ = saved
-        fast = is_fast(weight.dtype)
-        return backward(call.basis, _route(call, x, weight, fast), fast, needs, grads[0], x, weight)
+        return backward(*_route(call, x, weight), needs, grads[0], x, weight)
 
 
 _LINEAR = Linear("linear", inputs=3)
@@ -96,7 +111,7 @@ def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     if basis.is_identity and route in ("auto", "torch"):
         return F.linear(x, weight, bias)
     check_shapes(basis.size, x, weight, bias)
-    if x.dtype is weight.dtype is torch.float32 and takes_autograd(basis, route, x, weight) and x.is_cpu:
+    if x.is_cpu and x.dtype is weight.dtype is torch.float32 and takes_autograd(basis, route, x, weight):
         # The commonest small call, in the least Python: F.linear follows autocast and checks the rest.
         return F.linear(torch.cat(basis.torch.terms(x), -1), weight, bias)
     weight, bias = match_parameters(x, weight, bias)

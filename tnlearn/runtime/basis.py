@@ -18,6 +18,7 @@ from tnlearn.runtime.gpus import Gpu, gpu_of
 from tnlearn.runtime.loader import load
 from tnlearn.runtime.offline import options
 
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _READY: dict[tuple[Any, ...], Any] = {}
 
 
@@ -53,19 +54,24 @@ class Kernels:
             with np.errstate(all="ignore"):  # the interpreter computes masked lanes too
                 getattr(self.triton, kernel)[grid](*args)
             return
-        if device != torch.cuda.current_device():
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return self.launch(kernel, grid, *args, warps=warps, stages=stages, together=together)
-        # Triton takes longer to find its compiled kernel than a small layer takes to run, so remember it.
-        traits = [(arg.dtype, arg.data_ptr() % 16) if isinstance(arg, Tensor) else arg for arg in args]
+        # Triton takes longer to find its compiled kernel than a small layer takes to run. So remember it,
+        # and call it as Inductor does.
+        traits = [(arg.dtype, arg.data_ptr() % 16) if type(arg) in _TENSORS else arg for arg in args]
         key = (self, kernel, grid, device, warps, stages, *traits)
-        if run := _READY.get(key):
-            return run(*args)
+        if ready := _READY.get(key):
+            run, sizes, handles = ready
+            return run(*sizes, torch._C._cuda_getCurrentRawStream(device), *handles, *args)
         chosen = options(gpu_of(args[0].device).capability, warps, stages)
         compiled = getattr(self.triton, kernel)[grid](*args, launch_cooperative_grid=together, **chosen)
         if len(_READY) >= 4096:
             _READY.clear()
-        _READY[key] = compiled and compiled[(*grid, 1, 1)]  # the interpreter compiles nothing
+        # The interpreter compiles nothing, and a key must not keep a tensor of some other class alive.
+        if compiled and not any(isinstance(trait, Tensor) for trait in traits):
+            handles = (compiled.function, compiled.packed_metadata, None, None, None)
+            _READY[key] = (compiled.run, (*grid, 1, 1)[:3], handles)
 
 
 class Basis(Kernels):

@@ -9,6 +9,7 @@ from functools import cache
 
 import torch
 
+from tnlearn.compiler.emit import GROUP
 from tnlearn.errors import BackendError
 from tnlearn.runtime.gpus import gpu_of
 
@@ -97,6 +98,13 @@ def is_fast(dtype: torch.dtype) -> bool:
 
 def linear_route(dtype: torch.dtype, fast: bool, rows: int, n_in: int, n_out: int, terms: int) -> str:
     """The faster Triton route for a linear layer. Fusing saves memory traffic; cuBLAS multiplies faster."""
-    if dtype == torch.float64 or terms > 16:
-        return "expand"
-    return "fused" if n_out <= (128 if fast else 32) else "expand"
+    # Measured on an H100 with bench/tune_linear.py. A fused program walks all of a row's terms alone,
+    # so long rows need many programs; and each block of outputs computes the terms again.
+    widest, longest = (
+        (256, 3072) if dtype.itemsize == 2 else (128, 768) if dtype == torch.float32 else (64, 768)
+    )
+    if terms > GROUP:
+        widest //= 4
+    too_few_programs = terms * n_in > longest and rows < 4096
+    too_slow_to_compile = terms > (32 if fast else 16)
+    return "expand" if n_out > widest or too_few_programs or too_slow_to_compile else "fused"

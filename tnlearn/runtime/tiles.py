@@ -73,7 +73,7 @@ def forward(shape: Shape) -> Tile:
 
 @cache
 def grad_input(shape: Shape) -> Tile:
-    outs = 16 if shape.itemsize == 8 else 64 if shape.fast and shape.gpu.capability >= 90 else 32
+    outs = 16 if shape.itemsize == 8 else 64 if shape.gpu.capability >= 90 else 32
     crowded = shape.n_out > outs and (shape.terms >= GROUP or shape.gpu.capability < 90)
     cols = {2: 32 if crowded else 64, 4: 32, 8: 16}[shape.itemsize]
 
@@ -87,7 +87,8 @@ def grad_input(shape: Shape) -> Tile:
 @cache
 def grad_weight(shape: Shape) -> Tile:
     # A warp takes 16 inputs. Its registers hold one accumulator for each term, and any spill is ruinous.
-    outs = cover(shape.n_out, 16 if shape.itemsize == 8 else 64 if shape.fast and shape.terms < GROUP else 32)
+    roomy = shape.terms < GROUP and (shape.fast or shape.n_in > 32)
+    outs = cover(shape.n_out, 16 if shape.itemsize == 8 else 64 if roomy else 32)
     cols = cover(shape.n_in, 64)
     rows = 32 if shape.itemsize == 2 and (cols, outs) != (32, 64) else 16
 
