@@ -68,8 +68,10 @@ def test_every_function_of_the_table_is_an_instruction(route):
     x = inputs(1, 40) * 0.45 + 0.5
     with tnlearn.backend(route):
         sums = row_sums(encode(terms), x)
-    for term, got, expected in zip(terms, sums, Basis(tuple(terms)).torch.terms(x[0].cpu())):
-        torch.testing.assert_close(got.cpu(), expected, rtol=1e-11, atol=1e-13, msg=term.op)
+    for term, got, expected in zip(
+        terms, sums, Basis(tuple(terms)).torch.terms(x[0] if route == "torch" else x[0].cpu())
+    ):
+        torch.testing.assert_close(got.cpu(), expected.cpu(), rtol=1e-11, atol=1e-13, msg=term.op)
 
 
 @pytest.mark.parametrize(

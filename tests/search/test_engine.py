@@ -49,7 +49,9 @@ def test_scores_match_lstsq_as_the_basis_outgrows_and_the_cache_evicts(monkeypat
         expected = [least_squares([columns[n] for n in row])[1] for row in candidates]
         np.testing.assert_allclose(scorer.unexplained(candidates), expected, rtol=1e-9)
     assert scorer.basis is None
-    assert (len(asked) == len(set(asked))) == (cached > 700 * 62)
+    asked.clear()
+    scorer.unexplained(np.arange(1, 62)[:, None])
+    assert (len(asked) < 10) == (cached > 700 * 62)
 
 
 def test_finalists_find_the_best_subsets_over_many_blocks(monkeypatch):
@@ -96,7 +98,7 @@ def test_the_gradient_of_inner_constants_is_exact():
         ("log(abs(x))", "log(abs(x) + 1e-8)"),
         ("log(abs(x) + 1e-8)", "log(abs(x) + 1e-8)"),
         ("1/(1 + x**2) + sqrt(exp(x)) + x/2", "1/(1 + x**2) + sqrt(exp(x)) + x/2"),
-        ("sin(x)/x", "sin(x)*(x/(x**2 + 1e-8))"),
+        ("sin(x)/x", "sin(x)*(x/clamp_min(x**2, 1e-8))"),
         ("x**1.5", "(abs(x) + 1e-8)**1.5"),
     ],
 )

@@ -66,7 +66,7 @@ def test_sparse_polynomials_are_recovered():
     ("function", "terms"),
     [
         (lambda x: 2 * np.sin(x) + x**2, ("x**2", "sin(x)")),
-        (lambda x: np.exp(x) - 3 * x, ("x", "exp(x)")),
+        (lambda x: np.exp(x) + 3 * np.sin(x) - x**2, ("x**2", "exp(x)", "sin(x)")),
         (lambda x: 2 * np.exp(-(x**2)) + x * np.sin(x), ("x*sin(x)", "exp(-x**2)")),
     ],
 )
@@ -109,6 +109,15 @@ def test_terms_with_a_domain_still_train_on_zeros_and_negatives(form, function):
     x = torch.tensor([0.0, -1e-4, -3.0, 1e-30, 7.0], requires_grad=True)
     values = tnlearn.compile(found.neuron).expand(x)
     assert values.isfinite().all() and torch.autograd.grad(values.sum(), x)[0].isfinite().all()
+
+
+def test_a_pole_is_cut_off_as_low_as_the_data_allows():
+    inputs = np.abs(X) + 0.3
+    y = (inputs + 2 / inputs).sum(1)
+    found = search(inputs, y, operations=operations("({} / {})"))
+    assert found.neuron == "1@x + 2@x/clamp_min(x**2, 0.01)"
+    assert tnlearn.MLPRegressor(neurons=found.neuron, max_iter=100).fit(inputs, y).score(inputs, y) > 0.85
+    assert search(inputs / 50, y, operations=operations("({} / {})")).score(inputs / 50, y) > 1 - 1e-12
 
 
 def test_overflowing_candidates_drop_out():

@@ -88,18 +88,16 @@ def test_the_gradient_is_that_of_autograd():
 
 
 def test_it_beats_random_sampling_on_a_large_basis():
-    def hits(rate):
-        found = 0
+    def errors(rate):
         for seed in range(8):
-            X = np.random.default_rng(seed).uniform(-1, 1, (400, 3)) * 1.05
-            y = (X - 2 * X**4 + X**9 + 0.3 * np.log(np.abs(X) + 1e-8)).sum(1)
-            agent = RLRegressor("all", 4, 40, 0, seed, 200, lr_rl=rate, verbose=False).fit(X, y)
-            found += agent.history_[-1]["r2"] > 0.9995
-        return found
+            X = np.random.default_rng(seed).uniform(-2, 2, (400, 3))
+            y = (X**2 + 6 * np.sin(X) + np.log(np.abs(X) + 1e-8) + 0.1 * X**5).sum(1)
+            agent = RLRegressor("all", 4, 40, 0, seed, lr_rl=rate, verbose=False).fit(X, y)
+            yield 1 - agent.history_[-1]["r2"]
 
-    # At a vanishing rate the policy stays uniform, and scores as many subsets.
-    learning, uniform = hits(1e-3), hits(1e-30)
-    assert learning >= 6 and uniform <= learning - 3
+    # At a vanishing rate the policy stays uniform. Both score 3,200 of the 150,000 subsets.
+    ratios = np.array(list(errors(1e-3))) / list(errors(1e-30))
+    assert (ratios < 1).sum() >= 7 and np.median(ratios) < 0.5
 
 
 def test_gamma_rate_and_width_matter():

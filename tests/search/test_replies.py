@@ -112,7 +112,11 @@ def test_the_equation_with_its_params_is_the_formula(text, function, equation, p
     assert equation is None or fitted.equation == f"return {equation}"
     np.testing.assert_allclose(fitted.params, params, rtol=1e-5)
     body = fitted.equation.removeprefix("return ").replace("params[", "(p").replace("]", ")")
-    written = sympy.lambdify(["x", *(f"p{i}" for i in range(len(params)))], sympy.sympify(body))
+    written = sympy.lambdify(
+        ["x", *(f"p{i}" for i in range(len(params)))],
+        sympy.sympify(body),
+        [{"clamp_min": np.maximum}, "numpy"],
+    )
     np.testing.assert_allclose(written(X, *fitted.params).sum(1) - fitted.formula.intercept, y, atol=1e-5)
     np.testing.assert_allclose(fitted.formula(torch.tensor(X.T)), y, atol=1e-5)
 

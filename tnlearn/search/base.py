@@ -119,7 +119,8 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
         validate_data(self, X, skip_check_array=True)
         self.formula_, self.history_ = found.best, list(found.history)
         self.front_ = {len(formula.terms): formula for formula in found.front}
-        vars(self).update(found.attributes)
+        for name, value in found.attributes.items():
+            setattr(self, name, value)
         if found.error:
             raise found.error
         return self

@@ -106,7 +106,8 @@ class Chat:
             choice = completion.choices[0]
             text, cut_short = choice.message.content, choice.finish_reason == "length"
         except (LookupError, TypeError, AttributeError):  # the client does not check what a server sends
-            return Reply(failure="the reply is not a chat completion")
+            said = self.endpoint.scrub(str(getattr(completion, "error", "")))[:300]
+            return Reply(failure=f"the reply is not a chat completion {said}".strip())
         if (
             isinstance(text, str)
             and text.strip()
@@ -122,6 +123,7 @@ class Chat:
             raise LLMError(f"the account at {endpoint.host} has no balance ({said})")
         if status in (401, 403):
             problem = "refused the key" if endpoint.key else "needs a key"
+            problem += ", or the account has no balance" * (status == 403)
             raise LLMError(f"{endpoint.host} {problem} ({said}). {endpoint.advice}.")
         if status == 404 or (status in (400, 422) and _NO_MODEL.search(body)):
             raise LLMError(f"{endpoint.url} does not know the model {endpoint.request['model']!r} ({said})")

@@ -1,7 +1,7 @@
 """Constants inside terms, such as the 2.3 of sin(2.3*x), fitted by multi-start BFGS with exact gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -38,7 +38,9 @@ class Objective:
         if loss == _FAILED:
             return loss, np.zeros_like(point)
         parts = 2 * coefficients[self.term_of] * (self._sums(point, slopes=True) @ residuals)
-        return loss, np.bincount(self.parameter_of, np.nan_to_num(parts, posinf=0, neginf=0), len(point))
+        slope = np.zeros_like(point)
+        np.add.at(slope, self.parameter_of, np.nan_to_num(parts, posinf=0, neginf=0))
+        return loss, slope
 
     def fit(self, point: Floats) -> tuple[float, Floats, Floats]:
         """The value, the coefficients and the residuals."""
@@ -73,11 +75,20 @@ def fit_constants(
         best = next(point for loss, point in ends if loss <= enough)
         if objective.fit(np.abs(best))[0] <= enough:  # sin(2*x), not sin(-2*x)
             best = np.abs(best)
-        for digits in range(1, 18):
-            rounded = np.array([float(f"{value:.{digits}g}") for value in best])
-            if objective.fit(rounded)[0] <= enough:
+        best = _shortened(best, lambda point: objective.fit(point)[0] <= enough)
+    return {parameter.name: const(value) for parameter, value in zip(objective.parameters, best)}
+
+
+def _shortened(point: Floats, will_do: Callable[[Floats], bool]) -> Floats:
+    """`point` with the fewest digits that will do: for all entries together, then for each alone."""
+    for entries in (range(len(point)), *([i] for i in range(len(point)))):
+        for digits in range(1, 17):
+            trial = point.copy()
+            trial[entries] = [float(f"{value:.{digits}g}") for value in point[entries]]
+            if will_do(trial):
+                point = trial
                 break
-    return {parameter.name: const(value) for parameter, value in zip(objective.parameters, rounded)}
+    return point
 
 
 def _descend(objective: Objective, start: Floats, iterations: int) -> tuple[float, Floats]:

@@ -20,7 +20,7 @@ class Evolution:
 
     Attributes:
         fitness: lower is better.
-        seen: a hash of every distinct candidate so far, in order.
+        seen: a hash of every distinct candidate so far.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Evolution:
         self.nursery = Nursery(operations, _constants(inputs), x_share, rng)
         self.library = Library(self.nursery, inputs[[5, 64, 128, 192, 250]])
         self.scorer = Scorer(data, self.library.programs)
-        self.seen = np.zeros(1, dtype=np.int64)  # the candidate with no terms
+        self.seen = {0}  # the candidate with no terms
         self.hashing = rng.integers(2**63, size=width) | 1
         self.grafts = self.nursery.random(1024, 2)
         self.library.number(self.nursery.random(max(size, 256), 7))
@@ -93,9 +93,8 @@ class Evolution:
             rows[:, :-1][rows[:, :-1] == rows[:, 1:]] = 0
             children[waiting] = rows = np.sort(rows, axis=1)
             hashes, first = np.unique(rows @ self.hashing, return_index=True)
-            positions = np.searchsorted(self.seen, hashes)
-            new = self.seen.take(positions, mode="clip") != hashes
-            self.seen = np.insert(self.seen, positions[new], hashes[new])
+            new = ~np.fromiter(map(self.seen.__contains__, hashes.tolist()), bool, len(hashes))
+            self.seen.update(hashes[new].tolist())
             waiting = np.delete(waiting, first[new])
         return children
 

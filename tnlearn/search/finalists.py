@@ -22,6 +22,7 @@ Subset = tuple[int, ...]
 
 _ROUNDING = 2e-15  # relative to the size of a column
 _BEAM = 64
+_FEW = 14
 
 
 class Finalists:
@@ -59,17 +60,27 @@ class Finalists:
         assert scales is not None and shifts is not None
         self.scales, self.shifts, self.finite = (t.flatten().cpu().numpy() for t in (scales, shifts, finite))
         self.parts = factors.cpu().numpy() * np.r_[1, self.finite, 1]
-        self.factor = np.linalg.qr(np.vstack(self.parts), mode="r")
+        self.factor = _triangle(np.vstack(self.parts))
         # What is left of a column below these norms is rounding.
         levels = np.r_[self.shifts, data.centre / data.scale] * math.sqrt(len(data))
         self.noise = _ROUNDING * np.hypot(np.linalg.norm(self.factor[:, 1:], axis=0), levels) + 1e-150
         self.spreads = np.linalg.norm(self.factor[1:, 1:], axis=0)
         self.fits: dict[Subset, float] = {}  # the criterion of each subset that `explore` has met
 
-    def explore(self, most: int, among: Sequence[int] | None = None) -> None:
+    def select(self, most: int) -> None:
+        """Explore all terms, and then few at a time: among many lookalikes, a beam can lose the plain ones."""
+        self.explore(most)
+        if len(self.terms) > _FEW:
+            plain = np.argsort(self.costs, kind="stable")[:_FEW].tolist()
+            leaders = sorted(self.fits, key=self.fits.__getitem__)[:4]
+            for among in (plain, *leaders, *({*plain, *leader} for leader in leaders[:1])):
+                self.explore(most, among)
+
+    def explore(self, most: int, among: Iterable[int] | None = None) -> None:
         """Fill `fits` by a beam search over the subsets of up to `most` terms."""
         terms = np.arange(len(self.terms)) if among is None else np.array(sorted(among), dtype=np.int64)
         subsets: list[Subset] = [()]
+        exact = (10 * self.noise[-1]) ** 2
         # For each subset in the beam, the part of every column that it leaves unexplained.
         rest, costs = self.factor[None, 1:, 1 + np.r_[terms, len(self.terms)]], np.zeros(1)
         for _ in range(most if self.spreads[-1] else 0):
@@ -77,7 +88,7 @@ class Finalists:
             fresh = norms > self.noise[terms]
             directions = rest[..., :-1] / np.where(fresh, norms, np.inf)[:, None]
             residuals = rest[..., -1:] - directions * (rest[..., -1:] * directions).sum(1, keepdims=True)
-            squares = np.maximum(np.square(residuals).sum(1), (10 * self.noise[-1]) ** 2)
+            squares = np.maximum(np.square(residuals).sum(1), exact)
             totals = costs[:, None] + self.costs[terms]
             scores = criterion(squares, totals, len(self.data))
             beam: dict[Subset, tuple[int, int]] = {}
@@ -91,6 +102,8 @@ class Finalists:
                 return
             subsets, (parents, added) = list(beam), np.array(list(beam.values())).T
             self.fits.update(zip(subsets, scores[parents, added].tolist()))
+            if squares[parents[0], added[0]] <= exact:  # more terms could only fit rounding
+                return
             rest, costs, direction = (
                 rest[parents],
                 totals[parents, added],
@@ -116,7 +129,7 @@ class Finalists:
         system = np.column_stack([design, y])
         if ridge is not None:
             system = np.vstack([system, np.pad(np.diag(np.sqrt(ridge[chosen])), ((0, 0), (1, 1)))])
-        triangle = np.linalg.qr(system, mode="r")
+        triangle = _triangle(system)
         exact = solve_triangular(triangle[:-1, :-1], triangle[:-1, -1])
         scales, shifts = self.scales[chosen], self.shifts[chosen]
 
@@ -145,6 +158,10 @@ class Finalists:
         mse = squares(weights) / len(data) * data.scale * data.scale
         nodes = tuple(self.terms[term] for term in chosen)
         return Formula(nodes, tuple(coefficients.tolist()), intercept, float(r2), mse)
+
+
+def _triangle(matrix: Floats) -> Floats:
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _rounded(value: float, digits: int) -> float:

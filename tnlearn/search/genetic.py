@@ -18,9 +18,10 @@ from tnlearn.search.finalists import Finalists
 from tnlearn.search.formula import Formula
 from tnlearn.search.operations import read_operations
 from tnlearn.search.refine import tidy, tune
-from tnlearn.search.terms import degree_of, pieces, power, trainable
+from tnlearn.search.terms import MOST_NODES, blunt, degree_of, pieces, power, size_of, trainable
 
 _LEADERS = 24  # candidates whose terms reach the final
+_ROUNDS = 3
 _TUNED = 4  # the most terms in a formula whose inner constants are tuned
 _FINALISTS = 24  # terms in the final, besides the powers of x
 
@@ -104,16 +105,28 @@ class VecSymRegressor(Searcher):
                 self._log(history[-1])
         terms = _finalists(evolution, operations)
         if not all(map(degree_of, terms)):
-            # A term whose inner constant is a little off draws in others to mend it, so short formulas are tuned too.
-            for formula in self._choose(terms, sample)[0][:_TUNED]:
-                terms += trainable(tune(formula.nodes, sample, rng))
+            terms = self._refine(terms, sample, rng)
         front, best = self._choose(terms, data)
         self._log({"neuron": str(best), "r2": best.r2})
         return Found(front, best, history, {})
 
+    def _refine(self, terms: list[Node], sample: Data, rng: np.random.Generator) -> list[Node]:
+        """`terms` with their poles cut off, and tuned copies of those in the best short formulas."""
+        tuned: set[tuple[Node, ...]] = set()
+        for term in [term for term in terms if term.args == (X,)]:  # such as sin(x), beside a trend
+            terms = terms + trainable(tune([*filter(terms.__contains__, (X, power(2))), term], sample, rng))
+        # A term whose constant is a little off draws in others to mend it. A later round tunes it without them.
+        for _ in range(_ROUNDS):
+            for formula in self._choose(terms, sample)[0][:_TUNED]:
+                if formula.nodes not in tuned:
+                    tuned.add(formula.nodes)
+                    terms = terms + trainable(tune(formula.nodes, sample, rng))
+        x = sample.tensors()[0]
+        return [blunt(term, x, {}) for term in terms]
+
     def _choose(self, terms: list[Node], data: Data) -> tuple[list[Formula], Formula]:
         finalists = Finalists(terms, data)
-        finalists.explore(self.max_terms)
+        finalists.select(self.max_terms)
         return finalists.front()
 
     def _log(self, record: dict[str, Any]) -> None:
@@ -125,7 +138,9 @@ class VecSymRegressor(Searcher):
 def _finalists(evolution: Evolution, operations: Sequence[Operation]) -> list[Node]:
     """The leaders' terms, multiplied out so that each piece gets a coefficient, and their simpler rivals."""
     alone = [substitute(op.node, dict.fromkeys(op.operands, X)) for op in operations]
-    evolved = dict.fromkeys(term for leader in evolution.leaders(_LEADERS) for term in leader)
+    evolved = dict.fromkeys(
+        term for leader in evolution.leaders(_LEADERS) for term in leader if size_of(term) <= MOST_NODES
+    )
     simple, found = ([piece for node in nodes for piece in pieces(tidy(node))] for nodes in (alone, evolved))
     powers = [term for term in (X, *simple, *found) if degree_of(term)]
     if any(op.arity > 1 and power(2) in pieces(node) for op, node in zip(operations, alone)):

@@ -91,7 +91,7 @@ class PolyTensorRegressor(Searcher):
             for epoch in range(self.num_epochs):
                 sparsity = self.sparsity if epoch >= _WARM_UP * self.num_epochs else None
                 r2 = np.mean([model.step(self.batch_size, sparsity) for _ in range(_STEPS)])
-                history.add(r2, open_gates=sum(map(len, model.structure())))
+                history.add(float(r2), open_gates=sum(map(len, model.structure())))
             fits = self._flip_gates(problem, model.structure(), rng)
         formulas = [
             formula for formula in map(problem.polynomial, fits) if np.isfinite(formula.vectors).all()

@@ -20,7 +20,13 @@ def equation(x, params):
 Write each constant as one of params[0] to params[{last}]; they are fitted for you. End with a constant term.
 You may use + - * / ** and sin, cos, tanh, exp, log, sqrt, abs, relu and sigmoid. Do not sum or index x.
 {extra}"""
-_LINEAR = "return params[0]*x + params[1]"
+# A small model keeps to the format only if it has seen itself use it. It also copies, so these differ.
+_OPENINGS = (
+    "return params[0]*x + params[1]",
+    "return params[0]*x**2 + params[1]*x + params[2]",
+    "return params[0]*sin(params[1]*x) + params[2]*x + params[3]",
+    "return params[0]*exp(params[1]*x) + params[2]",
+)
 # At a low temperature, equal prompts get equal replies.
 _REQUESTS = (
     "Add one term.",
@@ -63,12 +69,12 @@ class Prompts:
     def chats(self, count: int, ranked: Sequence[Fitted]) -> list[list[dict[str, str]]]:
         """`ranked` is the experience so far, best first."""
         requests = np.resize(self.rng.permutation(len(_REQUESTS)), count)
-        return [self._chat(self._examples(ranked), _REQUESTS[request]) for request in requests]
+        openings = [[(_OPENINGS[i % len(_OPENINGS)], "That is the right format.")] for i in range(count)]
+        examples = [self._examples(ranked) for _ in range(count)] if ranked else openings
+        return [self._chat(shown, _REQUESTS[request]) for shown, request in zip(examples, requests)]
 
     def _examples(self, ranked: Sequence[Fitted]) -> list[tuple[str, str]]:
         """The best, after a few others that are likelier the better they are."""
-        if not ranked:
-            return [(_LINEAR, "That is the right format.")]
         chances = 1 / np.arange(1, len(ranked)) ** 1.5
         others = np.argsort(self.rng.exponential(size=len(chances)) / chances)[: _EXAMPLES - 1] + 1
         chosen = (ranked[rank] for rank in (*sorted(others, reverse=True), 0))

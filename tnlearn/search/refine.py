@@ -1,6 +1,7 @@
 """Tidies and tunes what evolution puts inside functions: sin(x + x) becomes sin(2*x), and then sin(2.3*x)."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -10,7 +11,7 @@ from tnlearn.compiler.ir import Node, X, const, make, transform, var
 from tnlearn.compiler.parser import substitute
 from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data
-from tnlearn.search.terms import OFFSET, pieces, power
+from tnlearn.search.terms import OFFSET, is_inverse_guard, pieces, power
 
 _ARITHMETIC = ("add", "mul", "div", "neg", "pow")
 _HIGHEST = 8  # the degree past which a polynomial is left as it is
@@ -52,6 +53,8 @@ def _rewrite(term: Node, coefficient: Callable[[float], Node]) -> Node:
     def visit(old: Node, args: list[tuple[Node, Floats | None]]) -> tuple[Node, Floats | None]:
         if not args:
             return old, np.array([0.0, 1.0] if old is X else [old.value])
+        if is_inverse_guard(old):
+            return make(old.op, *(node for node, _ in args)), None
         if old.op in _ARITHMETIC:
             return make(old.op, *(node for node, _ in args)), _series(old, [series for _, series in args])
         return make(old.op, *(written(*arg) for arg in args)), None
@@ -65,6 +68,7 @@ def _series(node: Node, args: list[Floats | None]) -> Floats | None:
     known = [arg for arg in args if arg is not None]
     if len(known) < len(args):
         return None
+    total: Any
     if node.op == "pow":
         whole = node.args[1].is_const and node.args[1].value in range(_HIGHEST)
         total = polynomial.polypow(known[0], int(node.args[1].value)) if whole else None

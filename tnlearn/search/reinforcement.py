@@ -101,7 +101,7 @@ class RLRegressor(Searcher):
     def best_score(self) -> float:
         """The validation R² of the terms of `neuron`."""
         check_is_fitted(self)
-        return self.best_score_  # type: ignore[attr-defined]
+        return self.best_score_
 
     def _basis(self) -> list[Node]:
         mode = str(self.basis_mode).strip().lower()

@@ -4,7 +4,9 @@ A candidate is a row of term numbers, in which 0 is an empty place.
 """
 
 import math
+import warnings
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -20,7 +22,6 @@ NODE_COST = 0.05
 _MOST_DIRECTIONS = 32
 _RESOLUTION = 1e-12  # the least share of a variance that a Gram matrix can tell from rounding
 _CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
-_AT_ONCE = {"cpu": 1 << 15, "cuda": 1 << 24}  # values gathered for dot products
 
 
 def criterion(unexplained: Floats, cost: Floats, rows: int) -> Floats:
@@ -91,15 +92,15 @@ class Scorer:
 
     def _products(self, first: Integers, second: Integers) -> Floats:
         """The dot products of pairs of terms. Relatives share most of their pairs, so each is taken once."""
-        products, filled = np.zeros(first.shape), (first > 0) & (second > 0)
-        pairs, which = np.unique(first[filled] * len(self.places) + second[filled], return_inverse=True)
-        places = torch.from_numpy(self.places[np.stack(np.divmod(pairs, len(self.places)))]).to(self.x.device)
-        step = max(16, _AT_ONCE[self.x.device.type] // self.columns.shape[1])
-        dots = [
-            self.columns.index_select(0, left).mul_(self.columns.index_select(0, right)).sum(1)
-            for left, right in zip(places[0].split(step), places[1].split(step))
-        ]
-        products[filled] = torch.cat(dots).cpu().numpy()[which]
+        products, filled, used = np.zeros(first.shape), (first > 0) & (second > 0), self.used
+        keys = self.places[first[filled]] * used + self.places[second[filled]]
+        if len(keys):
+            pairs, which = np.unique(keys, return_inverse=True)
+            starts = np.searchsorted(pairs, used * np.arange(used + 1))
+            # Only these entries of the whole Gram matrix are computed, and no column is copied for it.
+            columns, wanted = self.columns[:used], _pattern(starts, pairs % used, self.x)
+            dots = torch.sparse.sampled_addmm(wanted, columns, columns.T).values()
+            products[filled] = dots.cpu().numpy()[which]
         return products
 
     def _load(self, terms: Integers) -> None:
@@ -152,3 +153,20 @@ class Scorer:
         self.columns[: len(terms)] = kept
         self.places[:] = -1
         self.places[terms], self.used = np.arange(len(terms)), len(terms)
+
+
+def _pattern(starts: Integers, columns: Integers, like: Tensor) -> Tensor:
+    """A square CSR matrix of explicit zeros."""
+    _hush_beta_notice()
+    pointers, indices = (torch.from_numpy(part).to(like.device) for part in (starts, columns))
+    shape = (len(starts) - 1,) * 2
+    return torch.sparse_csr_tensor(
+        pointers, indices, like.new_zeros(len(columns)), shape, check_invariants=False
+    )
+
+
+@cache
+def _hush_beta_notice() -> None:
+    """torch warns of the first CSR tensor in a process, which is nothing that a user of a search can act on."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), check_invariants=False)

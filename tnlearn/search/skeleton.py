@@ -16,9 +16,8 @@ from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data
 from tnlearn.search.finalists import Finalists
 from tnlearn.search.formula import Formula
-from tnlearn.search.terms import protect, size_of, trainable
+from tnlearn.search.terms import MOST_NODES, blunt, protect, size_of, trainable
 
-_MOST_NODES = 300
 _SAMPLE = 4096  # rows on which inner constants are fitted
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 
@@ -39,11 +38,9 @@ class Skeleton:
     """
 
     def __init__(self, node: Node, most_params: int) -> None:
-        if size_of(node) > _MOST_NODES:
-            raise ExpressionError(f"the formula has more than {_MOST_NODES} nodes")
         factors: dict[Node, list[Node]] = {}
-        for term, outer in _split(node):
-            term = canonical_term(protect(canonical_term(term)))
+        for term, outer in _split(_bounded(node)):
+            term = canonical_term(_bounded(protect(canonical_term(term))))
             factors.setdefault(term if X in walk([term]) else ONE, []).extend(outer)
         factors.setdefault(ONE, [])
         self.terms = [term for term in factors if term is not ONE]
@@ -53,8 +50,8 @@ class Skeleton:
         if len(factors) + len(self.inner) > most_params:
             raise ExpressionError(f"with its constant, the formula needs more than {most_params} params")
         taken, named = set(map(_index, self.inner)), {}
-        for term, outer in factors.items():
-            if free := [index for index in map(_index, _parameters(outer)) if index not in taken]:
+        for term, given in factors.items():
+            if free := [index for index in map(_index, _parameters(given)) if index not in taken]:
                 named[term] = free[0]
                 taken.add(free[0])
         spare = (index for index in count() if index not in taken)
@@ -62,12 +59,13 @@ class Skeleton:
 
     def fit(self, data: Data, starts: int, iterations: int, rng: np.random.Generator) -> Fitted:
         values: dict[str, Node] = {}
+        sample = data.sample(_SAMPLE, rng)
         if self.inner:
-            objective = Objective(self.terms, self.inner, data.sample(_SAMPLE, rng))
+            objective = Objective(self.terms, self.inner, sample)
             values = fit_constants(objective, np.ones(len(self.inner)), starts, iterations, rng)
-        written, nodes = {ONE: ONE}, {}
+        written, nodes, x = {ONE: ONE}, {}, sample.tensors()[0]
         for term in self.terms:
-            written[term], nodes[term] = _tamed(term, values)
+            written[term], nodes[term] = _tamed(blunt(term, x, values), values)
         finalists = Finalists(nodes.values(), data)
         if not finalists.finite.all():
             raise ExpressionError("the formula is not finite on the data")
@@ -82,6 +80,12 @@ class Skeleton:
             params[_index(parameter)] = values[parameter.name].value
         parts = (_times(index, written[term]) for term, index in self.indices.items())
         return Fitted("return " + " + ".join(parts), params, formula)
+
+
+def _bounded(node: Node) -> Node:
+    if size_of(node) > MOST_NODES:
+        raise ExpressionError(f"the formula has more than {MOST_NODES} nodes")
+    return node
 
 
 def _times(index: int, term: Node) -> str:

@@ -1,11 +1,13 @@
 """Terms that a network can train with: finite on all reals, multiplied out, and in one order."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tnlearn.compiler.bytecode import encode
 from tnlearn.compiler.canonical import canonical_term
@@ -14,8 +16,11 @@ from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.parser import rule, substitute
 from tnlearn.compiler.printer import show
 from tnlearn.errors import ExpressionError
-from tnlearn.ops.population import torch_row_sums
+from tnlearn.ops.population import row_sums, torch_row_sums
 from tnlearn.search.scoring import NODE_COST
+
+MOST_NODES = 300
+"""In a term, as a tree. A guard repeats its operand, so nested ones double at each level."""
 
 LARGEST = 1e18
 """The most that a term may reach on a layer's usual inputs. Its square still fits in float32."""
@@ -24,7 +29,8 @@ OFFSET = const(1e-8)
 """What keeps a function away from its pole."""
 
 _POSITIVE = "abs(x) + 1e-8"
-_INVERSE = "x/(x**2 + 1e-8)"
+_INVERSE = "x/clamp_min(x**2, 1e-8)"  # exactly 1/x away from zero, and a straight line through it
+_BLUNTEST = 0.1  # the most that `blunt` makes of that 1e-8
 # For a function that is not defined everywhere: which argument is at fault, and what takes its place.
 _GUARDS = {
     **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "entr"), (0, _POSITIVE)),
@@ -82,12 +88,34 @@ def _sign(node: Node, signs: list[int]) -> int:
         return int(np.sign(node.value))
     if node.op in ("exp", "exp2", "cosh", "sigmoid"):
         return 1
+    if node.op == "clamp_min":
+        return max(signs)
     even = node.op == "pow" and node.args[1].is_const and node.args[1].value % 2 == 0
     if node.op in ("abs", "relu") or even or (node.op == "mul" and node.args[0] is node.args[1]):
         return max(0, signs[0])
     if node.op in ("add", "mul", "div", "sqrt") and min(signs) >= 0:
         return max(signs) if node.op == "add" else min(signs)
     return signs[0] if node.op == "pow" else -1
+
+
+def is_inverse_guard(node: Node) -> bool:
+    return node.op == "clamp_min" and node.args[1] is OFFSET
+
+
+def blunt(term: Node, x: Tensor, values: Mapping[str, Node]) -> Node:
+    """`term` with each pole cut off as low as leaves it unchanged on `x`, given its parameters' `values`.
+
+    A layer's inputs pass through zero, and a spike of 10,000 there would drown the other terms.
+    """
+
+    def visit(old: Node, args: list[Node]) -> Node:
+        if is_inverse_guard(old):
+            least = row_sums(encode([substitute(old, values)]), x.reshape(1, -1)).min().item()
+            if least > 100 * OFFSET.value:  # a quarter of it leaves room for rows not seen
+                args[1] = const(float(f"1e{math.floor(math.log10(min(least / 4, _BLUNTEST)))}"))
+        return make(old.op, *args) if args else old
+
+    return transform([term], visit)[0]
 
 
 def trainable(terms: Sequence[Node]) -> list[Node]:
@@ -147,12 +175,18 @@ def degree_of(term: Node) -> float:
 
 def size_of(term: Node) -> int:
     """The nodes of `term` as a tree."""
-    return transform([term], lambda _, sizes: 1 + sum(sizes))[0]  # type: ignore[arg-type]
+    return transform([term], lambda _, sizes: 1 + sum(sizes))[0]
 
 
 def cost_of(term: Node) -> float:
     """1 for its coefficient, as much for each constant that may be fitted, and a little for size and degree."""
-    chosen = {arg for node in walk([term]) if node.op != "pow" for arg in node.args if arg.is_const}
+    chosen = {
+        arg
+        for node in walk([term])
+        if node.op not in ("pow", "clamp_min")
+        for arg in node.args
+        if arg.is_const
+    }
     return 1 + len(chosen - {OFFSET}) + NODE_COST * (abs(degree_of(term)) / 5 or size_of(term))
 
 
