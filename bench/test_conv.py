@@ -54,17 +54,29 @@ def case(shape, dtype, *marks, last=False, compiled=True):
     return pytest.param(name, SHAPES[shape], getattr(torch, dtype), last, compiled, marks=marks, id=name)
 
 
+_COMPILED = (
+    "digits",
+    "ResNet early",
+    "1x1",
+    "depthwise",
+    "long signal",
+)  # on a CPU, where each takes seconds
 CASES = [
     case("few channels", "float32", CPU, QUICK, compiled=False),
-    *(case(name, "float32", CPU, compiled=False) for name in SHAPES if name != "few channels"),
-    *(case(name, "float32", CPU, last=True) for name in ("few channels", "ResNet early", "1x1", "depthwise")),
-    case("depthwise", "bfloat16", GPU, QUICK),
-    *(case(name, "bfloat16", GPU) for name in SHAPES if name != "depthwise"),
+    case("few channels, ten times", "float32", CPU, compiled=False),
     *(
-        case(name, "bfloat16", GPU, last=True)
+        case(name, "float32", CPU, compiled=name in _COMPILED)
+        for name in SHAPES
+        if "few channels" not in name
+    ),
+    *(
+        case(name, "float32", CPU, last=True, compiled=False)
         for name in ("few channels", "ResNet early", "1x1", "depthwise")
     ),
-    *(case(name, "float32", GPU) for name in ("few channels", "ResNet early")),
+    case("1x1", "bfloat16", GPU, QUICK),
+    *(case(name, "bfloat16", GPU) for name in SHAPES if name != "1x1"),
+    *(case(name, "bfloat16", GPU, last=True) for name in ("ResNet early", "depthwise")),
+    case("few channels", "float32", GPU),
 ]
 
 
@@ -127,7 +139,7 @@ def test_conv(race, device, name, shape, dtype, last, compiled):
     tolerance = (
         0.02 if dtype.itemsize == 2 else 1e-4 if device == "cpu" else 5e-3
     )  # cuDNN uses TF32 by default
-    rounds = 3 if "ten times" in name else 5
+    rounds = 3 if "ten times" in name or device != "cpu" else 5
     race(
         "Convolutions",
         name,
@@ -136,5 +148,6 @@ def test_conv(race, device, name, shape, dtype, last, compiled):
         agree=["one for each term", "cat"],
         tolerance=tolerance,
         dtype=dtype,
+        graphs=True,
         **work,
     )

@@ -1,4 +1,4 @@
-"""The measurements behind the convolutions' tiles and routes: python -m bench.tune_conv [LAYER DTYPE first|last].
+"""The measurements behind the convolutions' tiles and routes: python -m bench.tune_conv [LAYER PRECISION first|last].
 
 With a layer it tries the neighbours of that layer's tiles; without one, it compares the routes. It needs a GPU.
 """
@@ -12,8 +12,8 @@ import torch
 import tnlearn
 from bench.sweep import sweep
 from bench.test_conv import EXPRESSION, SHAPES, Shape
-from tnlearn.ops import conv, conv_fused, conv_native
-from tnlearn.runtime import conv_tiles
+from tnlearn.ops import conv, conv_native
+from tnlearn.runtime import conv_plans, conv_routes, conv_tiles
 from tnlearn.runtime.conv_geometry import Geometry
 
 LAYERS = {
@@ -21,6 +21,8 @@ LAYERS = {
     "8 channels": Shape((0, 128), 8, 8, (112, 112), 3),
     "16 channels": Shape((0, 512), 16, 16, (32, 32), 3),
     "32 channels": Shape((0, 128), 32, 32, (56, 56), 3),
+    "48 channels": Shape((0, 128), 48, 48, (40, 40), 3),
+    "small images": Shape((0, 4096), 16, 16, (8, 8), 3),
     "strided": Shape((0, 128), 32, 64, (56, 56), 3, 2),
     "narrowing": Shape((0, 64), 64, 3, (112, 112), 3),
     "1x1 narrow": Shape((0, 128), 16, 96, (56, 56), 1),
@@ -39,9 +41,11 @@ KERNELS = ("forward", "grad_input", "grad_weight")
 
 
 @functools.lru_cache(1)
-def tensors(name, dtype, layout, device="cuda"):
+def tensors(name, precision, layout, device="cuda"):
     """A layer's description, then x, the weight, the bias and dy."""
     shape, last = LAYERS[name], layout == "last"
+    torch.backends.cudnn.conv.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    dtype = "float32" if precision == "tf32" else precision
     module = shape.make(
         tnlearn, "TN", symbolic_expression=EXPRESSION, device=device, dtype=getattr(torch, dtype)
     )
@@ -60,42 +64,41 @@ def prepare(case, what, route, choice=None):
     (layer, x, weight, bias, dy), basis = tensors(*case), tnlearn.compile(EXPRESSION).basis
 
     def run():
-        conv_fused.plan_of.cache_clear()
+        conv_plans.plan_of.cache_clear()
         if what == "forward":
             return [conv.forward(basis, route, layer, x, weight, bias)]
         return conv.backward(basis, route, layer, NEEDS[what], dy, x, weight)
 
-    chosen = what if route == "fused" else "transposes"
-    return run if choice is None else mock.patch.object(conv_tiles, chosen, lambda *_: choice)(run)
+    module, chosen = conv_tiles, "depthwise" if layer.is_depthwise else what
+    if route == "expand":
+        module, chosen = conv_routes, "transposes"
+    return run if choice is None else mock.patch.object(module, chosen, lambda *_: choice)(run)
+
+
+def neighbours(tile, what, depthwise):
+    rows, cols, outs, warps, _ = tile
+    if depthwise:  # `outs` counts the channels; so does `cols`, but in the weight's gradient
+        for pixels, channels in [
+            (2 * rows, outs),
+            (rows // 2, outs),
+            (rows, 2 * outs),
+            (2 * rows, outs // 2),
+        ]:
+            yield tile._replace(rows=pixels, outs=channels, cols=cols if what == "grad_weight" else channels)
+        return
+    yield from (tile._replace(rows=2 * rows), tile._replace(rows=rows // 2), tile._replace(stages=1))
+    if what == "grad_weight":
+        yield tile._replace(cols=max(16, cols // 2), warps=max(1, warps // 2))
+    else:
+        yield tile._replace(outs=2 * outs) if what == "grad_input" else tile._replace(cols=16)
 
 
 def tile_jobs(*case):
     layer = tensors(*case, "meta")[0]
     for what in KERNELS:
-        plan = conv_fused.plan_of(layer, what)
-        (rows, cols, outs, warps, _), unroll = plan.tile, plan.args[-1]
-        changes = [{}, {"rows": 2 * rows}]
-        if layer.depthwise:
-            wider = {"rows": max(1, rows // 4), "outs": 4 * outs} | (
-                {} if what == "grad_weight" else {"cols": 4 * cols}
-            )
-            changes += [
-                {"rows": rows // 2},
-                wider,
-                {"cols": 3, "rows": 4 * rows} if what == "grad_weight" else {"warps": 2},
-            ]
-        elif what == "grad_weight":
-            changes += [
-                {"rows": 4 * rows, "warps": 4, "cols": min(cols, 32)},
-                {"cols": cols // 2, "warps": max(1, warps // 2)},
-            ]
-        elif what == "grad_input":
-            changes += [{"rows": rows // 2, "cols": 2 * cols}, {"outs": 2 * outs}]
-        else:
-            changes += [{"rows": rows // 2}, {"cols": 16}]
-        other = 1 if unroll > 1 else 2 if what == "grad_weight" else 9
-        tiles = [*((plan.tile._replace(**change), unroll) for change in changes), (plan.tile, other)]
-        yield from ((case, what, "fused", tile) for tile in dict.fromkeys(tiles))
+        plan = conv_plans.plan_of(layer, what)
+        for tile in dict.fromkeys([plan.tile, *neighbours(plan.tile, what, layer.is_depthwise)]):
+            yield case, what, "fused", (tile, plan.args[-1])
 
 
 def route_jobs(*case):
@@ -117,6 +120,6 @@ def show(jobs):
 
 
 if __name__ == "__main__":
-    cases = [(name, dtype, "first") for name in LAYERS for dtype in ("bfloat16", "float32")]
+    cases = [(name, dtype, "first") for name in LAYERS for dtype in ("bfloat16", "tf32", "float32")]
     cases += [(name, "bfloat16", "last") for name, shape in LAYERS.items() if len(shape.size) > 1]
     show(tile_jobs(*sys.argv[1:]) if sys.argv[1:] else [job for case in cases for job in route_jobs(*case)])

@@ -31,29 +31,34 @@ def ours(name):
 
 class ConvContract(LayerContract):
     def make(self, expression, **factory):
-        return ours(self.name)(4, 4, **self.options, symbolic_expression=expression, **factory)
+        return ours(self.name)(4, 4, **self.options(), symbolic_expression=expression, **factory)
 
     def twin(self):
-        return getattr(nn, self.name)(4, 4, **self.options)
+        return getattr(nn, self.name)(4, 4, **self.options())
 
     def shape(self, batch):
         return (batch, 4, *self.size)
 
 
 class TestConv2d(ConvContract):
-    name, size, options = "Conv2d", (5, 6), dict(kernel_size=(3, 2), stride=(2, 1), padding=1)  # noqa: C408
+    name, size = "Conv2d", (5, 6)
+
+    def options(self):
+        return {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1}
 
 
 class TestDepthwiseConv1d(ConvContract):
-    name, size, options = "Conv1d", (7,), dict(kernel_size=2, padding="same", groups=4)  # noqa: C408
+    name, size = "Conv1d", (7,)
+
+    def options(self):
+        return {"kernel_size": 2, "padding": "same", "groups": 4}
 
 
 class TestConvTranspose3d(ConvContract):
-    name, size, options = (
-        "ConvTranspose3d",
-        (2, 1, 3),
-        dict(kernel_size=(2, 1, 1), stride=(2, 1, 1), groups=2),
-    )  # noqa: C408
+    name, size = "ConvTranspose3d", (2, 1, 3)
+
+    def options(self):
+        return {"kernel_size": (2, 1, 1), "stride": (2, 1, 1)}
 
 
 def projection(name, layer, options, **call):

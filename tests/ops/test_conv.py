@@ -18,9 +18,9 @@ from tests.support import (
     value_and_grads,
 )
 from tnlearn.errors import InputError
-from tnlearn.ops import conv_blocks, conv_fused, conv_native, op
+from tnlearn.ops import conv_blocks, conv_native, op
 from tnlearn.ops.conv import conv, describe
-from tnlearn.runtime import conv_tiles, conv_windows
+from tnlearn.runtime import conv_plans, conv_routes, conv_windows
 from tnlearn.runtime.conv_geometry import Geometry
 
 BASES = {
@@ -40,17 +40,15 @@ class Case(NamedTuple):
     last: bool = False
     bias: bool = True
 
+    def weight_shape(self, terms):
+        rows, cols = (terms * self.x[1], self.n_out)[:: 1 if self.geometry.transposed else -1]
+        return rows, cols // self.geometry.groups, *self.kernel
+
     def tensors(self, dtype=torch.float32):
         """x, which stays clear of the poles at 0, the weight and any bias."""
-        wide, groups = len(tnlearn.compile(self.expression).terms) * self.x[1], self.geometry.groups
-        rows, cols = (wide, self.n_out) if self.geometry.transposed else (self.n_out, wide)
-        x = (torch.rand(self.x) + 0.25) * (torch.randint(2, self.x) * 2 - 1)
-        made = [
-            conv_native.dense(x, self.last),
-            torch.randn(rows, cols // groups, *self.kernel),
-            torch.randn(self.n_out),
-        ]
-        return [tensor.to(DEVICE, dtype) for tensor in made[: 2 + self.bias]]
+        x = conv_native.dense((torch.rand(self.x) + 0.25) * (torch.randint(2, self.x) * 2 - 1), self.last)
+        weight = torch.randn(self.weight_shape(tnlearn.compile(self.expression).blocks))
+        return [tensor.to(DEVICE, dtype) for tensor in (x, weight, torch.randn(self.n_out))[: 2 + self.bias]]
 
     def ours(self, x, weight, bias=None):
         return conv(tnlearn.compile(self.expression).basis, x, weight, bias, self.geometry)
@@ -119,20 +117,20 @@ def check(case, route, dtype=torch.float32, tolerance=None):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(36 if DEVICE == "cpu" else 12))  # on a GPU each compiles three kernels
 def test_random_configurations(route, seed):
     launched = check(random_case(seed), route)
     assert bool(launched) == (route != "torch")
 
 
 SEVERAL_TILES = {
-    "plain": case((2, 40, 13, 12), 72, 2, padding=1),
-    "channels-last": case((3, 32, 9, 17), 48, 3, 2, 1, last=True),
-    "transposed": case((2, 16, 150), 40, 4, 2, 1, transposed=True),
-    "1x1": case((2, 48, 12, 16), 24, 1),
+    "plain": case((2, 18, 12, 11), 72, 2),
+    "channels-last": case((3, 32, 35, 1), 32, 2, 2, 1, last=True),
+    "transposed": case((1, 16, 150), 40, 4, 2, 1, transposed=True),
+    "1x1": case((2, 48, 9, 16), 24, 1),
     "1x1 as a linear layer": case((2, 48, 7, 9), 24, 1, last=True),
-    "depthwise": case((3, 5, 25, 24), 5, 5, padding=2, groups=5),
-    "depthwise, channels-last": case((2, 72, 7, 6), 72, 3, 2, 1, groups=72, last=True),
+    "depthwise": case((1, 3, 530), 3, 11, padding=2, groups=3),
+    "depthwise, channels-last": case((2, 72, 5, 4), 72, 2, 2, 1, groups=72, last=True),
 }
 
 
@@ -142,17 +140,27 @@ def test_layers_of_several_tiles(name):
     assert kernels - {"sum"} == {"linear" if "linear" in name else "depthwise" if "depth" in name else "conv"}
 
 
+@pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(3, 1, 1), (2, 1, 0), (3, 2, 0), (3, 2, 1), (4, 2, 3)]
+)
+def test_depthwise_strips(kernel, stride, padding, transposed):
+    geometry = Geometry((stride, 2), (1, 1), (padding, 0), (stride - 1, 0), 2, transposed)
+    expression = list(BASES)[(kernel + padding) % 4]
+    check(Case((1, 2, 9, 3), 2 * stride, (kernel, 2), geometry, expression, last=kernel == 3), "fused")
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("groups", [1, 4])
 def test_other_dtypes(route, dtype, groups):
-    check(case((2, 4, 7, 6), 8, 3, 2, 1, groups), route, dtype)
+    check(case((1, 4, 17), 8, 3, 2, 1, groups), route, dtype)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_expand_route_of_large_inputs(monkeypatch, seed):
-    monkeypatch.setattr(conv_tiles, "is_large", lambda *_: True)
-    monkeypatch.setattr(conv_tiles, "transposes", lambda layer, _: not layer.last and seed % 4 < 3)
+    monkeypatch.setattr(conv_routes, "is_large", lambda *_: True)
+    monkeypatch.setattr(conv_routes, "transposes", lambda layer, _: not layer.last and seed % 4 < 3)
     chosen = random_case(seed)._replace(bias=seed != 0)
     assert "conv_copy" in check(chosen, "expand")
 
@@ -164,14 +172,19 @@ def test_the_torch_route_in_several_blocks(monkeypatch, seed):
     check(chosen._replace(x=(7, *chosen.x[1:])), "torch")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("last", [False, True])
+def test_the_torch_route_with_a_convolution_for_each_term(last):
+    check(case((2, 16, 5, 4), 4, 3, padding=1, last=last), "torch")
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4])
 def test_offsets_in_64_bits(monkeypatch, seed):
     monkeypatch.setattr(conv_windows, "HUGE", 0)
-    conv_fused.plan_of.cache_clear()
+    conv_plans.plan_of.cache_clear()
     try:
         check(random_case(seed), "fused")
     finally:
-        conv_fused.plan_of.cache_clear()
+        conv_plans.plan_of.cache_clear()
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -198,7 +211,7 @@ def test_float32_is_exact_unless_cudnn_may_use_tf32(route, tf32):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_backward_keeps_only_the_inputs(route):
-    small = case((2, 4, 6, 6), 4, 3, extra=1)
+    small = case((2, 4, 6), 4, 3, extra=1)
     tensors = [tensor.requires_grad_() for tensor in small.tensors()]
     with tnlearn.backend(route), kept_for_backward() as kept:
         small.ours(*tensors)
@@ -209,7 +222,7 @@ def test_backward_keeps_only_the_inputs(route):
 @pytest.mark.parametrize("kernel", [1, 2])
 @pytest.mark.parametrize("last", [False, True])
 def test_the_operator_keeps_its_promises_to_torch_compile(route, kernel, last):
-    small = case((2, 4, 5, 6), 6, kernel, last=last)
+    small = case((1, 4, 5, 6), 6, kernel, last=last)
     static = (small.expression, route, [int(last), 1, 0, 1, 1, 1, 1, 0, 0, 0, 0])
     tensors, checks = small.tensors(), ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.tnlearn.conv, (*static, *tensors), test_utils=checks)

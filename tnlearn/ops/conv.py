@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.ops import conv_blocks, conv_expand, conv_fused, linear
+from tnlearn.ops import conv_blocks, conv_expand, conv_fused, linear, op
 from tnlearn.ops import conv_native as native
 from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
-from tnlearn.runtime import conv_tiles
+from tnlearn.runtime import conv_routes
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry
-from tnlearn.runtime.conv_tiles import Layer
-from tnlearn.runtime.dispatch import forced_route, resolve
+from tnlearn.runtime.conv_layer import Layer
+from tnlearn.runtime.dispatch import forced_route, linear_route, resolve
 
 _ROUTES = {"fused": conv_fused, "expand": conv_expand, "torch": conv_blocks}
 
@@ -43,12 +43,17 @@ def describe(basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Te
     return Layer(basis.gpu(x.device), geometry, *sizes, last, dtype.itemsize, x.itemsize, fast)
 
 
-def _settle(call: Call, x: Tensor, weight: Tensor) -> tuple[str, Layer]:
+def _settle(call: Call, x: Tensor, weight: Tensor, backward: bool) -> tuple[str, Layer]:
     layer = describe(call.basis, *_read(call.options), x, weight)
     route = resolve(call.route, x.device, call.basis.missing)
     if not x.numel():
         return "torch", layer
-    return conv_tiles.route(layer, x.shape[0]) if route == "auto" else route, layer
+    if route != "auto":
+        return route, layer
+    if layer.is_linear:
+        rows = x.numel() // layer.n_in
+        return linear_route(weight.dtype, layer.fast, rows, layer.n_in, layer.n_out, layer.terms), layer
+    return conv_routes.route(layer, call.basis.nodes, backward), layer
 
 
 def forward(basis: Basis, route: str, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -73,10 +78,10 @@ class Conv(Op):
         return [native.reference(call.basis, *_read(call.options), *tensors)]
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        return [forward(call.basis, *_settle(call, *tensors[:2]), *tensors)]
+        return [forward(call.basis, *_settle(call, tensors[0], tensors[1], False), *tensors)]
 
     def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
-        return backward(call.basis, *_settle(call, *saved[:2]), needs, grads[0], *saved[:2])
+        return backward(call.basis, *_settle(call, saved[0], saved[1], True), needs, grads[0], *saved[:2])
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, weight, _), (geometry, last) = tensors, _read(call.options)
@@ -100,9 +105,14 @@ def conv(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, geometry:
     _check_shapes(basis.size, geometry, x, weight, bias)
     last = native.is_channels_last(x) or native.is_channels_last(weight)
     weight, bias = match_parameters(x, weight, bias)
-    if takes_autograd(basis, route, x, weight):
+    if takes_autograd(basis, route, x, weight) or (route == "auto" and _is_middling(basis, x)):
         return native.reference(basis, geometry, last, x, weight, bias)
     return _CONV(Call(basis, route, _options(geometry, last)), x, weight, bias)[0]
+
+
+def _is_middling(basis: Basis, x: Tensor) -> bool:
+    """Whether blocks would save less on a CPU than it costs to compute the terms twice. Few channels gain sooner."""
+    return x.is_cpu and x.shape[1] >= 8 and x.numel() * basis.size < 4 * op.SMALL
 
 
 def _check_shapes(terms: int, geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

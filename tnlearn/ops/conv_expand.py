@@ -8,19 +8,19 @@ from torch import Tensor
 from tnlearn.ops import conv_native as native
 from tnlearn.ops import expand, linear_fused
 from tnlearn.ops.op import Grads
-from tnlearn.runtime import conv_tiles, conv_windows
+from tnlearn.runtime import conv_routes, conv_tiles, conv_windows
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.conv_tiles import Layer
+from tnlearn.runtime.conv_layer import Layer
 from tnlearn.runtime.conv_windows import Window
 from tnlearn.runtime.tiles import cdiv
 
 
 def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     x, batch = native.dense(x, layer.last), x.shape[0]
-    last = layer.last or conv_tiles.transposes(layer, batch)
+    last = layer.last or conv_routes.transposes(layer, batch)
     e, weight = _room(basis, x, weight, last), native.by_group(weight, basis.size, layer.geometry)
     _expand(basis, layer, last, x, None, None, e)
-    if last == layer.last and (bias is None or not conv_tiles.is_large(layer, batch)):
+    if last == layer.last and (bias is None or not conv_routes.is_large(layer, batch)):
         return native.dense(native.convolve(layer.geometry, e, weight, bias), last)
     # torch would add the bias in a pass of its own, and a slower one.
     product = native.dense(native.convolve(layer.geometry, e, weight, None, last), last)
@@ -34,14 +34,13 @@ def backward(
     basis: Basis, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
 ) -> Grads:
     x, dy, geometry = native.dense(x, layer.last), native.dense(dy, layer.last), layer.geometry
-    last = layer.last or conv_tiles.transposes(layer, x.shape[0])
+    last = layer.last or conv_routes.transposes(layer, x.shape[0])
     dx = dw = db = None
     if last != layer.last:
         first, dy = dy, native.empty(dy, dy.shape, last)
         db = _copy(basis, first, layer.last, None, dy, last, summed=needs[2])
     elif needs[2]:
-        large = conv_tiles.is_large(layer, x.shape[0])
-        db = _copy(basis, dy, last, None, None, last, summed=True) if large else native.grad_bias(dy)
+        db = grad_bias(basis, layer, dy)
     e, weight = _room(basis, x, weight, last), native.by_group(weight, basis.size, geometry)
     if last:  # once, where each of the two gradients would do it
         weight = native.dense(weight, last)
@@ -56,6 +55,12 @@ def backward(
         dw = native.gradients(geometry, (False, True, False), dy, e, weight, last)[1]
         dw = native.dense(native.by_term(dw, basis.size, geometry), layer.last)
     return dx, dw, db
+
+
+def grad_bias(basis: Basis, layer: Layer, dy: Tensor) -> Tensor | None:
+    if conv_routes.is_large(layer, dy.shape[0]):
+        return _copy(basis, dy, layer.last, None, None, layer.last, summed=True)
+    return dy.sum((0, *range(2, dy.dim())), dtype=dy.dtype)
 
 
 def _room(basis: Basis, x: Tensor, weight: Tensor, last: bool) -> Tensor:
@@ -105,4 +110,4 @@ def _copy(
 
 @lru_cache(maxsize=4096)
 def _whole(channels: int, pixels: int, last: bool) -> Window:
-    return conv_windows.window(None, 1, 1, channels, last, channels * pixels >= conv_windows.HUGE)
+    return conv_windows.window(None, 1, 1, channels, last, channels * pixels)

@@ -62,12 +62,46 @@ def _swap(weight: Tensor, outer: int, inner: int) -> Tensor:
     return weight.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
+def filters(terms: int, geometry: Geometry, last: bool, weight: Tensor) -> Sequence[Tensor]:
+    """The weights of torch's convolutions: one for the whole expansion, or one for each term where that is quicker."""
+    groups, transposed = geometry.groups, geometry.transposed
+    n_in, n_out = geometry.channels(weight.shape, terms)
+    # Joined, a depthwise layer would be a grouped one, and far slower. Otherwise it is a copy of the terms against
+    # a sum of the outputs, which oneDNN also reorders unless they are channels-last.
+    sums_cheaply = weight.is_cpu and weight.itemsize > 2 and groups == 1 and not transposed and n_in >= 16
+    shrinks = n_out <= n_in if last or geometry.is_pointwise(weight.shape[2:]) else 4 * n_out <= n_in
+    if (groups > 1 and n_in == groups) or (sums_cheaply and shrinks):
+        return weight.chunk(terms, 0 if transposed else 1)
+    return [by_group(weight, terms, geometry)]
+
+
+def operands(
+    basis: Basis, geometry: Geometry, last: bool, x: Tensor, weights: Sequence[Tensor]
+) -> list[Tensor]:
+    """What each of the `filters` is convolved with."""
+    terms = basis.torch.terms(widen(x))
+    return [
+        cast(e, weights[0].dtype)
+        for e in (terms if len(weights) > 1 else [join(terms, geometry.groups, last)])
+    ]
+
+
+def total(
+    geometry: Geometry, inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None
+) -> Tensor:
+    y = convolve(geometry, inputs[0], weights[0], bias)
+    for e, weight in zip(inputs[1:], weights[1:]):
+        y = y + convolve(geometry, e, weight, None)
+    return y
+
+
 def reference(
     basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The whole layer, in differentiable torch."""
-    e = cast(join(basis.torch.terms(widen(x)), geometry.groups, last), weight.dtype)
-    return convolve(geometry, e, by_group(weight, basis.size, geometry), bias)
+    weights = filters(basis.size, geometry, last, weight)
+    y = total(geometry, operands(basis, geometry, last, x, weights), weights, bias)
+    return dense(y, last) if last else y  # a slice of the weight may have lost its layout
 
 
 def convolve(
@@ -97,10 +131,6 @@ def gradients(
         dy, padded, weight, dy.shape[1:2], stride, padding, dilation, transposed, extra, groups, needs
     )
     return [g[tuple(map(slice, e.shape))] if needs[0] and padded is not e else g, dw, db]
-
-
-def grad_bias(dy: Tensor) -> Tensor:
-    return dy.sum((0, *range(2, dy.dim())), dtype=dy.dtype)
 
 
 def _lengthened(e: Tensor, extra: Sequence[int]) -> Tensor:

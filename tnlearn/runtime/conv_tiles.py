@@ -1,63 +1,99 @@
-"""The route and the tiles of a convolution: pure functions, so nothing is tuned at run time."""
+"""The tile of each convolution kernel, and how far its loop is unrolled: pure functions, set from an H100."""
 
 import math
-from typing import NamedTuple
 
 from tnlearn.compiler.emit import GROUP
-from tnlearn.runtime.conv_geometry import Geometry, Sizes
+from tnlearn.runtime.conv_layer import Layer
 from tnlearn.runtime.conv_windows import Window
-from tnlearn.runtime.gpus import Gpu
 from tnlearn.runtime.tiles import Tile, cdiv, cover, fit
 
+ROWS = 128
+"""The pixels of one image that a forward or input-gradient program takes. Each thread then has one of its own."""
 
-class Layer(NamedTuple):
-    """All that a route or a tile depends on. The batch is not here, so a new batch size compiles next to nothing."""
 
-    gpu: Gpu
-    geometry: Geometry
-    kernel: Sizes
-    size: Sizes  # of x
-    n_in: int  # in one group
-    n_out: int
-    terms: int
-    last: bool  # whether tensors are channels-last
-    itemsize: int  # of the weight
-    x_itemsize: int
-    fast: bool
+def forward(layer: Layer, x: Window, y: Window) -> tuple[Tile, int]:
+    if layer.fast:
+        cols = 16 if 32 < x.columns <= 48 else cover(x.columns, 32)
+        outs = cover(y.columns, 128 if layer.itemsize == 2 and not x.flat else 64)
+        tile = Tile(ROWS, cols, outs, 4, 3)
+    else:
+        tile = Tile(64, 16, cover(y.columns, 32), 4, 2)
 
-    @property
-    def depthwise(self) -> bool:
-        return self.n_in == 1 and self.n_out <= 4
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the tensors are those of a linear layer, with a row for each pixel."""
-        geometry = self.geometry
-        return (
-            self.last
-            and geometry.groups == 1
-            and not geometry.transposed
-            and geometry.is_pointwise(self.kernel)
+    def shared(t: Tile) -> int:
+        terms = min(layer.terms, GROUP)
+        loads = t.stages * t.cols * (t.rows * layer.x_itemsize + terms * t.outs * layer.itemsize)
+        return max(
+            loads + t.cols * (t.rows + terms * t.outs) * _staged(layer), t.rows * t.outs * layer.itemsize
         )
 
+    tile = fit(tile, layer.gpu, shared)
+    return tile, _unrolled(layer, x, tile.cols)
 
-def route(layer: Layer, batch: int) -> str:
-    return "fused" if layer.depthwise else "expand"
+
+def grad_input(layer: Layer, x: Window, y: Window) -> tuple[Tile, int]:
+    slots = cover(layer.terms, GROUP, least=1)
+    cols = cover(x.columns, min(32, (64 if layer.fast else 32) // slots), least=16 // slots)
+    tile = Tile(ROWS, cols, cover(y.columns, 32), 4, 3) if layer.fast else Tile(64, cols, 16, 4, 2)
+
+    def shared(t: Tile) -> int:
+        operands = (t.rows + slots * t.cols) * t.outs
+        return operands * (t.stages * layer.itemsize + _staged(layer)) + t.rows * t.cols * 8
+
+    tile = fit(tile, layer.gpu, shared)
+    return tile, _unrolled(layer, y, tile.outs)
 
 
-def transposes(layer: Layer, batch: int) -> bool:
-    """Whether the expand route gives cuDNN channels-last tensors, though the layer's are channels-first."""
-    return (
-        not layer.last
-        and layer.fast
-        and layer.n_in % 8 == 0
-        and layer.n_out % 8 == 0
-        and is_large(layer, batch)
+def sums_over_x(layer: Layer) -> bool:
+    """Whether the weight's gradient walks x, and gathers dy. Taps then widen a product that has few outputs."""
+    geometry = layer.geometry
+    few_outputs = layer.n_out < min(layer.n_in, 16) and max(geometry.stride) == 1 and not layer.is_pointwise
+    return layer.is_depthwise or geometry.transposed or few_outputs
+
+
+def grad_weight(layer: Layer, x: Window, y: Window) -> tuple[Tile, int]:
+    # A warp takes 16 columns of x. Its registers hold one accumulator for each term, and any spill is ruinous.
+    cols = cover(x.columns, 32 if x.flat and x.columns > 64 else 64)
+    roomy = layer.fast and layer.terms < GROUP and not y.flat
+    outs = cover(y.columns, 16 if layer.itemsize == 8 else 64 if roomy else 32)
+    rows = (
+        16
+        if not layer.fast
+        else 64
+        if layer.itemsize == 2 and outs == 16 and not (x.flat and cols == 64)
+        else 32
     )
 
+    def shared(t: Tile) -> int:
+        loads = t.stages * t.rows * (t.cols * layer.x_itemsize + t.outs * layer.itemsize)
+        return max(
+            loads + t.rows * (t.cols + t.outs) * _staged(layer), t.cols * t.outs * max(layer.itemsize, 4)
+        )
 
-def is_large(layer: Layer, batch: int) -> bool:
-    return batch * math.prod(layer.size) * layer.geometry.groups * layer.n_in >= 1 << 21
+    return fit(Tile(rows, cols, outs, max(cols // 16, outs // 32), 3), layer.gpu, shared), 1
+
+
+def strip_rows(layer: Layer, job: str) -> int:
+    """The rows of the narrow side in a depthwise kernel's strip; 0 where a strip would be long, or share nothing."""
+    stride, kernel = layer.geometry.stride[0], layer.kernel[0]
+    suits = len(layer.kernel) > 1 and layer.geometry.dilation[0] == 1 and stride < kernel <= 9 and stride <= 2
+    return 4 // stride if layer.is_depthwise and suits else 0
+
+
+def depthwise(layer: Layer, job: str, pixels: int, along: int) -> tuple[Tile, int]:
+    """`along` is the taps along a strip. For the weight's gradient, the tile's `cols` are taps across it."""
+    across = math.prod(layer.kernel) // along
+    channels = layer.geometry.groups * (1 if job == "grad_input" else layer.n_out)
+    elements = 256 if job == "grad_weight" or along > 3 or not layer.fast else 512
+    if layer.last:
+        cols = cover(channels, 64 if channels % 64 == 0 else 32, least=1)
+    else:
+        elements = 256 if along > 1 else elements
+        cols = cover(channels, elements // cover(pixels, 128, least=32), least=1)
+    tile = Tile(elements // cols, cols, cols, 4, 1)
+    if job == "grad_weight":
+        most = max(1, 32 // (min(layer.terms, GROUP) * along))
+        return tile._replace(cols=cdiv(across, cdiv(across, most))), 1
+    return tile, across if layer.fast and across * along <= 9 else 1
 
 
 def copy(channels: int, pixels: int, elements: int) -> Tile:
@@ -66,66 +102,12 @@ def copy(channels: int, pixels: int, elements: int) -> Tile:
     return Tile(elements // cols, cols, cols, 4, 1)
 
 
-def forward(layer: Layer, x: Window, y: Window, pixels: int) -> tuple[Tile, int]:
-    """The tile of the forward kernel, and how far its loop is unrolled."""
-    if layer.depthwise:
-        return _elementwise(layer, y, pixels, 1024), _unrolled(x.taps)
-    if layer.fast:
-        tile = Tile(128, cover(x.columns, 32), cover(y.columns, 64 if x.flat else 128), 4, 3)
-    else:
-        tile = Tile(64, 16, cover(y.columns, 32), 4, 2)
-
-    def shared(t: Tile) -> int:
-        weights = min(layer.terms, GROUP) * t.outs * t.cols * layer.itemsize
-        loop = (
-            t.stages * (t.rows * t.cols * layer.x_itemsize + weights)
-            + GROUP * t.rows * t.cols * layer.itemsize
-        )
-        return max(loop, t.rows * t.outs * layer.itemsize)
-
-    steps = cdiv(x.columns, tile.cols)
-    return fit(tile, layer.gpu, shared), steps if x.flat and steps <= 5 else 1
+def _unrolled(layer: Layer, side: Window, block: int) -> int:
+    """Unrolled, a short loop of single loads finds its taps and channels at compile time."""
+    steps = cdiv(side.columns, block)
+    return steps if layer.fast and layer.terms <= GROUP and side.flat and steps <= 5 else 1
 
 
-def grad_input(layer: Layer, x: Window, y: Window, pixels: int) -> tuple[Tile, int]:
-    if layer.depthwise:
-        return _elementwise(layer, x, pixels, 1024), _unrolled(y.taps)
-    slots = cover(layer.terms, GROUP, least=1)
-    cols = cover(x.columns, (64 if layer.fast else 32) // slots, least=16 // slots)
-    tile = Tile(128, cols, cover(y.columns, 32 if layer.fast else 16), 4, 3 if layer.fast else 2)
-
-    def shared(t: Tile) -> int:
-        return ((t.stages + 1) * (t.rows + slots * t.cols) * t.outs + 2 * t.rows * t.cols) * layer.itemsize
-
-    return fit(tile, layer.gpu, shared), 1
-
-
-def grad_weight(layer: Layer, x: Window, y: Window, pixels: int) -> tuple[Tile, int]:
-    """For a depthwise layer, `cols` counts taps."""
-    if layer.depthwise:
-        most = 32 // min(layer.terms, GROUP)
-        return _elementwise(layer, y, pixels, 256)._replace(cols=cdiv(y.taps, cdiv(y.taps, most))), 1
-    # A warp takes 16 columns of x. Its registers hold one accumulator for each term, and any spill is ruinous.
-    cols, outs = (
-        cover(x.columns, 64),
-        cover(y.columns, 16 if layer.itemsize == 8 else 64 if layer.fast and layer.terms < GROUP else 32),
-    )
-    tile = Tile(32 if layer.fast else 16, cols, outs, max(cols // 16, outs // 32), 3)
-
-    def shared(t: Tile) -> int:
-        loads = (t.stages + 1) * t.rows * (t.cols * layer.x_itemsize + t.outs * layer.itemsize)
-        return loads + min(layer.terms, GROUP) * t.cols * t.rows * layer.itemsize
-
-    return fit(tile, layer.gpu, shared), 1
-
-
-def _elementwise(layer: Layer, side: Window, pixels: int, elements: int) -> Tile:
-    if layer.last:
-        channels = cover(side.channels, 64, least=1)
-    else:
-        channels = cover(side.channels, elements // cover(pixels, min(elements, 512), least=64), least=1)
-    return Tile(elements // channels, channels, channels, 4, 1)
-
-
-def _unrolled(steps: int) -> int:
-    return steps if steps <= 9 else 1
+def _staged(layer: Layer) -> int:
+    """The bytes of shared memory that one element of a product's operand passes through."""
+    return 6 if layer.itemsize == 4 and not layer.fast else layer.itemsize

@@ -55,6 +55,16 @@ class Weights(NamedTuple):
     size: int
 
 
+class Strip(NamedTuple):
+    """The rows of x and y that one thread of a depthwise kernel holds, along the first spatial axis."""
+
+    x_rows: int
+    y_rows: int
+    along: int  # the kernel's taps along the strip
+    across: int  # and the rest, for each of those
+    picks: tuple[Sizes, ...]  # for each row that is read, the factor that takes it to each sum, or -1
+
+
 class Walk(NamedTuple):
     """A grid, and the axes of its windows on the wide side and on the narrow side; None is the grid itself.
 
@@ -64,6 +74,7 @@ class Walk(NamedTuple):
     grid: Sizes
     wide: tuple[Axis, ...] | None
     narrow: tuple[Axis, ...] | None
+    origin: int | None = None  # in strips, the tap that joins the first rows of the two sides
 
 
 def gather(geometry: Geometry, kernel: Sizes, narrow: Sizes) -> Walk:
@@ -91,15 +102,47 @@ def spread(geometry: Geometry, kernel: Sizes, wide: Sizes, cells: bool) -> Walk:
     return Walk(grid, None if set(own) == {Axis()} else own, narrow)
 
 
+def in_strips(walk: Walk, geometry: Geometry, kernel: Sizes, rows: int, on_wide: bool) -> Walk:
+    """`walk`, from `gather` or from `spread` without cells, taking `rows` of the narrow side at a time."""
+    n, k, s, p = walk.grid[0], kernel[0], geometry.stride[0], geometry.padding[0]
+    if on_wide:
+        before = (k - 1) // s
+        count, origin = -(-(n + p % s) // (rows * s)), before * s
+        wide, narrow = Axis(rows * s, rows * s, 1, p % s), Axis(rows + before, rows, 1, before - p // s)
+    else:
+        count, origin = -(-n // rows), 0
+        wide, narrow = Axis((rows - 1) * s + k, rows * s, 1, p), Axis(rows, rows)
+    own = (Axis(),) * len(kernel)
+    return Walk(
+        (count, *walk.grid[1:]), (wide, *(walk.wide or own)[1:]), (narrow, *(walk.narrow or own)[1:]), origin
+    )
+
+
+def strip(walk: Walk, geometry: Geometry, kernel: Sizes, job: str, taps: int) -> Strip:
+    """The strip of a depthwise kernel. That for the weight's gradient sums `taps` of the taps across it."""
+    along, joins = 1, [[0]]  # joins[x row][y row] is the tap between them
+    if walk.origin is not None and walk.wide and walk.narrow:
+        along, wide, narrow = kernel[0], range(walk.wide[0].kernel), range(walk.narrow[0].kernel)
+        joins = [[walk.origin + i - j * geometry.stride[0] for j in narrow] for i in wide]
+        joins = [[tap if 0 <= tap < along else -1 for tap in row] for row in joins]
+        joins = [list(row) for row in zip(*joins)] if geometry.transposed else joins
+    picks = list(zip(*joins)) if job == "grad_input" else list(map(tuple, joins))
+    if job == "grad_weight":
+        sums = [divmod(n, taps) for n in range(along * taps)]
+        picks = [tuple(row.index(tap) * taps + n if tap in row else -1 for tap, n in sums) for row in joins]
+    return Strip(len(joins), len(joins[0]), along, math.prod(kernel) // along, tuple(picks))
+
+
 HUGE = 1 << 30
 """The elements from which offsets take 64 bits: half of what 32 can count, since masked lanes reach past the ends."""
 
 
 def window(
-    axes: tuple[Axis, ...] | None, rank: int, groups: int, channels: int, last: bool, huge: bool
+    axes: tuple[Axis, ...] | None, rank: int, groups: int, channels: int, last: bool, elements: int
 ) -> Window:
+    """`elements` is the most that the kernel reaches from one 64-bit pointer: an image, or the weight."""
     kernel, stride, dilation, padding, divisor, step = zip(*(axes or [Axis()] * rank))
-    taps = math.prod(kernel)
+    taps, huge = math.prod(kernel), elements >= HUGE
     counts = (rank, taps, groups, channels, taps * channels)
     flat = channels % 2 == 1 and channels < 16 if last else axes is not None
     return Window(kernel, stride, dilation, padding, divisor, step, *counts, axes is None, last, flat, huge)
