@@ -26,7 +26,7 @@ class CompiledNeuron:
     """The terms of an expression, and the kernels that compute them. `tnlearn.compile` makes one.
 
     Attributes:
-        terms: the canonical terms in written order. Each compiles back to itself.
+        terms: the canonical terms in written order. Each compiles back to itself, unless it shares a weight.
         expression: the terms joined by " + ". A neuron pickles as this text.
         blocks: how many blocks of weights a layer holds, side by side.
         has_products: whether the neuron is more than a sum of plain terms, each with a block of its own.

@@ -44,7 +44,11 @@ TERMS = {
     "F.gelu(x, approximate='tanh') + max(x, 0) + x % 2": "gelu_tanh(x); maximum(x, 0); remainder(x, 2)",
     "x.where(x > 0, x/8) + (0 < x <= 1)": "where(x > 0, x, x/8); logical_and(0 < x, x <= 1)",
     "(x > 1) + x*((x < 0) | ~(x < 2))": "(x > 1); x*logical_or(x < 0, logical_not(x < 2))",
-    # Projections.
+    "torch.where(x > 0, x, torch.zeros_like(x)) + torch.maximum(x, torch.tensor(0.))": "where(x > 0, x, 0); maximum(x, 0)",
+    "x*(x > 0).float() + x.masked_fill(x < 0, 1) + F.elu(x, 1, True)": "x*(x > 0); where(x < 0, 1, x); elu(x)",
+    "clamp(x, 0, torch.inf) + clamp(x, -math.inf, 1)": "clamp_min(x, 0); clamp_max(x, 1)",
+    # Projections. They keep the part of a coefficient that no weight of their own can learn.
+    "3*<a,x>**2 - (2*<b,x>)**2 - <c,x>**3 - <x,x>/2": "<a, x>**2; -<b, x>**2; <c, x>**3; -0.5*<x, x>",
     "<w1, x**2> + 3*<w2,x>*<w3,x>": "x**2; <w2, x>*<w3, x>",
     "<a,x>*<b,x> + <b,x>*<a,x> + <x,u>*<u,2*x>": "<a, x>*<b, x>; <u, x>**2",
     "<1,x>*<1,x>*<w1,x> + <x,x>": "<w2, x>*<w3, x>*<w1, x>; <x, x>",
@@ -90,6 +94,7 @@ ERRORS = {
     "params[0]*x": ("unknown name", "params"),
     "<w1, x": ("'>' is missing", ""),
     "<w1, <w2, x>>": ("nested brackets", "<w2, x>"),
+    "2<w1, x>": ("'.' is missing before", ","),
     "<w1, 2>": ("needs a function of x", "<w1, 2>"),
     "x*<w1, x>": ("cannot multiply a projection", "x*<w1, x>"),
     "x + sin(<w1, x>)": ("only be multiplied", "sin(<w1, x>)"),
@@ -150,7 +155,7 @@ def test_deep_nesting_gives_source_of_linear_size(name):
 
 
 def test_every_spelling_of_every_function():
-    for row in (row for row in TABLE if row.parameters == ("x",)):
+    for row in (row for row in TABLE if row.parameters == ("x",) and "_like" not in row.name):
         names = [name for name in row.names.split() if ":" not in name]
         forms = [f"{space}{name}(x)" for name in names for space in ("", "torch.", "F.", "np.", "math.")]
         assert len({tnlearn.compile(form) for form in forms + [f"x.{name}()" for name in names]}) == 1

@@ -5,7 +5,7 @@ import torch
 
 import tnlearn
 from tests.modules.contract import LayerContract
-from tests.support import DEVICE, ROUTES, assert_same_function, guarded_launches
+from tests.support import DEVICE, ROUTES, assert_same_function, guarded_launches, value_and_grads
 from tnlearn import TNLinear
 
 # Each is the neuron written by hand, given its blocks of weights in order.
@@ -22,6 +22,9 @@ NEURONS = {
         1,
         lambda x, w: (x * x).sum(-1, True) * (x @ w) + (x * x.sin()).sum(-1, True),
     ),
+    "<a, x>**2 - <b, x>**2": (2, lambda x, a, b: (x @ a) ** 2 - (x @ b) ** 2),
+    "<w, x> - <w, 3*x**2>": (1, lambda x, w: (x - 3 * x**2) @ w),
+    "2*<w, x> - <x, x>": (1, lambda x, w: x @ w - (x * x).sum(-1, True)),
     "<x, x>": (0, lambda x: (x * x).sum(-1, True)),
 }
 
@@ -48,6 +51,22 @@ def test_against_the_neuron_written_by_hand(expression, route):
         route
     ]
     assert launched[: len(forward)] == forward or not blocks  # one call gives every projection
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("expression", ["<w, x> + <w, x**2>", "<x, x>", "<a, x>*<b, x>"])
+def test_the_output_may_be_changed_in_place(expression, route):
+    layer, x = TNLinear(4, 3, expression, False, DEVICE), torch.randn(2, 5, 4, device=DEVICE)
+    with tnlearn.backend(route):
+        got, want = (value_and_grads(lambda x, f=f: f(layer(x)), [x]) for f in (torch.relu_, torch.relu))
+    torch.testing.assert_close(got, want)
+
+
+def test_export_with_two_dynamic_axes():
+    layer, x = TNLinear(4, 3, "x**2 + <a, x>*<b, x>"), torch.randn(7, 2, 4)
+    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("steps")}
+    program = torch.export.export(layer, (torch.randn(5, 6, 4),), dynamic_shapes=(axes,))
+    torch.testing.assert_close(program.module()(x), layer(x))
 
 
 def test_expand_gives_what_each_block_multiplies():

@@ -16,6 +16,10 @@ POINTS = torch.cat([torch.linspace(-2.93, 3.11, 57), torch.tensor(KINKS), -torch
 
 # Rows that torch has under another name, or not as one differentiable call.
 REFERENCES = {
+    ("add", 3): lambda x, other, alpha: torch.add(x, other, alpha=alpha),
+    ("sub", 3): lambda x, other, alpha: torch.sub(x, other, alpha=alpha),
+    ("type_as", 2): torch.Tensor.type_as,
+    ("masked_fill", 3): lambda x, mask, value: x.masked_fill(mask != 0, value),
     ("cbrt", 1): lambda x: x.sign() * x.abs() ** (1 / 3),
     ("log", 2): lambda x, base: x.log() / base.log(),
     ("round_to", 2): lambda x, decimals: torch.round(x, decimals=decimals),
@@ -86,9 +90,9 @@ def test_values_and_gradients(row):
     if row.settings.count(False) == 2 and row.torch and row.name not in ("mul", "div"):
         cases += [case(row, [OPERANDS[0], CONSTANTS[0]]), case(row, [CONSTANTS[0], OPERANDS[0]])]
     for expression, reference in cases:
-        if row.name in ("mul", "div", "neg"):  # inside a sum, a term keeps its numeric factor
-            expression = f"1@({expression} + 1)"
-            reference = lambda x, product=reference: product(x) + 1  # noqa: E731
+        if row.name in ("mul", "div", "neg") or row.name.endswith("_like"):  # not terms by themselves
+            expression = f"1@({expression} + exp(x/100))"
+            reference = lambda x, alone=reference: alone(x) + (x / 100).exp()  # noqa: E731
         for route in ("torch", "expand"):
             for dtype in (torch.float64, torch.float32):
                 assert_agrees(expression, reference, route, dtype)
@@ -117,6 +121,8 @@ def test_constants_fold_to_torchs_value(row):
         ("log(1 - x + 1e-20)", 1, math.log(1e-20), -1e20),
         ("where(x > 0.1, 0.1, 0.3)*x", 0.1, 0.03, 0.3),
         ("sin(deg2rad(x))", 90, 1, 0),
+        ("x*cosh(x)**-4", 300, 0, 0),
+        ("copysign(x**2 + 1, -x)", 0, -1, 0),
         ("exp(log(x))", -1, math.nan, math.nan),
         ("x**0.5*x**0.5", -1, math.nan, math.nan),
     ],

@@ -63,7 +63,7 @@ def test_sixteen_terms_in_64_kilobytes():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_every_function(dtype):
-    terms = [case(row)[0] for row in TABLE if not tnlearn.compile(case(row)[0]).basis.missing]
+    terms = [case(row)[0] for row in TABLE if row.triton or (row.torch and row.definition)]
     launches = []
     for start in range(0, len(terms), 20):
         for name in ("sm_80", "sm_90"):
@@ -75,7 +75,7 @@ def test_every_function(dtype):
                 )
                 expand.launch_backward(recorder, x, x, x, x, 1, dtype.itemsize == 2)
             launches += recorder.launches
-    assert len(terms) > 90 and all(found.registers for found in compile_launches(launches))
+    assert len(terms) > 70 and all(found.registers for found in compile_launches(launches))
 
 
 def test_resources_of_a_named_card():

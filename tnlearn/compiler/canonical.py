@@ -4,6 +4,7 @@ SymPy collects products and whole powers. All else is opaque to it, since it wou
 it moves the 100 of exp(x - 100) into the coefficient, and turns exp(log(x)) into x.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
@@ -13,7 +14,7 @@ import sympy
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.parser import MAX_DEPTH, MAX_LENGTH, Reader, call, fault
 from tnlearn.compiler.printer import show, show_term
-from tnlearn.compiler.products import misuse, name_weights, projections_in
+from tnlearn.compiler.products import misuse, name_weights, projections_in, unlearned
 from tnlearn.errors import ExpressionError
 
 MAX_TERMS = 512
@@ -24,20 +25,27 @@ def read_terms(text: str) -> tuple[Node, ...]:
     """The distinct terms of an expression, in written order."""
     reader = Reader(text)
     terms: dict[frozenset[tuple[Node, int]], Node] = {}
-    for summand in summands(reader.read()):
-        try:
-            term = canonical_term(summand)
+    coefficients: dict[Node, float] = {}
+    try:
+        for scale, summand in _scaled_summands(reader.read(), 1.0):
+            span = reader.spans.get(summand, (0, len(text)))
+            product = _Product(canonical(summand, factor=True))
+            term = _checked(product.bare())
             if projections_in(term) and (cause := misuse(term)):
                 raise ExpressionError(cause)
-        except ExpressionError as error:
-            reader.fail(error.cause, reader.spans.get(summand, (0, len(text))))
-        if not term.is_const:
-            terms.setdefault(frozenset(_Product(term).powers.items()), term)
-        if len(terms) > MAX_TERMS:
-            reader.fail(f"the number of terms is past the limit of {MAX_TERMS}", reader.spans[summand])
-    if not terms:
-        reader.fail("there is no term in x", (0, len(text)))
-    named = name_weights(list(terms.values()))
+            if not term.is_const:
+                term = terms.setdefault(frozenset(product.powers.items()), term)
+                coefficients[term] = coefficients.get(term, 0) + scale * product.above / product.below
+            if len(terms) > MAX_TERMS:
+                raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
+        span = (0, len(text))
+        if not terms:
+            raise ExpressionError("there is no term in x")
+        named = name_weights([_Product(term).times(c) for term, c in unlearned(coefficients).items()])
+    except ExpressionError as error:
+        if error.text or not text.strip():
+            raise
+        reader.fail(error.cause, span)
     if len({node for term in named for node in projections_in(term)}) > MAX_TERMS:
         reader.fail(f"the number of projections is past the limit of {MAX_TERMS}", (0, len(text)))
     # A neuron is stored as its printed terms, so these must be within the limits too.
@@ -48,13 +56,19 @@ def read_terms(text: str) -> tuple[Node, ...]:
 
 def summands(node: Node) -> Iterator[Node]:
     """The top-level summands of `node`, looking through signs and numeric factors."""
+    return (summand for _, summand in _scaled_summands(node, 1.0))
+
+
+def _scaled_summands(node: Node, scale: float) -> Iterator[tuple[float, Node]]:
     varying = [arg for arg in node.args if not arg.is_const]
     scaled = node.op == "neg" or node.op == "mul" or (node.op == "div" and node.args[1].is_const)
-    if node.op == "add" or (scaled and len(varying) == 1):
-        for arg in varying:
-            yield from summands(arg)
-    else:
-        yield node
+    if scaled and len(varying) == 1:
+        scale *= call(node.op, *(arg if arg.is_const else ONE for arg in node.args)).value
+    elif node.op != "add":
+        yield scale, node
+        return
+    for arg in varying:
+        yield from _scaled_summands(arg, scale)
 
 
 def canonical_term(node: Node) -> Node:
@@ -81,13 +95,7 @@ def canonical(node: Node, factor: bool = False) -> Node:
 
 def _visit(old: Node, args: list[Node]) -> Node:
     if old.op == "project":
-        sides = sorted((_Product(arg).bare() for arg in args), key=show)
-        if (
-            any(side.is_const for side in sides)
-            or _Product(reduce(partial(make, "mul"), sides)).bare().is_const
-        ):
-            raise ExpressionError("a projection needs a function of x, as in <w1, x>")
-        return make("project", *sides, name=old.name)
+        return _projection(old.name, [_Product(arg) for arg in args])
     if not args:
         return _checked(old)
     if old.op == "where" and args[0].is_const:
@@ -98,6 +106,15 @@ def _visit(old: Node, args: list[Node]) -> Node:
     if node.op == "pow" and args[1].value == 0.5:
         return make("sqrt", args[0])
     return _Product(node).scaled() if _is_product(node) else node
+
+
+def _projection(name: str, products: "list[_Product]") -> Node:
+    """The numeric factors of a projection's sides move outside it."""
+    sides = sorted((product.bare() for product in products), key=show)
+    if any(side.is_const for side in (*sides, _Product(_multiply(1, sides)).bare())):
+        raise ExpressionError("a projection needs a function of x, as in <w1, x>")
+    scale = math.prod(product.above / product.below for product in products)
+    return _multiply(scale, [make("project", *sides, name=name)])
 
 
 def _checked(node: Node) -> Node:
@@ -154,13 +171,13 @@ class _Product:
         elif node.op == "neg":
             self.above *= -1 if power % 2 else 1
             yield from self._factors(node.args[0], power)
-        elif abs(power) == 1 and node.op in ("mul", "div"):
+        elif node.op in ("mul", "div") and (abs(power) == 1 or projections_in(node)):
             yield from self._factors(node.args[0], power)
             yield from self._factors(node.args[1], power if node.op == "mul" else -power)
         elif node.is_const and power > 0:
-            self.above *= node.value
+            self.above *= call("pow", node, const(power)).value
         elif node.is_const:
-            self.below *= node.value
+            self.below *= call("pow", node, const(-power)).value
         elif node.op == "div" and node.args[0] is ONE:
             yield from self._factors(node.args[1], -power)
         else:
@@ -168,6 +185,9 @@ class _Product:
 
     def bare(self) -> Node:
         return self._build(1.0, 1.0)
+
+    def times(self, coefficient: float) -> Node:
+        return self._build(coefficient, 1.0)
 
     def scaled(self) -> Node:
         if self.above == 0 or not self.powers:
@@ -177,11 +197,9 @@ class _Product:
 
     def _build(self, above: float, below: float) -> Node:
         factors = sorted(self.powers.items(), key=lambda item: _rank(item[0]))
-        if len(factors) == 1 and factors[0][1] < -1 and below == 1:
-            tops, bottoms = [_power(*factors[0])], []  # x**-2 has a finite slope where 1/x**2 overflows
-        else:
-            tops = [_power(base, power) for base, power in factors if power > 0]
-            bottoms = [_power(base, -power) for base, power in factors if power < 0]
+        # x**-2 has a finite slope where the denominator of 1/x**2 overflows.
+        tops = [_power(base, power) for base, power in factors if power != -1]
+        bottoms = [base for base, power in factors if power == -1]
         negated = above == -1 and bool(tops)
         node = _multiply(1 if negated else above, tops)
         if bottoms or below != 1:

@@ -81,6 +81,8 @@ def _primitive(op: str, args: list[Node], backend: Backend) -> Node:
         return args[1] if args[0].value else args[2]
     masks = len(args) if op.startswith("logical") else int(op == "where")
     args = [_mask(arg) if i < masks else _number(arg) for i, arg in enumerate(args)]
+    if op in ("copysign", "atan2"):  # these see the sign of a zero, which Triton's 0 - x loses
+        args = [make("mul", const(-1), arg.args[0]) if arg.op == "neg" else arg for arg in args]
     if op == "add":
         total = args[0]
         for arg in args[1:]:

@@ -152,6 +152,8 @@ class Reader:
         cause = _HINTS.get(found[0], f"this is not an expression: unexpected {found[:20]!r}")
         if re.fullmatch(r"\d,\d", self.text[max(0, start - 1) : start + 2]):
             cause = "a comma is not a decimal point; write 0.5"
+        elif found == "," and re.search(r"[\w)>]\s*<\s*\w+\s*$", self.text[max(0, start - 40) : start]):
+            cause = "a '*' is missing before this projection"
         return ExpressionError(cause, self.text, (start, start + len(found)))
 
     def build(self, tree: Any) -> Node:
@@ -309,6 +311,8 @@ class Reader:
                 key, value = _KEYWORDS.get(value.children[0], value.children[0]), value.children[1]
             elif position < len(widest.parameters):
                 key = widest.parameters[position]
+            elif _word(value) in ("True", "False"):
+                key = "inplace"
             else:
                 self.fail(f"too many arguments; {usage}", value)
             if key in bound:
@@ -317,7 +321,7 @@ class Reader:
                 name = f"{name}:{value[1:-1]}"
                 if name not in SPELLINGS or key not in ("approximate", "rounding_mode"):
                     self.fail(f"unknown option {value[:40]}; {usage}", given[position])
-            elif key != "inplace" and (value.data, value.children) != ("name", ["None"]):
+            elif key != "inplace" and not _is_absent(key, value):
                 bound[key] = value
         for row in SPELLINGS[name]:
             if set(row.parameters) == set(bound) | set(row.defaults):
@@ -340,6 +344,18 @@ class Reader:
             self.fresh_weights += 1
             name = f"#{self.fresh_weights}"
         return make("project", *sides, name=name)
+
+
+def _word(tree: Any) -> str:
+    """The last name of `None` or `torch.inf`."""
+    return str(tree.children[-1]) if tree.data in ("name", "attribute") else ""
+
+
+def _is_absent(parameter: str, tree: Any) -> bool:
+    """Whether an argument says that there is none: None, or an infinite bound."""
+    if parameter == "min" and tree.data == "prefixed" and tree.children[0] not in "+~":
+        return _word(tree.children[1]) == "inf"
+    return _word(tree) == "None" or (parameter, _word(tree)) == ("max", "inf")
 
 
 def _is_weight(tree: Tree[Token]) -> bool:

@@ -1,5 +1,6 @@
 """Neurons with products of projections: which weights they have, and what to multiply."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count
@@ -42,6 +43,28 @@ def misuse(term: Node) -> str:
     if term.op == "add":
         return "a sum of projections cannot be a factor; multiply it out"
     return "projections can only be multiplied, or raised to a whole power"
+
+
+def unlearned(coefficients: dict[Node, float]) -> dict[Node, float]:
+    """The part of each term's coefficient that its weights cannot learn, as the -1 of `<a, x>**2 - <b, x>**2`."""
+    degrees = {term: _degrees(term) for term in coefficients}
+    users = Counter(name for names in degrees.values() for name in names)
+    kept = {}
+    for term, coefficient in coefficients.items():
+        own = [degree for name, degree in degrees[term].items() if name and users[name] == 1]
+        if not degrees[term] or not coefficient or any(degree % 2 for degree in own):
+            kept[term] = 1.0
+        else:
+            kept[term] = math.copysign(1, coefficient) if own else coefficient
+    return kept
+
+
+def _degrees(term: Node) -> Counter[str]:
+    """The power of each weight in a product of projections."""
+    if term.op == "mul":
+        return _degrees(term.args[0]) + _degrees(term.args[1])
+    base, power = (term.args[0], int(term.args[1].value)) if term.op == "pow" else (term, 1)
+    return Counter({base.name: power} if base.op == "project" else {})
 
 
 def name_weights(terms: Sequence[Node]) -> tuple[Node, ...]:

@@ -43,7 +43,7 @@ def _route(call: Call, x: Tensor, weight: Tensor) -> tuple[Basis, str, bool]:
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.flatten(0, -2) if x.dim() > 2 else x if x.dim() == 2 else x[None]
 
 
 def _expanded(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> Tensor:
@@ -121,6 +121,8 @@ def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 
 def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"the input must be a tensor, not {type(x).__name__}")
     if weight.dim() != 2 or (weight.shape[1] % blocks if blocks else weight.shape[1]):
         raise InputError(f"the weight must be (out, {blocks} * in), not {tuple(weight.shape)}")
     if x.dim() == 0 or x.size(-1) * blocks != weight.shape[1]:

@@ -45,9 +45,9 @@ def _project(call: Call, terms: Sequence[Tensor], weight: Tensor) -> list[Tensor
     for projection, function, block in _uses(call):
         term = terms[function]
         if block == UNWEIGHTED:
-            parts[projection] = term.sum(1, keepdim=True, dtype=term.dtype)
+            parts[projection] = term.sum(-1, keepdim=True, dtype=term.dtype)
         else:
-            part = F.linear(term, _block(weight, block, term.shape[1]))
+            part = F.linear(term, _block(weight, block, term.shape[-1]))
             parts[projection] = parts[projection] + part if projection in parts else part
     return list(parts.values())
 
@@ -100,7 +100,9 @@ def linear_products(products: Products, x: Tensor, weight: Tensor, bias: Tensor 
     count, route = len(products.block_functions), forced_route()
     linear.check_shapes(count, x, weight, bias)
     shape = (weight.shape[0], x.shape[-1])
-    if route == "fused" or (route == "auto" and x.is_cuda and shape[0] * len(products.uses) <= 128):
+    plain = needs_plain_torch(x, weight)
+    narrow = x.is_cuda and shape[0] * len(products.uses) <= 128
+    if not plain and (route == "fused" or (route == "auto" and narrow)):
 
         def project(basis: Basis, blocks: Sequence[Tensor], offsets: Tensor | None) -> Tensor:
             return linear.linear(basis, x, torch.cat(tuple(blocks), 1), offsets)
@@ -108,14 +110,12 @@ def linear_products(products: Products, x: Tensor, weight: Tensor, bias: Tensor 
         blocks = weight.reshape(shape[0], count, shape[1]).unbind(1)
         return products.apply(project, blocks, bias, lambda: weight.new_ones(shape))
     weight, bias = match_parameters(x, weight, bias)
-    run = _PROJECTIONS.reference if needs_plain_torch(x, weight) else _PROJECTIONS
-    y = cast(
-        products.torch.combine(
-            *run(Call(products.basis, route, products.triples), linear.as_matrix(x), weight)
-        ),
-        weight.dtype,
+    call, flat = Call(products.basis, route, products.triples), plain or x.dim() == 2
+    parts = (_PROJECTIONS.reference if plain else _PROJECTIONS)(
+        call, x if flat else linear.as_matrix(x), weight
     )
-    if y.shape[1] != shape[0]:  # no term has weights
-        y = y.repeat(1, shape[0])
+    y = cast(products.torch.combine(*parts), weight.dtype)
+    if y.shape[-1] != shape[0]:  # no term has weights
+        y = y * weight.new_ones(shape[0])
     y = y if bias is None else y + bias
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], shape[0])
+    return y if flat else y.view(*x.shape[:-1], shape[0])

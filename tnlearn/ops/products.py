@@ -71,8 +71,8 @@ class Products:
                 )
                 for column in self.table
             ]
-            y = project(self.basis, weights, None).unflatten(channel_axis, (-1, count))
-            parts: Sequence[Tensor] = y.unbind(channel_axis)
+            y = project(self.basis, weights, None)
+            parts = list(y.unflatten(channel_axis, (-1, count)).unbind(channel_axis)) if count > 1 else [y]
         else:
             parts = [
                 project(basis, [blocks[i] for i in uses], None) for basis, uses in zip(self.bases, self.uses)

@@ -31,7 +31,7 @@ _ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("TNLEA
 def backend(name: str) -> Iterator[None]:
     """Force a route for this thread: "fused", "expand" or "torch"; "auto" lets each call choose.
 
-    A backward pass follows its forward pass, wherever it runs. A forced route raises if it cannot run.
+    A backward pass follows its forward pass. A forced route raises if it cannot run.
 
     >>> with backend("torch"):
     ...     forced_route()
