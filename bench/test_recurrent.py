@@ -73,7 +73,7 @@ CASES = [
     case("RNN", 256, 32, 64),
     case("RNN", 128, 32, 128),
     case("LSTM", 256, 1, 64, train=False),
-    case("RNN", 10240, 8, 32),
+    case("RNN", 2560, 32, 64),
     case("LSTM", 256, 32, 64, GPU, dtype="bfloat16"),
     case("LSTM", 128, 1024, 64, GPU),
     case("LSTM", 128, 64, 512, GPU, dtype="bfloat16"),
@@ -95,22 +95,24 @@ def pair(name, width, expression=EXPRESSION, **options):
 def test_layer(race, device, name, kind, shape, dtype, train):
     layer, twin = pair(kind, shape[2], device=device, dtype=dtype)
     x = torch.randn(shape, device=device, dtype=dtype)
+    # On a GPU the loops take seconds, so past the shortest sequences only the faster one runs.
+    loops = ["step loop, input first", "step loop"][: 2 if device == "cpu" or shape[0] <= 32 else 1]
     contenders = {
         "tnlearn": contender(lambda x: layer(x)[0], layer, x, train),
-        "step loop": contender(loop(kind, layer, hoisted=False), layer, x, train),
-        "step loop, input first": contender(loop(kind, layer, hoisted=True), layer, x, train),
+        **{name: contender(loop(kind, layer, name != "step loop"), layer, x, train) for name in loops},
         "twin (one term)": contender(lambda x: twin(x)[0], twin, x, train),
     }
     race(
         "Recurrent layers (steps x batch x width)",
         name,
         contenders,
-        rounds=1 if shape[0] > 2000 else 7 if device == "cpu" else 3,
-        agree=["step loop", "step loop, input first"],
+        rounds=7 if device == "cpu" else 3,
+        agree=loops,
         tolerance=0.05 if dtype.itemsize == 2 else 1e-4,
         flops=(6 if train else 2) * shape[0] * shape[1] * 2 * layer.weight_hh_l0.numel(),
         dtype=dtype,
         memory=shape[0] <= 256 or device != "cpu",  # the CPU's profiler is slow on long loops
+        graphs=shape[0] <= 1024,
     )
 
 

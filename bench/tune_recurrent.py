@@ -48,33 +48,26 @@ def prepare(layer, batch, what, tile=None, steps=STEPS):
     scan, tensors = arguments(*layer, batch, steps)
     torch.set_float32_matmul_precision("high" if scan.fast else "highest")
     run = functools.partial(getattr(recurrent_fused if tile else recurrent_steps, what), scan, *tensors[what])
-    return mock.patch.object(recurrent, "tile", lambda *_: tile)(lambda: run())
+    return mock.patch.object(recurrent, "tile", lambda _: tile)(lambda: run())
 
 
 def variants():
     held = [("LSTM", 2, 64, (8, 16)), ("LSTM", 2, 32, (2, 4, 8)), ("RNN_TANH", 2, 64, (2, 4, 8))]
     held += [("GRU", 2, 64, (4, 8)), ("RNN_TANH", 2, 128, (8, 16)), ("LSTM", 3, 64, (8,))]
     for mode, terms, width, choices in held:
-        yield from (((mode, "fp32", terms, width), Tile(1, width, 0, warps, 1)) for warps in choices)
-    yield ("LSTM", "bf16", 2, 64), Tile(1, 64, 0, 8, 1)
-    fast = [(16, 16, 128, 4, 3), (16, 16, 256, 4, 3), (16, 32, 128, 4, 3), (32, 16, 128, 4, 3)]
-    fast += [(64, 16, 128, 4, 3), (64, 32, 64, 8, 3), (16, 8, 256, 4, 3)]
-    strict = [
-        (16, 16, 32, 4, 3),
-        (16, 16, 64, 4, 3),
-        (16, 8, 64, 4, 3),
-        (32, 16, 64, 4, 3),
-        (64, 16, 32, 4, 3),
-    ]
+        yield from (((mode, "fp32", terms, width), recurrent.held(width, warps)) for warps in choices)
+    ladder = [(16, 16, 128, 4, 3), (32, 16, 128, 4, 3), (64, 16, 64, 4, 3), (64, 32, 64, 8, 3)]
+    strict = [(16, 16, 64, 4, 3), (16, 16, 32, 4, 3), (32, 16, 32, 4, 3), (64, 16, 32, 4, 3)]
     for width in (128, 512):
-        yield from ((("LSTM", "bf16", 2, width), Tile(*tile)) for tile in fast)
+        yield from ((("LSTM", "bf16", 2, width), Tile(*tile)) for tile in ladder)
         yield from ((("LSTM", "fp32", 2, width), Tile(*tile)) for tile in strict)
-    for precision in ("bf16", "fp32"):
-        yield ("LSTM", precision, 2, 64), Tile(16, 64, 128 if precision == "bf16" else 32, 8, 2)
-        yield ("LSTM", precision, 2, 64), Tile(16, 16, 64, 4, 3)
-    for precision in PRECISIONS:
-        yield ("LSTM", precision, 2, 256), Tile(16, 16, 32 if precision == "fp64" else 64, 4, 3)
-    yield from ((("LSTM", precision, 2, 512), None) for precision in ("bf16", "fp32"))
+    yield from ((("LSTM", "bf16", 2, 150), Tile(16, 16, block, 4, 3)) for block in (32, 64, 128))
+    yield from ((("LSTM", "fp32", 2, 150), Tile(16, 16, block, 4, 3)) for block in (32, 64))
+    yield from ((("LSTM", "tf32", 2, 512), Tile(*tile)) for tile in [(16, 16, 64, 4, 3), (64, 32, 32, 8, 3)])
+    yield ("LSTM", "fp64", 2, 256), Tile(16, 16, 32, 4, 3)
+    for precision, width in itertools.product(("bf16", "fp32"), (1024, 2048)):  # where the routes cross
+        tile = Tile(*(ladder if precision == "bf16" else strict)[-1])
+        yield from ((("LSTM", precision, 2, width), choice) for choice in (tile, None))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ BASES = {
     "x*log(abs(x)) + x": lambda x: [x * x.abs().log(), x],
     "x + x**2 + x**3 + sin(x) + tanh(x)": lambda x: [x, x**2, x**3, x.sin(), x.tanh()],
 }
-HELD, SHARED = Tile(1, 16, 4, 2, 1), Tile(16, 16, 16, 4, 2)
+HELD, SHARED = plans.held(16, 2), Tile(16, 16, 16, 4, 2)
 PLANS = {
     "held": ("fused", HELD),
     "shared": ("fused", SHARED),
@@ -111,7 +111,7 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 @pytest.fixture(params=PLANS)
 def plan(request, monkeypatch):
     route, tile = PLANS[request.param]
-    monkeypatch.setattr(plans, "tile", lambda shape, backward: tile)
+    monkeypatch.setattr(plans, "tile", lambda shape: tile)
     with tnlearn.backend(route):
         yield route
 
@@ -179,7 +179,7 @@ def test_what_backward_keeps_is_linear_in_the_length_and_free_of_terms():
 
 
 def test_a_forced_route_that_cannot_run_says_so(monkeypatch):
-    monkeypatch.setattr(plans, "tile", lambda shape, backward: None)
+    monkeypatch.setattr(plans, "tile", lambda shape: None)
     with tnlearn.backend("fused"), pytest.raises(BackendError, match="5 hidden units do not fit"):
         check("GRU")
 
@@ -218,7 +218,7 @@ def programs_side_by_side(monkeypatch):
 
 
 def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_side, monkeypatch):
-    monkeypatch.setattr(plans, "tile", lambda shape, backward: SHARED._replace(block=32))
+    monkeypatch.setattr(plans, "tile", lambda shape: SHARED._replace(block=32))
     monkeypatch.setattr(Kernels, "gpu", lambda self, device: GPUS["sm_86"]._replace(processors=4))
     with tnlearn.backend("fused"):
         launched = check("LSTM", steps=3, batch=18, width=20, directions=2, lengths=[3] * 9 + [2] * 8 + [1])
@@ -237,6 +237,8 @@ def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_s
         ("GRU", 100, 64, 256, torch.bfloat16),
         ("LSTM", 20, 300, 512, torch.float16),
         ("GRU", 20, 20, 100, torch.float64),
+        ("GRU", 10, 600, 130, torch.float32),
+        ("RNN_RELU", 10, 3, 1, torch.float32),
         ("LSTM", 4, 70000, 8, torch.float32),
     ],
 )

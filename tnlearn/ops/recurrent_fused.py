@@ -21,7 +21,7 @@ def shape_of(scan: Scan, weight: Tensor) -> Shape:
 def forward(
     scan: Scan, gates: Tensor, weight: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
 ) -> None:
-    tile = _tile(scan, weight, backward=False)
+    tile = _tile(scan, weight)
     terms = weight.new_empty((2, scan.directions, scan.batch, weight.shape[1])) if tile.rows > 1 else None
     tensors = (gates, weight, bias, *starts, y, *(*finals, None)[:2], kept, terms)
     _launch(scan, "recurrent_forward", tile, tensors)
@@ -39,11 +39,11 @@ def backward(
     dstarts: Any,
 ) -> None:
     tensors = (gates, weight, kept, dy, *(*dfinals, None)[:2], dp, dq, *dstarts)
-    _launch(scan, "recurrent_backward", _tile(scan, weight, backward=True), tensors)
+    _launch(scan, "recurrent_backward", _tile(scan, weight), tensors)
 
 
-def _tile(scan: Scan, weight: Tensor, backward: bool) -> Tile:
-    tile = recurrent.tile(shape_of(scan, weight), backward)
+def _tile(scan: Scan, weight: Tensor) -> Tile:
+    tile = recurrent.tile(shape_of(scan, weight))
     if tile is None:
         raise BackendError(f"the 'fused' route cannot run: {scan.width} hidden units do not fit on this GPU")
     return tile
