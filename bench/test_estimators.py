@@ -17,7 +17,7 @@ from tnlearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
-THREE = "x + x**2 + sin(x)"
+THREE = "x + x**2 + torch.sin(x)"
 LAYERS = (50, 30, 10)
 
 
@@ -61,7 +61,7 @@ def old(request, device, tmp_path):
         pytest.param("x", 1_000, 8, 40, 128, marks=CPU),
         pytest.param(THREE, 1_000, 8, 40, 128, marks=CPU),
         pytest.param(THREE, 100_000, 57, 1, 128, marks=CPU),
-        pytest.param(THREE, 10_000, 16, 20, 128, marks=[GPU, QUICK]),
+        pytest.param(THREE, 10_000, 16, 5, 128, marks=[GPU, QUICK]),
         pytest.param(THREE, 200_000, 57, 2, 4096, marks=GPU),
     ],
 )

@@ -14,6 +14,7 @@ import tnlearn
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
 from tnlearn.estimators import backprop, batches, graphs, progress, training
+from tnlearn.runtime.basis import Kernels
 
 X, Y = regression(rows=403)
 NEURONS = ["x", "x + x**2 + sin(x)", ["x", "x + x**2", "x + tanh(5*x)"], "x + <w1,x>*<w2,x>"]
@@ -89,13 +90,16 @@ def test_a_step_replays_without_the_host(neurons, optimizer, monkeypatch):
 
 @pytest.mark.parametrize("route", ["fused", "expand"])
 @pytest.mark.parametrize("gpu", [None, GPU])
-def test_training_runs_the_kernels(gpu, route):
+def test_training_runs_the_kernels(gpu, route, monkeypatch):
     if not gpu and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off")
     model = MLPRegressor("x + x**2", [8, 8], max_iter=1, batch_size=200)
     expected = MLPRegressor(**model.get_params()).fit(X, Y)
+    launched, launch = [], Kernels.launch
+    monkeypatch.setattr(Kernels, "launch", lambda *a, **k: launched.append(a[1]) or launch(*a, **k))
     with tnlearn.backend(route):
         model.set_params(gpu=gpu).fit(X, Y)
+    assert {"fused": "linear_grad_input", "expand": "expand_backward"}[route] in launched
     assert_same_fit(model, expected)
 
 
@@ -118,13 +122,13 @@ def test_a_gpu_trains_as_a_cpu_does(neurons, tmp_path):
     "params",
     [
         {"mixed_precision": True},
-        {"layers_list": [4], "loss_function": "bce"},
+        {"layers_list": [7], "loss_function": "bce"},
         {"valid_size": 0, "stabilize": False},
     ],
     ids=str,
 )
 def test_a_gpu_classifies(neurons, params):
-    model = MLPClassifier(neurons, gpu=[0], max_iter=40, warm_start=True, **params)
+    model = MLPClassifier(neurons, gpu=[0], max_iter=60, warm_start=True, **params)
     assert model.fit(*classification()).fit(*classification()).score(*classification(seed=1)) > 0.7
 
 

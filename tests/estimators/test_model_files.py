@@ -76,6 +76,7 @@ def test_a_binary_classifier_has_one_output_or_two(tmp_path):
     model.save(path=tmp_path, filename="m.pth")
     for output_dim in (1, 2):
         model.load(path=tmp_path, filename="m.pth", input_dim=4, output_dim=output_dim)
+    assert model.loss_function is None
     with pytest.raises(ValueError, match="has input_dim=4 and output_dim=1, not 5"):
         model.load(tmp_path, "m.pth", input_dim=5)
 

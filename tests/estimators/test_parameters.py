@@ -178,6 +178,14 @@ def test_warm_starts_add_up_to_one_fit(neurons):
     np.testing.assert_array_equal(parts.predict(X), whole.predict(X))
 
 
+def test_a_warm_start_that_does_worse_keeps_the_weights():
+    X, y = regression()
+    model = MLPRegressor(max_iter=20, warm_start=True).fit(X, y)
+    expected, best_iter = model.predict(X), model.best_iter_
+    model.set_params(lr=50, max_iter=2).fit(X, y)
+    assert (model.predict(X) == expected).all() and (model.best_iter_, model.n_iter_) == (best_iter, 22)
+
+
 def test_a_warm_start_refuses_another_network():
     X, y = classification()
     model = MLPClassifier(max_iter=1, warm_start=True).fit(X, y)

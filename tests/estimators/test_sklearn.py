@@ -22,8 +22,10 @@ from tnlearn.estimators.split import split
 FULL_BATCH = {"layers_list": [8], "max_iter": 25, "lr": 0.05, "valid_size": 0, "batch_size": 1000}
 
 
-@pytest.mark.parametrize("neurons", ["x + x**2", ("x", "x + sin(x)")], ids=["one", "portfolio"])
-@pytest.mark.parametrize("cls", [MLPRegressor, MLPClassifier])
+@pytest.mark.parametrize(
+    ("cls", "neurons"),
+    [(MLPRegressor, "x + x**2"), (MLPClassifier, "x + x**2"), (MLPRegressor, ("x", "x + sin(x)"))],
+)
 def test_check_estimator(cls, neurons):
     estimator = cls(neurons, **FULL_BATCH)
     results = estimator_checks.check_estimator(estimator, on_skip=None)

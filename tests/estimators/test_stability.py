@@ -33,6 +33,13 @@ def test_it_learns_and_outliers_stay_sane(neurons, layers, least):
     assert np.isfinite(model.predict(outliers * 1e300 / 2e4)).all()
 
 
+@pytest.mark.parametrize("neurons", ["sign(x)", "x + floor(x)", "where(x > 0, 1, 0)"])
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_terms_without_a_slope(neurons, activation):
+    model = MLPRegressor(neurons, activation_funcs=activation, max_iter=10).fit(*TRAIN)
+    assert model.loss_curve_[-1] < model.loss_curve_[0]
+
+
 def test_a_cubic_ties_plain_x_on_real_data():
     X, y = load_diabetes(return_X_y=True, scaled=False)
     plain, cubic = (MLPRegressor(n, max_iter=60).fit(X[:330], y[:330]) for n in ("x", "x + x**2 + x**3"))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tnlearn.estimators.stabilizers import NARROW, Bounded, is_blind_at_zero, term_scales
 from tnlearn.modules.mlp import TNMLP, activation_module
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.runtime.dispatch import backend
 
 Weights = list[Tensor]
 """One member's weight and bias of each layer in turn, in the shapes that `TNLinear` has."""
@@ -56,6 +57,7 @@ class Architecture:
         network.load_state_dict(dict(zip(network.state_dict(), own, strict=True)), assign=True)
         return network
 
+    @backend("torch")  # on the host, whichever route is forced for training
     def start(
         self, member: int, sample: Tensor, generator: torch.Generator, given: Weights | None
     ) -> tuple[Weights, Weights]:

@@ -258,7 +258,10 @@ class BaseMLP(BaseEstimator):
             )
         written = {"neurons": self.neurons} if is_old else {}  # the next such file needs its factors too
         self.set_params(**architecture_params(model.architecture) | written)
-        self.set_params(standardize=model.standardized, loss_function=model.loss.name)
+        # For two classes or several labels, "bce" is only what the default comes to.
+        binary = isinstance(model.targets, Labels) and (n_out == 1 or model.targets.multilabel)
+        loss = None if binary and model.loss.name == "bce" else model.loss.name
+        self.set_params(standardize=model.standardized, loss_function=loss)
         self._adopt(model, feature_names, None, just_loaded=True)
         return self
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from tnlearn.estimators.devices import under_torchrun
 from tnlearn.estimators.training import Epoch, Job, train
+from tnlearn.runtime.dispatch import forced_route
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
 _WORKER = "import sys; from tnlearn.estimators.distributed import work; work(*sys.argv[1:])"
@@ -70,6 +71,7 @@ def _spawn(job: Job, devices: list[torch.device]) -> Generator[Epoch, None, None
     threads = str(max(1, torch.get_num_threads() // len(devices)))
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     env = {**loopback, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": threads}
+    env["TNLEARN_BACKEND"] = forced_route()
     with tempfile.TemporaryDirectory(prefix="tnlearn-") as folder, ExitStack() as cleanup:
         torch.save((job, devices), Path(folder, "job"))
         readers: list[Any] = []

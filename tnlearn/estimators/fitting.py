@@ -156,7 +156,10 @@ class Fit:
             weights[alive], scores[alive], score = self._validate([networks[m] for m in alive], job.valid)
         members = [Member(*fields) for fields in zip(expressions, weights.tolist(), scores.tolist())]
         curves = self.progress.train_loss, self.progress.valid_loss
-        history = History(self.seed, *curves, int(last.best_epoch[weights.argmax()]), score)
+        best_epoch = int(last.best_epoch[weights.argmax()])
+        if self.start and best_epoch == job.epochs_done:  # no epoch beat the starting weights
+            best_epoch = self.start.history.best_epoch
+        history = History(self.seed, *curves, best_epoch, score)
         return Model(
             self.architecture,
             networks,

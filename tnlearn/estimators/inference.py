@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tnlearn.estimators.scaling import Scaling
 from tnlearn.estimators.stabilizers import term_values, values_and_slopes
+from tnlearn.runtime.dispatch import backend
 
 BLOCK = {"cpu": 1 << 17, "cuda": 1 << 25}  # elements of the widest layer of a block
 _LEAST_ROWS = 256
@@ -47,6 +48,7 @@ def outputs(
     return total
 
 
+@backend("torch")
 def blame(network: Any, x: Tensor) -> str:
     """Why `network` is not finite on the scaled rows `x`, or did not stay so while it trained on them."""
     for block in x.split(4096):

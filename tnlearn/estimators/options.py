@@ -58,7 +58,7 @@ def flag(name: str, value: Any) -> bool:
 def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(float(value))
+    return int(value) if isinstance(value, Integral) else int(float(value))
 
 
 def number(name: str, value: Any, positive: bool = False, below: float = math.inf) -> float:
@@ -77,7 +77,7 @@ def read_seed(random_state: Any) -> int:
         return int(np.random.default_rng().integers(1 << 32))
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4))
-    return count("random_state", random_state, least=0)
+    return count("random_state", random_state, least=0) % (1 << 63)
 
 
 def read_settings(params: Mapping[str, Any]) -> Settings:

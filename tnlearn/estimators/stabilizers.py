@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tnlearn.modules.mlp import activation_module
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.runtime.dispatch import backend
 
 NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
 NORM_EPSILON = 1e-5
@@ -35,6 +36,7 @@ class Bounded(nn.Module):
         return f"width={self.width}, gain={self.gain}, lift={self.lift}"
 
 
+@backend("torch")  # these probes run on the host, whichever route is forced for training
 def term_values(term: str, x: Tensor) -> Tensor:
     """A term at each element of `x`, as a neuron of one input with weights of 1."""
     neuron = compile(term)

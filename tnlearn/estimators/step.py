@@ -72,7 +72,9 @@ class Step:
             self.losses.addcmul_(self.backprop(x, y, factors), factors)
             return
         losses = self._losses(x, y, self.leaves)
-        gradients = torch.autograd.grad(losses, self.leaves, factors.expand_as(losses))
+        gradients = torch.autograd.grad(
+            losses, self.leaves, factors.expand_as(losses), materialize_grads=True
+        )
         torch.cat([gradient.reshape(self.stack.members, -1) for gradient in gradients], 1, out=self.gradient)
         self.losses.addcmul_(losses.detach(), factors)
 
