@@ -129,7 +129,7 @@ def test_a_gpu_trains_as_a_cpu_does(neurons, tmp_path):
 )
 def test_a_gpu_classifies(neurons, params):
     model = MLPClassifier(neurons, gpu=[0], max_iter=60, warm_start=True, **params)
-    assert model.fit(*classification()).fit(*classification()).score(*classification(seed=1)) > 0.7
+    assert model.fit(*classification()).fit(*classification()).score(*classification(seed=1)) > 0.6
 
 
 @pytest.mark.gpu

@@ -27,8 +27,8 @@ def moments(data: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> tuple[Te
     first, second = np.zeros_like(unit), np.zeros_like(unit)
     for block in _blocks(len(rows), data.shape[1]):
         values = data[rows[block]] / unit - origin
-        first += shares[block] @ values
-        second += shares[block] @ (values * values)
+        first += np.einsum("r,rc->c", shares[block], values)  # `@` would leave BLAS threads spinning
+        second += np.einsum("r,rc,rc->c", shares[block], values, values)
     spread = np.sqrt(np.maximum(second - first**2, 0))
     spread[spread < 1e-15 * np.abs(origin)] = 0  # rounding error, not variation
     return torch.from_numpy((origin + first) * unit), torch.from_numpy(spread * unit)

@@ -1,11 +1,14 @@
 """The training loop: one for regressors and classifiers, for one neuron or many, on one device or several."""
 
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from tnlearn.estimators.architecture import Architecture
@@ -15,6 +18,8 @@ from tnlearn.estimators.options import Settings
 from tnlearn.estimators.stack import Stack
 from tnlearn.estimators.step import Step
 from tnlearn.estimators.targets import Loss
+
+_PARALLEL = 1 << 21  # rows times weights in a step; below this a second thread gains nothing
 
 
 class Job(NamedTuple):
@@ -44,6 +49,16 @@ class Epoch(NamedTuple):
     best_epoch: np.ndarray
     best: Tensor
     memory: list[Tensor] | None  # after the last epoch
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _threads(device: torch.device, work: int) -> AbstractContextManager[object]:
+    """Keep small steps in the calling thread: on a busy machine, each operation would wait for a core."""
+    return _openmp().limit(limits=1) if device.type == "cpu" and work < _PARALLEL else nullcontext()
 
 
 def _stepper(step: Step, rows: int, together: bool) -> Callable[..., None]:
@@ -108,7 +123,7 @@ def train(job: Job, device: torch.device, together: bool = False) -> Generator[E
         step.begin_epoch(settings.rate(epoch))
         number = job.epochs_done + epoch + 1
         order = np.random.default_rng([job.seed, number]).permutation(rows.count)
-        with torch.inference_mode(step.backprop is not None):
+        with torch.inference_mode(step.backprop is not None), _threads(device, size * best.numel()):
             for batch in rows.batches(order, size):
                 advance(*batch)
             measured = measure()
