@@ -49,8 +49,9 @@ def steps(x, modules):
     return {name: training_step(module, [x], list(module.parameters())) for name, module in modules.items()}
 
 
-def tolerance(dtype):
-    return 0.05 if dtype.itemsize == 2 else 2e-3  # a ReLU that rounding flips changes a gradient
+def options(shape, dtype):
+    # A CUDA graph holds on to its memory, and the largest case's host time is negligible.
+    return {"tolerance": 0.05 if dtype.itemsize == 2 else 1e-4, "graphs": shape[0] < 640}
 
 
 def encoder_layers(shape, dtype, device):
@@ -88,7 +89,7 @@ def test_encoder_layer(race, device, name, shape, dtype):
         contenders,
         9,
         agree=["eager feed-forward"],
-        tolerance=tolerance(dtype),
+        **options(shape, dtype),
     )
 
 
@@ -139,4 +140,4 @@ def test_causal_self_attention(race, device, name, shape, dtype):
     contenders = {
         key: training_step(f, [x], list(module.parameters())) for key, (f, module) in forwards.items()
     }
-    race("Causal self-attention", name, contenders, 9, agree=["eager"], tolerance=tolerance(dtype))
+    race("Causal self-attention", name, contenders, 9, agree=["eager"], **options(shape, dtype))

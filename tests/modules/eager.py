@@ -8,6 +8,7 @@ from torch import nn
 
 import tnlearn
 from tests.modules.contract import EXPRESSION, LayerContract
+from tests.support import DEVICE
 from tnlearn import TNLinear
 
 assert EXPRESSION == "x + x**2 + cos(x)"  # `linear` spells it out
@@ -46,5 +47,5 @@ class ArchitectureContract(LayerContract):
 
     @pytest.fixture
     def route(self):
-        with tnlearn.backend("fused"):
-            yield "fused"
+        with tnlearn.backend(route := "fused" if DEVICE == "cuda" else "torch"):
+            yield route

@@ -112,15 +112,14 @@ def test_self_cross_and_causal_attention_follow_the_formula(sources, expression,
     assert_near(layer(*pick(inputs), is_causal=causal, average_attn_weights=False)[1], maps, 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)  # a GPU has a kernel for each
 @pytest.mark.parametrize("need_weights", [True, False])
-def test_a_query_that_sees_no_key_attends_to_nothing(need_weights):
-    layer = eager.randomised(
-        TNMultiheadAttention(8, HEADS, symbolic_expression=eager.EXPRESSION, device=DEVICE)
-    )
-    x = sequence(layer, L, 8).requires_grad_()
-    padding = torch.tensor([False, True, False], device=DEVICE)[:, None].expand(BATCH, L)
+def test_a_query_that_sees_no_key_attends_to_nothing(need_weights, dtype):
+    layer = TNMultiheadAttention(64, HEADS, symbolic_expression=eager.EXPRESSION, device=DEVICE, dtype=dtype)
+    x = sequence(eager.randomised(layer), 16, 64).to(dtype).requires_grad_()
+    padding = torch.tensor([False, True, False], device=DEVICE)[:, None].expand(BATCH, 16)
     output, _ = layer(x, x, x, padding, need_weights)
-    assert_near(output[:, 1], eager.apply(layer.out_proj, torch.zeros(L, 8, device=DEVICE)))
+    assert_near(output[:, 1], eager.apply(layer.out_proj, x.new_zeros(16, 64)))
     assert torch.autograd.grad(output.sum(), x)[0].isfinite().all()
 
 

@@ -51,7 +51,8 @@ def test_outputs_stay_and_the_new_terms_have_gradients(name):
     cos, linear, square = new.term_weights()
     assert torch.equal(linear, old.weight) and not cos.any() and not square.any()
     assert_near(new(x), old(x))
-    new(x).square().sum().backward()
+    with tnlearn.backend("torch"):  # the layers' own tests have the backward kernels
+        new(x).square().sum().backward()
     assert all(block.any() for block in new.weight.grad.chunk(3, int("Transpose" not in name)))
 
 

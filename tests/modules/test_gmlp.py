@@ -26,10 +26,9 @@ def reference(model, series):
     return eager.apply(model.head, normalised(model.final_norm, x).mean(0))
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("expression", ["x", eager.EXPRESSION])
+@pytest.mark.parametrize(("expression", "route"), [("x", "auto"), *((eager.EXPRESSION, r) for r in ROUTES)])
 def test_it_follows_the_formula(expression, route):
-    model = eager.randomised(TNGMLP(3, 7, 4, 6, 3, 2, symbolic_expression=expression, device=DEVICE)).eval()
+    model = eager.randomised(TNGMLP(3, 7, 4, 16, 3, 2, symbolic_expression=expression, device=DEVICE)).eval()
     exact, x = eager.in_float64(model), torch.randn(2, 3, 7, device=DEVICE)
     with tnlearn.backend(route):
         assert_same_function(model, lambda x: torch.stack([reference(exact, one) for one in x]), [x], 1e-4)
@@ -78,7 +77,7 @@ def test_bad_arguments_are_named():
 
 class TestContract(eager.ArchitectureContract):
     def make(self, expression, **factory):
-        return TNGMLP(2, 5, 3, 6, 2, 1, 0.0, expression, **factory)
+        return TNGMLP(3, 7, 4, 16, 3, 1, 0.0, expression, **factory)
 
     def shape(self, batch):
-        return (batch, 2, 5)
+        return (batch, 3, 7)

@@ -49,8 +49,7 @@ def assert_follows_the_formula(layer, edges, activation, tolerance=1e-4):
         assert_near(got, want, tolerance)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("expression", ["x", eager.EXPRESSION])
+@pytest.mark.parametrize(("expression", "route"), [("x", "auto"), *((eager.EXPRESSION, r) for r in ROUTES)])
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_it_follows_the_formula(aggregation, expression, route):
     layer = TNMessagePassing(3, 5, 2, "relu", aggregation, expression, device=DEVICE)

@@ -33,7 +33,8 @@ REFUSED = {
 
 @pytest.fixture(autouse=True)
 def _strict_float32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    """The weights are under test, and a GPU would compile kernels for each of many expressions."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), tnlearn.backend("torch"):
         yield
 
 
@@ -97,6 +98,7 @@ def test_the_advice_works_and_the_layer_may_have_more_terms(name, changes, expre
         ("legacy rnn", {"num_layers": 1}, None, "the model lacks"),
         ("base lstm", {"basis_on": "input"}, None, "without basis_on"),
         ("base linear", {}, "x*(x + 1) + x**3 + cos(x)", "multiplied-out"),
+        ("base x", {}, "x**0.5", "whole power"),
         ("base linear", {}, "<w1, x> + <w2, x**2>", "projections"),
         ("legacy transformer", {"activation": nn.Tanh()}, None, "ran ReLU in place of Tanh"),
     ],

@@ -145,7 +145,7 @@ def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each linear or convolution layer, with all of its names: one module may stand in several places."""
     layers: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, tuple(_TWINS)):
+        if issubclass(type(module), tuple(_TWINS)):
             layers[module].append(name)
     return layers
 
@@ -182,7 +182,7 @@ def _readers(model: nn.Module, name: str) -> list[nn.Module]:
         # These read the weights only for an inference kernel that `TNTransformerEncoderLayer` turns off.
         ours = type(module) is nn.TransformerEncoderLayer or isinstance(module, TNTransformerEncoderLayer)
         ignored = (nn.TransformerEncoder, nn.TransformerEncoderLayer) if ours else (nn.TransformerEncoder,)
-        if reads_of(type(module), ignored).covers(name[len(path) :].lstrip(".")):
+        if reads_of(module.__class__, ignored).covers(name[len(path) :].lstrip(".")):
             readers.append(module)
     return readers
 

@@ -260,7 +260,7 @@ def _paired(functions: list[Node], weights: Sequence[Tensor], expression: str) -
 def _folded(neuron: CompiledNeuron, blocks: Blocks, dim: int = 1) -> Tensor:
     """One weight for `neuron`, with factors multiplied in and equal terms added up."""
     if neuron.has_products:
-        raise ValueError("the weights of projections such as <w1, x> cannot be imported")
+        raise ValueError("the layer has products of projections, and only plain terms can be imported")
     terms, first = neuron.basis.nodes, blocks[0][1]
     zeros = torch.zeros_like(first, dtype=torch.float64, device="cpu")
     sums: dict[Node, Tensor] = {}

@@ -57,11 +57,14 @@ class _Literally(Reader):
 def base_functions(expression: str) -> list[Node]:
     """In base mode each summand had a weight, without its factor, in SymPy's order of the simplified sum."""
     if "<" in expression:
-        raise ValueError("the weights of projections such as <w1, x> cannot be imported")
+        raise ValueError(
+            "in base mode, tnlearn 0.2 gave projections such as <w1, x> further weights and coefficients, "
+            "which have no place here; train it again"
+        )
     parse(expression)  # it bounds the constants
     refusal = ValueError(
         f"in base mode, tnlearn 0.2 rewrote {expression!r} in ways that cannot be retraced. What can be "
-        f"imported is a multiplied-out sum of up to {_MOST} terms, each a power of x up to {_MOST}, "
+        f"imported is a multiplied-out sum of up to {_MOST} terms, each a whole power of x up to {_MOST}, "
         f"one of {', '.join(_BASE_FUNCTIONS)} of x, or the product of the two"
     )
 
@@ -73,7 +76,7 @@ def base_functions(expression: str) -> list[Node]:
             return (sympy.Add if node.op == "add" else sympy.Mul)(*args)
         if node.op in ("neg", "div"):
             return -args[0] if node.op == "neg" else args[0] / args[1]
-        if node.op == "pow" and node.args[0] is X and args[1].is_Number:
+        if node.op == "pow" and node.args[0] is X and args[1].is_Integer:
             return args[0] ** args[1]
         if node.op in _BASE_FUNCTIONS and node.args[0] is X:
             return getattr(sympy, node.op)(args[0])
