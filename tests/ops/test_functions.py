@@ -34,6 +34,14 @@ REFERENCES = {
     ("gammainc", 2): lambda a, x: torch.igamma(torch.full_like(x, a), x),
     ("gammaincc", 2): lambda a, x: torch.igammac(torch.full_like(x, a), x),
 }
+if torch.__version__ >= "2.14":  # later releases choose another of the valid slopes at a tie
+    REFERENCES |= {
+        ("clamp", 3): lambda x, low, high: x.masked_fill(x < low, low).masked_fill(x > high, high),
+        ("clamp_min", 2): lambda x, low: x.masked_fill(x < low, low),
+        ("clamp_max", 2): lambda x, high: x.masked_fill(x > high, high),
+        ("fmax", 2): lambda x, other: torch.where(x < other, other, x),
+        ("fmin", 2): lambda x, other: torch.where(x > other, other, x),
+    }
 SETTINGS = {"min": -1, "max": 1.5, "min_val": -0.5, "max_val": 2, "n": 2, "s": 2, "decimals": 1, "eps": 0.125}
 OPERANDS = [("x", lambda x: x), ("1.5 - x/2", lambda x: 1.5 - x / 2), ("x*x", lambda x: x * x)]
 CONSTANTS = [("0.7", lambda x: torch.full_like(x, 0.7))] * 3
