@@ -120,6 +120,7 @@ def test_many_rows(record, device, rows):
     record("VecSymRegressor on many rows", measure)
 
 
+@QUICK
 @pytest.mark.parametrize("operations", [None, WIDER], ids=["arithmetic", "with sin and exp"])
 def test_interpreter(record, device, operations, request):
     """A node evaluation is one instruction on one float64 value of X."""

@@ -152,6 +152,8 @@ def test_a_seed_repeats_and_nothing_global_changes(searcher, tmp_path, monkeypat
 
 
 def test_what_it_shows(searcher, tmp_path, capsys):
+    searcher.set_params(verbose=None).fit(X, Y)
+    assert not capsys.readouterr().err
     searcher.set_params(verbose=True).fit(X, Y)
     assert "100%" in capsys.readouterr().err
     assert searcher.front_[len(searcher.formula_.terms)] is searcher.formula_

@@ -52,9 +52,9 @@ def check_limit(value: Any, name: str, limit: Limit) -> None:
 class History(list[dict[str, Any]]):
     """A record for each step of a search, shown as a progress bar while it grows."""
 
-    def __init__(self, unit: str, steps: int, verbose: int) -> None:
+    def __init__(self, unit: str, steps: int, verbose: int | None) -> None:
         self.unit = unit
-        self.bar = tqdm(total=steps, unit=unit) if verbose else None
+        self.bar = None if verbose == 0 else tqdm(total=steps, unit=unit, disable=False if verbose else None)
 
     def add(self, r2: float, **figures: Any) -> None:
         self.append({self.unit: len(self) + 1, "r2": float(r2), **figures})

@@ -42,7 +42,7 @@ class VecSymRegressor(Searcher):
         max_terms: the most terms in a formula.
         max_samples: the most rows that the evolution sees. The final fit and choice use all rows.
         device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
-        verbose: whether to show a progress bar.
+        verbose: whether to show a progress bar. None shows it in a terminal.
 
     >>> X = np.random.default_rng(0).normal(size=(600, 10))
     >>> y = (6 * X**2 + 1.46 * X).sum(1) - 0.1316
@@ -72,7 +72,7 @@ class VecSymRegressor(Searcher):
         max_terms: int = 5,
         max_samples: int = 2048,
         device: str | torch.device | None = None,
-        verbose: bool = True,
+        verbose: bool | None = None,
     ) -> None:
         self.random_state = random_state
         self.pop_size = pop_size

@@ -141,7 +141,7 @@ class LLMSymRegressor(Searcher):
         outcomes = [experience.add(reply) for reply in replies]
         for reply, outcome in zip(replies, outcomes):
             record = {"failure": outcome} if isinstance(outcome, str) else _described(outcome)
-            if self.verbose > 1:
+            if (self.verbose or 0) > 1:
                 tqdm.write(json.dumps(record), file=sys.stderr)
             if log:
                 with log.open("a", encoding="utf-8") as file:

@@ -33,7 +33,7 @@ class PolyTensorRegressor(Searcher):
         max_samples: the most rows that the search sees.
         random_state: the seed.
         device: None is CUDA if there is one, and otherwise the CPU.
-        verbose: whether to show a progress bar.
+        verbose: whether to show a progress bar. None shows it in a terminal.
 
     Attributes:
         power_orders_: the orders that have a power term.
@@ -67,7 +67,7 @@ class PolyTensorRegressor(Searcher):
         max_samples: int = 10_000,
         random_state: Any = 0,
         device: str | torch.device | None = None,
-        verbose: bool = True,
+        verbose: bool | None = None,
     ) -> None:
         self.rank = rank
         self.poly_order = poly_order
