@@ -77,7 +77,10 @@ def test_bad_arguments_are_named():
 
 class TestContract(eager.ArchitectureContract):
     def make(self, expression, **factory):
-        return TNGMLP(3, 7, 4, 16, 3, 1, 0.0, expression, **factory)
+        model = TNGMLP(3, 7, 4, 16, 3, 1, 0.0, expression, **factory)
+        for layer in (model.blocks[0].proj_in, model.blocks[0].sgu.proj):
+            layer.weight.data /= 3  # squares of gated squares would magnify bfloat16's rounding
+        return model
 
     def shape(self, batch):
         return (batch, 3, 7)
