@@ -222,6 +222,13 @@ def test_the_output_has_the_twins_layout_and_can_be_written(
     assert_near(torch.autograd.grad(y.relu_().sum(), layer.weight)[0], expected)
 
 
+@pytest.mark.parametrize("expression", [EXPRESSION, "<w1, x>*<w2, x>"])
+def test_vmap_of_a_channels_last_layer(expression):
+    layer = TNConv2d(4, 4, 2, 1, 0, expression, groups=4, device=DEVICE).to(memory_format=torch.channels_last)
+    x = torch.randn(3, 5, 6, 4, device=DEVICE).movedim(-1, 1)
+    assert_near(torch.func.vmap(layer)(x), layer(x))
+
+
 PRODUCTS = {
     "<w1, x>*<w2, x> + x**2": lambda p, one: lambda x, a, b, c: p(x, a) * p(x, b) + p(x**2, c),
     "<w1, cos(x)>**2": lambda p, one: lambda x, a: p(x.cos(), a) ** 2,

@@ -13,7 +13,7 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv import conv
-from tnlearn.ops.conv_native import dense, is_channels_last
+from tnlearn.ops.conv_native import is_channels_last, to_last
 from tnlearn.ops.products import Products
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry, Sizes, same_padding
@@ -113,7 +113,8 @@ class _ConvNd(NeuronModule):
         out_axis, last = int(self.transposed), is_channels_last(x) or is_channels_last(self.weight)
 
         def project(basis: Basis, blocks: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-            return conv(basis, x, dense(torch.cat(list(blocks), 1 - out_axis), last), bias, geometry)
+            weight = torch.cat(list(blocks), 1 - out_axis)
+            return conv(basis, x, to_last(weight) if last else weight, bias, geometry)
 
         def ones() -> Tensor:
             return self.weight.new_ones(self._weight_shape(1))

@@ -36,9 +36,8 @@ def describe(basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Te
     shape, dtype, groups = weight.shape, weight.dtype, geometry.groups
     n_in, n_out = geometry.channels(shape, basis.size)
     # torch has a setting of its own for convolutions, and unlike that for products it allows TF32 by default.
-    fast = dtype.itemsize == 2 or (
-        dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    )
+    cudnn: Any = torch.backends.cudnn
+    fast = cudnn.conv.fp32_precision == "tf32" if dtype == torch.float32 else dtype.itemsize == 2
     sizes = (tuple(shape[2:]), tuple(x.shape[2:]), n_in // groups, n_out // groups, basis.size)
     return Layer(basis.gpu(x.device), geometry, *sizes, last, dtype.itemsize, x.itemsize, fast)
 

@@ -17,7 +17,10 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def is_channels_last(t: Tensor) -> bool:
     """Whether `t` would give torch's convolution a channels-last output. One with a single axis never does."""
-    return t.dim() > 3 and 0 < t.stride(1) <= t.stride(-1) <= t.stride(2) and t.stride(1) < t.stride(2)
+    if t.dim() < 4:
+        return False
+    batch, channel, first, *_, last = t.stride()
+    return 0 < channel < first and channel <= last <= first <= batch
 
 
 def empty(like: Tensor, shape: Sequence[int], last: bool) -> Tensor:
@@ -31,7 +34,12 @@ def empty(like: Tensor, shape: Sequence[int], last: bool) -> Tensor:
 def dense(t: Tensor, last: bool) -> Tensor:
     if not last:
         return t.contiguous()
-    return t.mT.contiguous().mT if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
+    return to_last(t) if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
+
+
+def to_last(t: Tensor) -> Tensor:
+    """`dense(t, last=True)` in a form that also works under `vmap`."""
+    return t.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def join(terms: Sequence[Tensor], groups: int, last: bool) -> Tensor:
@@ -101,7 +109,9 @@ def reference(
     """The whole layer, in differentiable torch."""
     weights = filters(basis.size, geometry, last, weight)
     y = total(geometry, operands(basis, geometry, last, x, weights), weights, bias)
-    return dense(y, last) if last else y  # a slice of the weight may have lost its layout
+    return (
+        to_last(y) if last and not is_channels_last(y) else y
+    )  # a slice of the weight may have lost its layout
 
 
 def convolve(

@@ -29,7 +29,7 @@ def route(layer: Layer, nodes: Sequence[Node], backward: bool) -> str:
         math.prod(layer.geometry.output_size(layer.size, layer.kernel)),
     )
     pixels = x_pixels if layer.geometry.transposed else y_pixels
-    products = pixels * math.prod(layer.kernel) * layer.n_in * layer.n_out
+    products = pixels * math.prod(layer.kernel) * layer.n_in * layer.n_out * _waste(layer, backward)
     work = products / (x_pixels * layer.n_in + y_pixels * layer.n_out)
     busy = pixels / (cdiv(pixels, ROWS) * ROWS)  # a tile holds one image, however small
     return "fused" if (work + 16) / busy * _weight(layer, nodes) <= _limit(layer, backward) else "expand"
@@ -44,6 +44,15 @@ def _limit(layer: Layer, backward: bool) -> int:
     if backward:
         return 192 if layer.last else 136
     return 320 if layer.last else 256
+
+
+def _waste(layer: Layer, backward: bool) -> float:
+    """How many times over a pass multiplies, counting the taps that a stride makes a kernel mask."""
+    if backward == layer.geometry.transposed:
+        return 1
+    axes = zip(layer.kernel, layer.geometry.stride, layer.geometry.dilation)
+    waste = math.prod(s if d > 1 else cdiv(k, s) * s / k for k, s, d in axes)
+    return (1 + waste) / 2 if backward else waste  # the weight's gradient has none
 
 
 def _weight(layer: Layer, nodes: Sequence[Node]) -> float:

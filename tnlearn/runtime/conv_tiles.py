@@ -15,7 +15,7 @@ def forward(layer: Layer, x: Window, y: Window) -> tuple[Tile, int]:
     if layer.fast:
         cols = 16 if 32 < x.columns <= 48 else cover(x.columns, 32)
         outs = cover(y.columns, 128 if layer.itemsize == 2 and not x.flat else 64)
-        tile = Tile(ROWS, cols, outs, 4, 3)
+        tile = Tile(ROWS, cols, outs, 8 if outs > 64 else 4, 3)
     else:
         tile = Tile(64, 16, cover(y.columns, 32), 4, 2)
 
