@@ -156,6 +156,6 @@ def recurrent(basis: Basis, mode: str, directions: int, layer: Layer) -> Sequenc
     keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     call = Call(basis, route, (index, directions, x.shape[1] if sizes is None else int(sizes[0]), int(keep)))
     short = x.is_cpu and route in ("auto", "torch") and (x if sizes is None else sizes).shape[0] < _FEW_STEPS
-    if short or not x.numel() or needs_plain_torch(*tensors):
+    if short or x.numel() == 0 or needs_plain_torch(*tensors):
         return _RECURRENT.reference(call, *layer)
     return _RECURRENT(call, *layer)[: 2 + CELLS[index].has_memory]
