@@ -260,3 +260,20 @@ def test_a_cuda_graph_replays_programs_that_wait_for_each_other():
             x.normal_()
             graph.replay()
             assert torch.equal(y, layer(x)[0])
+
+
+@pytest.mark.gpu
+def test_real_sizes_past_32_bit_offsets():
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GB of GPU memory")
+    factory = {"device": "cuda", "dtype": torch.float16}
+    layer = tnlearn.TNLSTM(8, 32, symbolic_expression="x + cos(x)", **factory).requires_grad_(False)
+
+    def last_sequences(x):
+        y = layer(x.requires_grad_())[0][:, -4:].clone()
+        return y.detach(), torch.autograd.grad(y.square().sum(), x)[0][:, -4:].clone()
+
+    x = torch.randn(260, 1 << 16, 8, **factory)  # 2**31 gate values end at step 256
+    for got, want in zip(last_sequences(x.detach()), last_sequences(x[:, -4:].clone())):
+        assert_near(got[-3:], want[-3:], 1e-2)
+    torch.cuda.empty_cache()

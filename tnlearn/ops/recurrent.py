@@ -1,5 +1,6 @@
 """One recurrent layer over a whole sequence, in one or both directions, on its three routes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,12 +25,11 @@ def _scan(call: Call, layer: Layer) -> Scan:
     basis, weight = call.basis, layer.w_hh
     steps = len(layer.x if layer.sizes is None else layer.sizes)
     route, fast = resolve(call.route, weight.device, basis.missing), is_fast(weight.dtype)
-    scan = Scan(
-        basis, route, fast, CELLS[mode], directions, weight.shape[1] // basis.size, steps, batch, layer.sizes
-    )
-    return (
-        scan._replace(route=faster_route(recurrent_fused.shape_of(scan, weight))) if route == "auto" else scan
-    )
+    width = weight.shape[1] // basis.size
+    scan = Scan(basis, route, fast, CELLS[mode], directions, width, steps, batch, layer.sizes)
+    if route == "auto":
+        return scan._replace(route=faster_route(recurrent_fused.shape_of(scan, weight)))
+    return scan
 
 
 def _launchers(scan: Scan) -> Any:
@@ -41,15 +41,10 @@ def _outputs(call: Call, layer: Layer) -> tuple[Tensor, list[Tensor], Tensor | N
     mode, directions, batch, keep = call.options
     cell, weight, rows = CELLS[mode], layer.w_hh, layer.x.shape[:-1]
     width, wide = weight.shape[1] // call.basis.size, torch.promote_types(weight.dtype, torch.float32)
-    return (
-        weight.new_empty((*rows, directions * width)),
-        [weight.new_empty((directions, batch, width)) for _ in range(1 + cell.has_memory)],
-        weight.new_empty(
-            (directions, 1 + cell.has_extra, layer.x.numel() // layer.x.shape[-1], width), dtype=wide
-        )
-        if keep
-        else None,
-    )
+    y = weight.new_empty((*rows, directions * width))
+    finals = [weight.new_empty((directions, batch, width)) for _ in range(1 + cell.has_memory)]
+    every_step = (directions, 1 + cell.has_extra, math.prod(rows), width)
+    return y, finals, weight.new_empty(every_step, dtype=wide) if keep else None
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -57,7 +52,10 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 class Recurrent(Op):
-    """Its tensors are a `Layer`. After the output and the final states come two that only backward reads."""
+    """Its tensors are a `Layer`; its options are the cell, directions, batch, and whether backward may run.
+
+    If it may, the output and the final states are followed by the gates and states of every step.
+    """
 
     keeps_outputs = True
 
@@ -74,11 +72,9 @@ class Recurrent(Op):
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         layer = Layer(*tensors)
         y, finals, kept = _outputs(call, layer)
-        return (
-            [y, *finals]
-            if kept is None
-            else [y, *finals, y.new_empty((kept.shape[2], layer.w_ih.shape[0])), kept]
-        )
+        if kept is None:
+            return [y, *finals]
+        return [y, *finals, y.new_empty((kept.shape[2], layer.w_ih.shape[0])), kept]
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         layer = Layer(*tensors)
