@@ -222,6 +222,15 @@ def test_the_output_has_the_twins_layout_and_can_be_written(
     assert_near(torch.autograd.grad(y.relu_().sum(), layer.weight)[0], expected)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("shape", [(2, 2, 5), (2, 5)])
+def test_a_signals_output_can_be_written(route, shape):
+    layer = TNConv1d(2, 3, 2, symbolic_expression=EXPRESSION, device=DEVICE)
+    x = torch.randn(shape, device=DEVICE)
+    with tnlearn.backend(route):
+        assert_near(*(torch.autograd.grad(f(layer(x)).sum(), layer.weight)[0] for f in (F.relu_, F.relu)))
+
+
 @pytest.mark.parametrize("expression", [EXPRESSION, "<w1, x>*<w2, x>"])
 def test_vmap_of_a_channels_last_layer(expression):
     layer = TNConv2d(4, 4, 2, 1, 0, expression, groups=4, device=DEVICE).to(memory_format=torch.channels_last)

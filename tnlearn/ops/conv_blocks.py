@@ -60,9 +60,8 @@ def backward(
     weights = _filters(layer, last, weight)
     dx = native.empty(x, x.shape, layer.last) if needs[0] else None
     sums: list[Tensor] = []  # the gradient of each of `weights`, then the bias's
-    for x_block, dy_block, dx_block in zip(
-        *(t.tensor_split(count) for t in (x, dy, x if dx is None else dx))
-    ):
+    blocks = [t.tensor_split(count) for t in (x, dy, x if dx is None else dx)]
+    for x_block, dy_block, dx_block in zip(*blocks):
         dy_block = native.dense(dy_block, last)
         found = [
             native.gradients(geometry, (*needs[:2], needs[2] and w is weights[0]), dy_block, e, w)
@@ -75,11 +74,10 @@ def backward(
     db = cast(sums.pop(), weight.dtype) if needs[2] else None
     if not needs[1]:
         return dx, None, db
-    dw = (
-        torch.cat(sums, 0 if geometry.transposed else 1)
-        if len(sums) > 1
-        else native.by_term(sums[0], layer.terms, geometry)
-    )
+    if len(sums) > 1:
+        dw = torch.cat(sums, 0 if geometry.transposed else 1)
+    else:
+        dw = native.by_term(sums[0], layer.terms, geometry)
     return dx, native.dense(cast(dw, weight.dtype), layer.last), db
 
 

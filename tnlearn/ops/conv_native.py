@@ -16,7 +16,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def is_channels_last(t: Tensor) -> bool:
-    """Whether `t` would give torch's convolution a channels-last output. One with a single axis never does."""
+    """Whether `t` would give torch's convolution a channels-last output. One spatial axis never does."""
     if t.dim() < 4:
         return False
     batch, channel, first, *_, last = t.stride()
@@ -88,15 +88,14 @@ def operands(
 ) -> list[Tensor]:
     """What each of the `filters` is convolved with."""
     terms = basis.torch.terms(widen(x))
-    return [
-        cast(e, weights[0].dtype)
-        for e in (terms if len(weights) > 1 else [join(terms, geometry.groups, last)])
-    ]
+    inputs = terms if len(weights) > 1 else [join(terms, geometry.groups, last)]
+    return [cast(e, weights[0].dtype) for e in inputs]
 
 
 def total(
     geometry: Geometry, inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None
 ) -> Tensor:
+    """The sum of the convolutions of `inputs` with `weights`, and the bias."""
     y = convolve(geometry, inputs[0], weights[0], bias)
     for e, weight in zip(inputs[1:], weights[1:]):
         y = y + convolve(geometry, e, weight, None)
@@ -109,9 +108,8 @@ def reference(
     """The whole layer, in differentiable torch."""
     weights = filters(basis.size, geometry, last, weight)
     y = total(geometry, operands(basis, geometry, last, x, weights), weights, bias)
-    return (
-        to_last(y) if last and not is_channels_last(y) else y
-    )  # a slice of the weight may have lost its layout
+    # A slice of the weight may have lost its layout.
+    return to_last(y) if last and not is_channels_last(y) else y
 
 
 def convolve(
