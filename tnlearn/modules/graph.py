@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tnlearn.errors import InputError
@@ -91,14 +92,13 @@ def _ends(edge_index: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     edge_index = edge_index.long().contiguous()
     if edge_index.numel() and not h.is_meta:
         low, high = edge_index.aminmax()
-        inside = (low >= 0) & (high < h.shape[0])
         if torch.compiler.is_compiling() or (h.is_cuda and torch.cuda.is_current_stream_capturing()):
-            torch._assert_async(
-                inside, "edge_index holds an index that is out of range"
-            )  # the host cannot look
-        elif not inside:
-            stray = int(low if low < 0 else high)
-            raise InputError(f"edge_index holds {stray}, which is out of range for {h.shape[0]} nodes")
+            # The host cannot look at the values here.
+            torch._assert_async((low >= 0) & (high < h.shape[0]), "edge_index holds an index out of range")
+        else:
+            for end in torch.stack([low, high]).tolist():
+                if not 0 <= end < h.shape[0]:
+                    raise InputError(f"edge_index holds {end}, which is out of range for {h.shape[0]} nodes")
     return edge_index[0], edge_index[1]
 
 
@@ -112,8 +112,8 @@ def _on_edges(mlp: TNMLP, h: Tensor, senders: Tensor, receivers: Tensor) -> Tens
     neuron, bias = first.neuron, first.bias
     if neuron.has_products:  # a product mixes the two ends
         return mlp(torch.cat([h.index_select(0, senders), h.index_select(0, receivers)], 1))
-    weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).flatten(2).flatten(0, 1)
-    shares = neuron.linear(h, weight, torch.cat([torch.zeros_like(bias), bias]))
+    weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).reshape(2 * len(bias), -1)
+    shares = neuron.linear(h, weight, F.pad(bias, (len(bias), 0)))
     sent, taken = widen(shares).chunk(2, 1)
     hidden = sent.index_select(0, senders).add_(taken.index_select(0, receivers))
     return mlp.layers[1](mlp.activations[0](cast(hidden, shares.dtype)))
