@@ -37,7 +37,7 @@ class CompiledNeuron:
         self.expression = " + ".join(self.terms)
         self.layout = layout_of(nodes)
         self.blocks = len(self.layout.blocks)
-        self.products = None if self.layout.formula is None else Products(self.layout)
+        self.products = None if self.layout.formula is None else Products(self.layout, self.expression)
         self.has_products = self.products is not None
         self.basis = basis_of(nodes) if self.products is None else self.products.basis
 

@@ -128,7 +128,7 @@ def torch_source(nodes: Sequence[Node]) -> str:
 
 
 def products_source(layout: Layout) -> str:
-    """The function `combine`, which makes a neuron's output from its projections."""
+    """`combine`, which makes a neuron's output from its projections, and `combine_backward`, its gradient."""
     assert layout.formula is not None
     total = ZERO
     for part in lower(layout.formula.args if layout.formula.op == "add" else [layout.formula], "torch"):
@@ -139,7 +139,12 @@ def products_source(layout: Layout) -> str:
             f"sum({show(f)})" if block == UNWEIGHTED else f"<block {block}, {show(f)}>" for f, block in uses
         )
         lines.append(f"    # p{i} = {' + '.join(parts)}")
-    return "\n".join([*lines, *function_body(spell_lowered([total], "torch")[0])]) + "\n"
+    lines += [*function_body(spell_lowered([total], "torch")[0]), "", ""]
+    slopes = spell(layout.slopes, "torch", like="g")
+    lines.append(f"def combine_backward({', '.join(['g', *(f'p{i}' for i in layout.kept)])}):")
+    setup = [line for slope in slopes for line in slope.setup]
+    lines += function_body(Code(setup, f"[{', '.join(slope.value for slope in slopes)}]"))
+    return "\n".join(lines) + "\n"
 
 
 def function_body(code: Code) -> list[str]:

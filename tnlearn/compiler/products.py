@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from tnlearn.compiler.ir import Node, make, transform, var, walk
+from tnlearn.compiler.lower import gradient
 
 UNWEIGHTED = -1
 
@@ -20,6 +21,18 @@ class Layout(NamedTuple):
     blocks: tuple[Node, ...]  # the function that each block of weights first meets
     projections: tuple[Projection, ...]
     formula: Node | None  # of the projections p0, p1, ...; None where the one projection is the whole neuron
+
+    @property
+    def slopes(self) -> list[Node]:
+        """The gradient of each projection, given the gradient g of the formula."""
+        assert self.formula is not None
+        return [gradient(self.formula, var("g"), var(f"p{i}")) for i in range(len(self.projections))]
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        """The projections that `slopes` read."""
+        read = set(walk(self.slopes))
+        return tuple(i for i in range(len(self.projections)) if var(f"p{i}") in read)
 
     @property
     def functions(self) -> tuple[Node, ...]:

@@ -46,8 +46,8 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 2 else x if x.dim() == 2 else x[None]
 
 
-def _expanded(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> Tensor:
-    e = weight.new_empty((x.numel() // x.shape[-1], weight.shape[1]))
+def expanded(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> Tensor:
+    e = weight.new_empty((x.numel() // x.shape[-1], basis.size * x.shape[-1]))
     expand.launch_forward(basis, x, e, x.shape[-1], fast)
     return e
 
@@ -60,9 +60,9 @@ def forward(basis: Basis, route: str, fast: bool, x: Tensor, weight: Tensor, bia
         bias = None if bias is None else bias.contiguous()
         linear_fused.forward(basis, x.contiguous(), weight.contiguous(), bias, y, fast)
     elif bias is None:
-        torch.mm(_expanded(basis, x.contiguous(), weight, fast), weight.T, out=as_matrix(y))
+        torch.mm(expanded(basis, x.contiguous(), weight, fast), weight.T, out=as_matrix(y))
     else:
-        torch.addmm(bias, _expanded(basis, x.contiguous(), weight, fast), weight.T, out=as_matrix(y))
+        torch.addmm(bias, expanded(basis, x.contiguous(), weight, fast), weight.T, out=as_matrix(y))
     return y
 
 
@@ -83,7 +83,7 @@ def backward(
         expand.launch_backward(basis, x, g, dx, e, x.shape[-1], fast)
     if needs[1]:
         dw = torch.mm(
-            dy.T, _expanded(basis, x, weight, fast) if e is None else e, out=dy.new_empty(weight.shape)
+            dy.T, expanded(basis, x, weight, fast) if e is None else e, out=dy.new_empty(weight.shape)
         )
     return dx, dw, dy.sum(0, dtype=dy.dtype) if needs[2] else None
 

@@ -1,6 +1,6 @@
-"""A linear layer with products of projections: one operation gives every projection, with no zero blocks."""
+"""A linear layer with products of projections, as one operation that multiplies no blocks of zeros."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,22 +10,13 @@ from torch import Tensor
 from tnlearn.compiler.products import UNWEIGHTED
 from tnlearn.ops import expand, linear
 from tnlearn.ops.op import Call, Grads, Op, cast, match_parameters, needs_plain_torch, widen
-from tnlearn.ops.products import Products
+from tnlearn.ops.products import Products, products_named
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.dispatch import forced_route, is_fast, resolve
 
 
-def _uses(call: Call) -> Iterator[tuple[int, ...]]:
-    """(projection, function, block) for each product of a function and a block of weights."""
-    return zip(call.options[::3], call.options[1::3], call.options[2::3])
-
-
-def _block(weight: Tensor, block: int, width: int) -> Tensor:
-    return weight.narrow(1, block * width, width)
-
-
 def _on_torch(call: Call, x: Tensor) -> bool:
-    return resolve(call.route, x.device, call.basis.missing) == "torch" or not x.numel()
+    return resolve(call.route, x.device, call.basis.basis.missing) == "torch" or not x.numel()
 
 
 def _torch_terms(basis: Basis, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -33,89 +24,108 @@ def _torch_terms(basis: Basis, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _terms(call: Call, x: Tensor, weight: Tensor) -> Sequence[Tensor]:
+    basis = call.basis.basis
     if _on_torch(call, x):
-        return _torch_terms(call.basis, x, weight.dtype)
-    e = weight.new_empty((len(x), call.basis.size * x.shape[1]))
-    expand.launch_forward(call.basis, x.contiguous(), e, x.shape[1], is_fast(weight.dtype))
-    return e.tensor_split(call.basis.size, 1)
+        return _torch_terms(basis, x, weight.dtype)
+    return linear.expanded(basis, x.contiguous(), weight, is_fast(weight.dtype)).chunk(basis.size, 1)
 
 
-def _project(call: Call, terms: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
+def _blocks(products: Products, weight: Tensor) -> Sequence[Tensor]:
+    return weight.tensor_split(max(1, len(products.block_functions)), 1)
+
+
+def _output(products: Products, terms: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """The output, then the projections that its gradient needs. One without weights is (..., 1)."""
     parts: dict[int, Tensor] = {}
-    for projection, function, block in _uses(call):
+    blocks = _blocks(products, weight)
+    for projection, function, block in products.triples:
         term = terms[function]
         if block == UNWEIGHTED:
             parts[projection] = term.sum(-1, keepdim=True, dtype=term.dtype)
+        elif projection in parts:
+            parts[projection] = parts[projection] + F.linear(term, blocks[block])
+        elif projection in products.added:
+            parts[projection], bias = F.linear(term, blocks[block], bias), None
         else:
-            part = F.linear(term, _block(weight, block, term.shape[-1]))
-            parts[projection] = parts[projection] + part if projection in parts else part
-    return list(parts.values())
+            parts[projection] = F.linear(term, blocks[block])
+    y = cast(products.torch.combine(*parts.values()), weight.dtype)
+    if not products.block_functions:
+        y = y * weight.new_ones(weight.shape[0])
+    return [y if bias is None else y + bias, *(parts[i] for i in products.kept)]
 
 
-class Projections(Op):
-    """From x, (rows, in), to each projection: (rows, out), or (rows, 1) where it has no weights."""
+class LinearProducts(Op):
+    """From x, (rows, in), to (rows, out). The `basis` of its call is a `Products`."""
+
+    named = staticmethod(products_named)
+
+    def hidden(self, call: Call) -> int:
+        return len(call.basis.kept)
 
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        x, weight = tensors
-        return _project(call, _torch_terms(call.basis, x, weight.dtype), weight)
+        x, weight, bias = tensors
+        return _output(call.basis, _torch_terms(call.basis.basis, x, weight.dtype), weight, bias)
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        return _project(call, _terms(call, *tensors), tensors[1])
+        x, weight, bias = tensors
+        return _output(call.basis, _terms(call, x, weight), weight, bias)
 
     def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
-        x, weight = saved
-        basis, width = call.basis, x.shape[1]
-        dx = dw = None
+        x, weight, _, *kept = saved
+        products, dy = call.basis, grads[0].contiguous()
+        slopes = [cast(slope, weight.dtype) for slope in products.torch.combine_backward(dy, *kept)]
+        dx, terms = _grad_input(call, slopes, x, weight) if needs[0] else (None, None)
+        dw = None
         if needs[1]:
-            dw, terms, written = weight.new_empty(weight.shape), _terms(call, x, weight), set()
-            for projection, function, block in _uses(call):
+            dw, written = weight.new_empty(weight.shape), {UNWEIGHTED}
+            blocks, terms = _blocks(products, dw), terms or _terms(call, x, weight)
+            for projection, function, block in products.triples:
                 if block != UNWEIGHTED:  # beta=0 ignores what the memory held
-                    _block(dw, block, width).addmm_(
-                        grads[projection].t(), terms[function], beta=int(block in written)
-                    )
+                    blocks[block].addmm_(slopes[projection].t(), terms[function], beta=int(block in written))
                     written.add(block)
-        if needs[0]:
-            g: dict[int, Tensor] = {}
-            for projection, function, block in _uses(call):
-                w = weight.new_ones(1, width) if block == UNWEIGHTED else _block(weight, block, width)
-                g[function] = (
-                    g[function].addmm_(grads[projection], w) if function in g else grads[projection].mm(w)
-                )
-            ordered = [g[function] for function in range(basis.size)]
-            if _on_torch(call, x):
-                dx = cast(basis.torch.backward(widen(x), *map(widen, ordered)), x.dtype).contiguous()
-            else:
-                dx = x.new_empty(x.shape)
-                expand.launch_backward(
-                    basis, x.contiguous(), torch.cat(ordered, 1), dx, None, width, is_fast(weight.dtype)
-                )
-        return dx, dw
+        return dx, dw, dy.sum(0, dtype=dy.dtype) if needs[2] else None
 
 
-_PROJECTIONS = Projections("projections", inputs=2)
+def _grad_input(call: Call, slopes: Sequence[Tensor], x: Tensor, weight: Tensor) -> tuple[Tensor, Any]:
+    """dx, and the terms if they came with it."""
+    products, basis, on_torch = call.basis, call.basis.basis, _on_torch(call, x)
+    rows, width = x.shape
+    joined = weight.new_empty((basis.size, rows, width) if on_torch else (rows, basis.size, width))
+    g, blocks, written = joined.unbind(0 if on_torch else 1), _blocks(products, weight), set()
+    for projection, function, block in products.triples:
+        slope = slopes[projection]
+        if block == UNWEIGHTED:
+            g[function].addmm_(
+                slope.sum(1, keepdim=True), slope.new_ones(1, width), beta=int(function in written)
+            )
+        else:
+            g[function].addmm_(slope, blocks[block], beta=int(function in written))
+        written.add(function)
+    if on_torch:
+        return cast(basis.torch.backward(widen(x), *map(widen, g)), x.dtype).contiguous(), None
+    dx = x.new_empty(x.shape)
+    expand.launch_backward(basis, x.contiguous(), joined, dx, joined, width, is_fast(weight.dtype))
+    return dx, g
+
+
+_LINEAR_PRODUCTS = LinearProducts("linear_products", inputs=3)
 
 
 def linear_products(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """(..., in) to (..., out), for a weight of (out, blocks * in) and a bias of (out,)."""
     count, route = len(products.block_functions), forced_route()
     linear.check_shapes(count, x, weight, bias)
-    shape = (weight.shape[0], x.shape[-1])
-    plain = needs_plain_torch(x, weight)
-    narrow = x.is_cuda and shape[0] * len(products.uses) <= 128
-    if not plain and (route == "fused" or (route == "auto" and narrow)):
+    weight, bias = match_parameters(x, weight, bias)
+    call, shape = Call(products, route), (weight.shape[0], x.shape[-1])
+    if needs_plain_torch(x, weight):
+        return _LINEAR_PRODUCTS.reference(call, x, weight, bias)[0]
+    if route == "fused":
 
         def project(basis: Basis, blocks: Sequence[Tensor], offsets: Tensor | None) -> Tensor:
             return linear.linear(basis, x, torch.cat(tuple(blocks), 1), offsets)
 
-        blocks = weight.reshape(shape[0], count, shape[1]).unbind(1)
-        return products.apply(project, blocks, bias, lambda: weight.new_ones(shape))
-    weight, bias = match_parameters(x, weight, bias)
-    call, flat = Call(products.basis, route, products.triples), plain or x.dim() == 2
-    parts = (_PROJECTIONS.reference if plain else _PROJECTIONS)(
-        call, x if flat else linear.as_matrix(x), weight
-    )
-    y = cast(products.torch.combine(*parts), weight.dtype)
-    if y.shape[-1] != shape[0]:  # no term has weights
-        y = y * weight.new_ones(shape[0])
-    y = y if bias is None else y + bias
-    return y if flat else y.view(*x.shape[:-1], shape[0])
+        return products.apply(
+            project, _blocks(products, weight)[:count], bias, lambda: weight.new_ones(shape)
+        )
+    y = _LINEAR_PRODUCTS(call, linear.as_matrix(x), weight, bias)[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], shape[0])

@@ -20,7 +20,7 @@ SMALL = 1 << 20
 class Call(NamedTuple):
     """All of a call but its tensors. The launchers settle `route`, which may still be "auto"."""
 
-    basis: Basis
+    basis: Any  # a Basis, or whatever else the operation's `named` gives for its `.expression`
     route: str
     options: tuple[int, ...] = ()
 
@@ -77,12 +77,17 @@ def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Te
 class Op:
     """A subclass gives `reference`, `forward` and `backward`; an instance is called as `op(call, *tensors)`.
 
-    It returns a sequence of new tensors. Only the inputs are kept for backward, unless `keeps_outputs`.
+    It returns a sequence of new tensors. Backward keeps only the inputs, and any `hidden` outputs.
     Eager calls go through an `autograd.Function`, which costs half as much as the registered operator
     that `torch.compile` sees. Higher derivatives come from `reference`.
     """
 
     keeps_outputs = False
+    named: Any = staticmethod(basis_named)
+
+    def hidden(self, call: Call) -> int:
+        """How many of the last outputs of `forward` are only for `backward`, which gets them after the inputs."""
+        return 0
 
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         """The outputs in differentiable torch."""
@@ -109,23 +114,23 @@ class Op:
         static = "str expression, str route, SymInt[] options"
         self._operator = torch.library.custom_op(
             f"tnlearn::{name}",
-            lambda *args: list(self.forward(_call(*args[:3]), *args[3:])),
+            lambda *args: list(self.forward(self._call(*args[:3]), *args[3:])),
             mutates_args=(),
             schema=f"({static}, {', '.join(f'Tensor? t{i}' for i in range(inputs))}) -> Tensor[]",
         )
-        self._operator.register_fake(lambda *args: list(self.empty_outputs(_call(*args[:3]), *args[3:])))
+        self._operator.register_fake(lambda *args: list(self.empty_outputs(self._call(*args[:3]), *args[3:])))
         self._operator.register_autograd(self._traced_backward, setup_context=self._traced_context)
         self._backward_operator = torch.library.custom_op(
             f"tnlearn::{name}_backward",
             lambda e, r, o, needs, grads, saved: _needed(
-                self.backward(_call(e, r, o), needs, grads, *saved), needs
+                self.backward(self._call(e, r, o), needs, grads, *saved), needs
             ),
             mutates_args=(),
             schema=f"({static}, bool[] needs, Tensor[] grads, Tensor?[] saved) -> Tensor[]",
         )
         self._backward_operator.register_fake(
             lambda e, r, o, needs, grads, saved: [
-                self.empty_grad(_call(e, r, o), t) for t in _needed(saved, needs)
+                self.empty_grad(self._call(e, r, o), t) for t in _needed(saved, needs)
             ]
         )
 
@@ -136,14 +141,19 @@ class Op:
             return self.forward(call, *tensors)
         return self._function.apply(self, call, *tensors)
 
+    def _call(self, expression: str, route: str, options: Sequence[int]) -> Call:
+        return Call(self.named(expression), route, tuple(options))
+
     def _traced_context(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         ctx.static = inputs[:3]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in inputs[3:]]
-        ctx.save_for_backward(*inputs[3:], *(output if self.keeps_outputs else ()))
+        ctx.shown = len(output) - self.hidden(self._call(*ctx.static))
+        ctx.save_for_backward(*inputs[3:], *(output if self.keeps_outputs else output[ctx.shown :]))
 
     def _traced_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        grads = grads[: ctx.shown]
         if torch.is_grad_enabled():
-            found = self._reference_backward(_call(*ctx.static), ctx.needs, grads, ctx.saved_tensors)
+            found = self._reference_backward(self._call(*ctx.static), ctx.needs, grads, ctx.saved_tensors)
         else:
             found = self._backward_operator(*ctx.static, ctx.needs, grads, list(ctx.saved_tensors))
         # torch takes an empty list for a list of tensors, and wants one back.
@@ -169,9 +179,9 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Op, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         outputs = tuple(op.forward(call, *tensors))
-        ctx.op, ctx.call = op, call
-        ctx.save_for_backward(*tensors, *(outputs if op.keeps_outputs else ()))
-        return outputs
+        ctx.op, ctx.call, shown = op, call, len(outputs) - op.hidden(call)
+        ctx.save_for_backward(*tensors, *outputs[shown:])
+        return outputs[:shown]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -184,10 +194,6 @@ class _Function(torch.autograd.Function):
                 *_placed(op._reference_backward(ctx.call, needs, grads, ctx.saved_tensors), needs),
             )
         return None, None, *op.backward(ctx.call, needs, grads, *ctx.saved_tensors)
-
-
-def _call(expression: str, route: str, options: Sequence[int]) -> Call:
-    return Call(basis_named(expression), route, tuple(options))
 
 
 def _needed(items: Sequence[Any], needs: Sequence[bool]) -> list[Any]:

@@ -1,13 +1,14 @@
 """Products of projections, for any layer that is linear in the terms of its input."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.canonical import canonical_term
+from tnlearn.compiler.canonical import canonical_term, read_terms
 from tnlearn.compiler.emit import products_source
-from tnlearn.compiler.products import UNWEIGHTED, Layout
+from tnlearn.compiler.products import UNWEIGHTED, Layout, layout_of
 from tnlearn.runtime.basis import Basis, basis_of
 from tnlearn.runtime.dispatch import forced_route
 from tnlearn.runtime.loader import load
@@ -21,7 +22,8 @@ _HOST_BOUND = 1 << 20  # weights; up to here a GPU multiplies zeros sooner than 
 class Products:
     """The projections of a layout, and the generated code that multiplies them."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, expression: str) -> None:
+        self.expression = expression
         canonical = {function: canonical_term(function) for function in layout.functions}
         functions = tuple(dict.fromkeys(canonical.values()))
         self.basis = basis_of(functions)
@@ -31,12 +33,13 @@ class Products:
         self.uses = [[block for _, block in uses] for uses in layout.projections]
         found = [{canonical[function]: block for function, block in uses} for uses in layout.projections]
         self.table = [[row.get(function) for row in found] for function in functions]
-        self.triples = tuple(
-            number
-            for i, row in enumerate(found)
-            for f, block in row.items()
-            for number in (i, functions.index(f), block)
-        )
+        self.triples = [
+            (i, functions.index(f), block) for i, row in enumerate(found) for f, block in row.items()
+        ]
+        self.kept = layout.kept
+        self.added = [
+            i for i, slope in enumerate(layout.slopes) if slope.op == "var"
+        ]  # a bias may join these
         self.block_functions = [functions.index(function) for function in layout.blocks]
         self.unweighted = [UNWEIGHTED] in self.uses
         self.torch_source = f"{self.basis.torch_source}\n\n{products_source(layout)}"
@@ -79,3 +82,9 @@ class Products:
             ]
         y = self.torch.combine(*parts)
         return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (-channel_axis - 1))
+
+
+@cache
+def products_named(expression: str) -> Products:
+    """The products of a canonical expression, which is how a compiled graph refers to them."""
+    return Products(layout_of(read_terms(expression)), expression)
