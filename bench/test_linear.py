@@ -114,12 +114,15 @@ def test_products(race, device, shape):
     a, b, c = (block.detach().clone().requires_grad_() for block in layer.term_weights())
     x = torch.randn(shape[:2], device=device, requires_grad=True)
 
-    def by_hand(x):
+    def by_hand(x, a, b, c):
         return F.linear(x**2, a, layer.bias) + F.linear(x, b) * F.linear(x, c)
 
     contenders = {
         "tnlearn": training_step(layer, [x], list(layer.parameters())),
-        "by hand": training_step(by_hand, [x], [a, b, c, layer.bias]),
+        "by hand": training_step(lambda x: by_hand(x, a, b, c), [x], [a, b, c, layer.bias]),
+        "by hand, from one weight": training_step(
+            lambda x: by_hand(x, *layer.weight.chunk(3, 1)), [x], list(layer.parameters())
+        ),
     }
     race(f"TNLinear with `{PRODUCTS}`", "x".join(map(str, shape)), contenders, agree=["by hand"], graphs=True)
 

@@ -1,7 +1,7 @@
 """What tiles and routes need to know about a GPU, present or not."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,5 +51,5 @@ def named(name: str) -> Gpu:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return _INTERPRETED
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Gpu(card.major * 10 + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)

@@ -69,7 +69,8 @@ def main() -> None:
     # Triton's native code may print, so the results get standard output to themselves.
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    results, logs = [], {}
+    results = []
+    logs: dict[str, str] = {}  # a kernel that is compiled already prints nothing
     with output, tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
         for launch in pickle.load(sys.stdin.buffer):
             driver.capability = launch.capability
