@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import tnlearn
 from tests.modules.contract import LayerContract
-from tests.support import DEVICE, assert_near
+from tests.support import DEVICE, assert_near, guarded_launches
 from tnlearn import TNGRU, TNLSTM, TNRNN, TNGRUCell, TNLSTMCell, TNRNNCell
 from tnlearn.errors import InputError
 from tnlearn.runtime.dispatch import forced_route
@@ -81,14 +81,16 @@ class TestLSTM(LayerContract):
         return torch.cat([y, *(final.transpose(0, 1) for final in tree_leaves(finals))], 1)
 
 
-class Unfused:
-    @pytest.fixture(params=["fused", "torch"] if DEVICE == "cuda" else ["torch"])
+class OneRoute:
+    """`TestLSTM` takes every route; the other layers need only the one that users get."""
+
+    @pytest.fixture(params=["auto"])
     def route(self, request):
         with tnlearn.backend(request.param):
             yield request.param
 
 
-class TestGRU(Unfused, TestLSTM):
+class TestGRU(OneRoute, TestLSTM):
     def make(self, expression, **factory):
         return TNGRU(3, 4, 2, batch_first=True, bidirectional=True, symbolic_expression=expression, **factory)
 
@@ -100,7 +102,7 @@ class TestGRU(Unfused, TestLSTM):
         return torch.cat([y[..., :4], y[..., 4:], h.transpose(0, 1)], 1)
 
 
-class TestRNN(Unfused, TestLSTM):
+class TestRNN(OneRoute, TestLSTM):
     def make(self, expression, **factory):
         return TNRNN(3, 4, bias=False, batch_first=True, symbolic_expression=expression, **factory)
 
@@ -108,7 +110,7 @@ class TestRNN(Unfused, TestLSTM):
         return nn.RNN(3, 4, bias=False, batch_first=True)
 
 
-class TestCell(Unfused, LayerContract):
+class TestCell(OneRoute, LayerContract):
     def make(self, expression, **factory):
         return TNLSTMCell(3, 4, symbolic_expression=expression, **factory)
 
@@ -175,6 +177,16 @@ def test_a_cell_is_one_step_of_its_layer(kind, batch, expression):
 
     x = torch.randn(6, *batch, 3, **DOUBLE, requires_grad=True)
     assert_all_near(everything(cell, x, call=stepped), everything(layer, x))
+
+
+def test_a_cell_on_the_fused_route():
+    cell = build("LSTM", 3, 4, cell=True, bias=False, symbolic_expression="x + cos(x)")
+    args = torch.randn(1, 3, **DOUBLE, requires_grad=True), state("LSTM", 1, 4)
+    with tnlearn.backend("fused"), guarded_launches() as launched:
+        got = everything(cell, *args)
+    with tnlearn.backend("torch"):
+        assert_all_near(got, everything(cell, *args))
+    assert "recurrent_backward" in launched
 
 
 @kinds

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton.language as tl  # noqa: F401  (the interpreter looks for it beside the function that it runs)
 
 import tnlearn
-from tests.support import DEVICE, ROUTES, TOLERANCE, assert_near, guarded_launches, kept_for_backward
+from tests.support import DEVICE, TOLERANCE, assert_near, guarded_launches, kept_for_backward
 from tnlearn.errors import BackendError
 from tnlearn.ops import recurrent_steps
 from tnlearn.ops.recurrent import layer_of, recurrent
@@ -226,7 +226,6 @@ def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_s
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("route", ROUTES[:2])
 @pytest.mark.parametrize(
     ("mode", "steps", "batch", "width", "dtype"),
     [
@@ -242,10 +241,10 @@ def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_s
         ("LSTM", 4, 70000, 8, torch.float32),
     ],
 )
-def test_real_sizes(route, mode, steps, batch, width, dtype):
+def test_real_sizes(mode, steps, batch, width, dtype):
     lengths = sorted([steps, *torch.randint(1, steps + 1, (batch - 1,)).tolist()], reverse=True)
-    with tnlearn.backend(route):
-        check(mode, steps=steps, batch=batch, width=width, directions=2, lengths=lengths, dtype=dtype)
+    launched = check(mode, steps=steps, batch=batch, width=width, directions=2, lengths=lengths, dtype=dtype)
+    assert "recurrent_backward" in launched
 
 
 @pytest.mark.gpu

@@ -82,8 +82,11 @@ def compiled(gpu, layers):
 @pytest.mark.offline
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
 def test_both_kinds_of_tile_compile_without_spills(gpu):
-    layers = [("LSTM", 64, 32, "fp32"), ("GRU", 150, 32, "bf16", "x + log(abs(x)) + x**3", True)]
-    layers += [("RNN_RELU", 300, 32, "fp32")] if gpu == "sm_90" else []
+    shared = {
+        "sm_80": ("GRU", 150, 32, "bf16", "x + log(abs(x)) + x**3", True),
+        "sm_90": ("LSTM", 512, 32, "fp32"),
+    }
+    layers = [("LSTM", 64, 32, "fp32"), shared[gpu]]
     for launch, found in compiled(gpu, layers):
         held = launch.args[-3] == 1
         assert found.spills == 0 and found.shared <= GPUS[gpu].shared and bool(found.tensor_cores) != held

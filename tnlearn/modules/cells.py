@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from tnlearn.modules.recurrent import Device, Recurrence, elman_mode
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.op import cast, widen
 from tnlearn.ops.recurrent_cells import CELLS, MODES
+from tnlearn.ops.recurrent_unrolled import one_step
+from tnlearn.runtime.dispatch import forced_route
 
 
 class TNRNNCellBase(Recurrence, nn.RNNCellBase):
@@ -44,15 +47,19 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
         return tuple(new) if pair else new[0]
 
     def _step(self, x: Tensor, states: list[Tensor]) -> list[Tensor]:
-        if not self._is_twin():
-            finals = self._layer(
-                x.unsqueeze(0), None, [state.unsqueeze(0) for state in states], [self._weights()]
-            )
-            return [final.squeeze(0) for final in finals[1:]]
-        native = getattr(torch, f"{self.mode.lower()}_cell")
-        states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * 2
-        weights = (self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
-        return list(native(x, states, *weights)) if self.mode == "LSTM" else [native(x, states[0], *weights)]
+        twin, weights = self._is_twin(), self._weights()
+        if not twin and (not x.is_cpu or forced_route() in ("fused", "expand")):
+            _, *finals = self._layer(x[None], None, [state[None] for state in states], [weights])
+            return [final.squeeze(0) for final in finals]
+        # A CPU gains nothing from treating one step as a sequence.
+        cell, (w_ih, w_hh, b_ih, b_hh) = CELLS[MODES.index(self.mode)], (*weights, None, None)[:4]
+        states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + cell.has_memory)
+        if twin:
+            native = getattr(torch, f"{self.mode.lower()}_cell")
+            return list(native(x, states, *weights)) if cell.has_memory else [native(x, *states, *weights)]
+        p = self.neuron.linear(x, w_ih, b_ih)  # type: ignore[arg-type]
+        new = one_step(cell, self.neuron.linear, p, [widen(state) for state in states], w_hh, b_hh)
+        return [cast(state, p.dtype) for state in new]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, symbolic_expression={self.symbolic_expression!r}"

@@ -41,10 +41,10 @@ def unrolled(cell: Cell, linear: Linear, directions: int, layer: Layer) -> list[
         outputs = []
         for step in steps[::-1] if direction else steps:
             if layer.sizes is None or len(step) == len(states[0]):
-                states = _step(cell, linear, step, states, weight, bias)
+                states = one_step(cell, linear, step, states, weight, bias)
                 outputs.append(states[0])
             else:  # the shorter sequences wait
-                new = _step(cell, linear, step, [state[: len(step)] for state in states], weight, bias)
+                new = one_step(cell, linear, step, [state[: len(step)] for state in states], weight, bias)
                 states = [torch.cat([moved, state[len(step) :]]) for moved, state in zip(new, states)]
                 outputs.append(new[0])
         join = torch.stack if layer.sizes is None else torch.cat
@@ -58,13 +58,14 @@ def _parts(tensor: Tensor, count: int, dim: int) -> Sequence[Tensor]:
     return tensor.chunk(count, dim) if count > 1 else [tensor]
 
 
-def _step(
+def one_step(
     cell: Cell, linear: Linear, p: Tensor, states: list[Tensor], weight: Any, bias: Any
 ) -> list[Tensor]:
-    q = linear(cast(states[0], p.dtype), weight, bias)
-    ps, qs = _parts(widen(p), cell.gates, -1), _parts(widen(q), cell.gates, -1)
+    """The next states, from the input's projection `p`. States are in float32 at least."""
+    p, q = widen(p), widen(linear(cast(states[0], p.dtype), weight, bias))
     if cell.splits_last:
-        gates, extra = [a + b for a, b in zip(ps[:-1], qs)] + [qs[-1]], ps[-1]
-    else:
-        gates, extra = [a + b for a, b in zip(ps, qs)], states[-1]
+        (*ps, extra), (*qs, last) = p.chunk(cell.gates, -1), q.chunk(cell.gates, -1)
+        gates = [*(a + b for a, b in zip(ps, qs)), last]
+    else:  # unlike those of `chunk`, these parts may be overwritten
+        gates, extra = list((p + q).unsafe_chunk(cell.gates, -1)) if cell.gates > 1 else [p + q], states[-1]
     return list(cell.step(gates, states[0], extra))[: len(states)]
