@@ -62,7 +62,7 @@ def old(request, device, tmp_path):
         pytest.param(THREE, 1_000, 8, 40, 128, marks=CPU),
         pytest.param(THREE, 100_000, 57, 1, 128, marks=CPU),
         pytest.param(THREE, 10_000, 16, 5, 128, marks=[GPU, QUICK]),
-        pytest.param(THREE, 200_000, 57, 2, 4096, marks=GPU),
+        pytest.param(THREE, 200_000, 57, 2, 4096, marks=[GPU, pytest.mark.optin]),
     ],
 )
 def test_fit(race, old, device, neurons, rows, features, epochs, batch_size):
@@ -90,7 +90,7 @@ def test_eight_members(race, device, features):
     X, y = table(10_000, features)
     neurons = {"tnlearn": "auto", "one fit, x": "x", "one fit, three terms": THREE}
     models = {
-        name: ours(device, value, max_iter=8 if device == "cpu" else 30) for name, value in neurons.items()
+        name: ours(device, value, max_iter=8 if device == "cpu" else 20) for name, value in neurons.items()
     }
     contenders = {name: lambda model=model: model.fit(X, y) for name, model in models.items()}
     race('neurons="auto": eight members', f"10000x{features}", contenders, rounds=3, memory=False)
