@@ -9,20 +9,13 @@ from torch import nn
 
 import tnlearn
 from tests.modules.contract import EXPRESSION, LayerContract
+from tests.ops.test_conv import conv_settings  # noqa: F401
 from tests.support import DEVICE, ROUTES, assert_near, assert_same_function
 from tnlearn import TNConv1d, TNConv2d, TNConvTranspose2d
 from tnlearn.errors import InputError
-from tnlearn.ops import op
 
 NAMES = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)]
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-
-
-@pytest.fixture(autouse=True)
-def _strict_and_never_small(monkeypatch):
-    monkeypatch.setattr(op, "SMALL", 0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
-        yield
 
 
 def ours(name):

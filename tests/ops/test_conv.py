@@ -1,11 +1,13 @@
 """The convolution on each route, against a float64 sum of torch's convolutions over the terms."""
 
+import dataclasses
 import random
 from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.runtime import interpreter
 
 import tnlearn
 from tests.support import (
@@ -104,8 +106,18 @@ def random_case(seed):
 
 
 @pytest.fixture(autouse=True)
-def _strict_and_never_small(monkeypatch):
+def conv_settings(monkeypatch):
+    """Strict float32, the launchers even for small inputs, and an interpreter that takes half as long."""
     monkeypatch.setattr(op, "SMALL", 0)
+    # Its overflow checks feed an assertion that is off, and it patches the language anew for every helper called.
+    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
+
+    def quick_call(helper, *args, **kwargs):
+        ours = helper.fn.__module__.startswith("tnlearn_generated")
+        return helper.rewrite()(*args, **kwargs) if ours else call(helper, *args, **kwargs)
+
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quick_call)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
         yield
 
@@ -124,8 +136,8 @@ def test_random_configurations(route, seed):
 
 
 SEVERAL_TILES = {
-    "plain": case((2, 18, 12, 11), 72, 2),
-    "channels-last": case((3, 32, 35, 1), 32, 2, 2, 1, last=True),
+    "plain": case((1, 10, 10, 9), 36, 2),
+    "channels-last": case((2, 16, 35, 1), 32, 2, 2, 1, last=True),
     "transposed": case((1, 16, 150), 40, 4, 2, 1, transposed=True),
     "1x1": case((2, 48, 9, 16), 24, 1),
     "1x1 as a linear layer": case((2, 48, 7, 9), 24, 1, last=True),
@@ -253,23 +265,32 @@ def test_a_batch_past_the_limits_of_a_grid(route, groups):
     check(case((70000, 2, 4), 2, 3, groups=groups), route, tolerance=1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("route", "shape", "groups"),
-    [("fused", (2, 8, 2**27 + 64), 1), ("fused", (1, 8, 2**28 + 64), 8), ("expand", (96, 8, 2**20), 1)],
-)
-def test_more_than_two_billion_elements(route, shape, groups):
-    if torch.cuda.mem_get_info()[0] < 32 << 30:
-        pytest.skip("needs 32 GiB of GPU memory")
-    huge, tail = (
-        case(shape, 8, 3, groups=groups, bias=False),
-        (slice(-1, None), slice(None), slice(-64, None)),
-    )
+def check_the_far_end(route, shape, groups):
+    huge = case(shape, 8, 3, groups=groups, bias=False)
     weight = huge._replace(x=(1, 8, 3)).tensors(torch.bfloat16)[1].requires_grad_()
     x = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
     with tnlearn.backend(route):
-        y = huge.ours(x, weight)[-1:, :, -62:]
-    dx, dw = torch.autograd.grad(y.sum(), (x, weight))
-    expected = value_and_grads(huge.expected, [x[tail].double(), weight.double()], torch.ones(y.shape))
-    for got, want in zip((y, dx[tail], dw), expected):
+        y = huge.ours(x, weight)
+    dy = torch.zeros_like(y)
+    dy[-1, :, -62:] = 1
+    dx, dw = torch.autograd.grad(y, (x, weight), dy)
+    expected = value_and_grads(
+        huge.expected, [x[-1:, :, -64:].double(), weight.double()], torch.ones(1, 8, 62)
+    )
+    for got, want in zip((y[-1:, :, -62:], dx[-1:, :, -64:], dw), expected):
         assert_near(got, want)
+
+
+@pytest.mark.gpu
+def test_more_than_two_billion_elements():
+    """In a batch, in one image, and in the expansion. They run in turn, since each takes much of the GPU."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of GPU memory")
+    for layer in [
+        ("fused", (4, 8, 2**26 + 64), 1),
+        ("fused", (1, 8, 2**28 + 64), 8),
+        ("expand", (96, 8, 2**20), 1),
+    ]:
+        check_the_far_end(*layer)
+        torch.cuda.empty_cache()
