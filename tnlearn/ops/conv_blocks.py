@@ -9,17 +9,20 @@ from tnlearn.ops import conv_native as native
 from tnlearn.ops.op import Grads, cast, widen
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_layer import Layer
+from tnlearn.runtime.tiles import cdiv
 
-_CPU_BLOCK = 1 << 20  # elements of the expansion, or of the output
+_CPU_BLOCK = 1 << 22  # elements of the expansion or the output; smaller blocks lose to the cost of each call
+_FEW_BLOCK = 1 << 20  # with few channels, when memory is the cost and the cache counts for more
 _OTHER_BLOCK = 1 << 26  # off the CPU, blocks only bound the memory
 _FEW = 8  # below this many channels, oneDNN is quicker in channels-last by more than the transposes cost
 
 
 def _count(layer: Layer, x: Tensor, weight: Tensor, y_shape: Sequence[int]) -> int:
     """How many blocks the batch is cut into."""
+    cpu_block = _FEW_BLOCK if x.shape[1] < _FEW else _CPU_BLOCK
     # Each block reorders the whole weight, so a wide layer needs enough images to pay for that.
-    elements = max(_CPU_BLOCK if x.is_cpu else _OTHER_BLOCK, 16 * weight.numel())
-    blocks = max(layer.terms * x.numel(), torch.Size(y_shape).numel()) // elements
+    elements = max(cpu_block if x.is_cpu else _OTHER_BLOCK, 16 * weight.numel())
+    blocks = cdiv(max(layer.terms * x.numel(), torch.Size(y_shape).numel()), elements)
     # A lone volume would miss oneDNN, and take many times as long.
     return max(1, min(blocks, x.shape[0] // (2 if x.dim() == 5 else 1)))
 
