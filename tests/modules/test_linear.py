@@ -14,6 +14,7 @@ from tests.support import (
     ROUTES,
     assert_near,
     assert_same_function,
+    guarded_launches,
     kept_for_backward,
     value_and_grads,
 )
@@ -143,6 +144,15 @@ def test_inductor_with_two_expressions_and_dynamic_shapes(forced):
             x = torch.randn(rows, 6, device=DEVICE)
             for got, want in zip(value_and_grads(compiled, [x]), value_and_grads(model, [x])):
                 assert_near(got, want)
+
+
+def test_a_compiled_model_runs_our_kernels_and_a_strict_export_does_not():
+    torch.compiler.reset()
+    layer, x = TNLinear(4, 3, "x + sin(x)", device=DEVICE), torch.randn(5, 4, device=DEVICE)
+    with tnlearn.backend("fused"), guarded_launches() as launched:
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(x).sum().backward()
+        torch.export.export(layer, (x,), strict=True).module()(x)
+    assert launched == ["linear_forward", "linear_grad_weight", "sum_parts"]
 
 
 def test_a_traced_graph_holds_the_kernels_or_their_equal(route):

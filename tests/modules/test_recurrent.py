@@ -369,3 +369,14 @@ def test_bad_input(expression):
     gru.weight_hh_l0 = nn.Parameter(torch.zeros(12, 3))
     with pytest.raises(InputError, match="weight_hh_l0 must be"):
         gru(x)
+
+
+def test_a_vectorised_jacobian_of_a_final_state():
+    layer, x = (
+        tnlearn.TNLSTM(2, 3, symbolic_expression="x + sin(x)").to(DEVICE),
+        torch.randn(5, 1, 2).to(DEVICE),
+    )
+    jacobians = [
+        torch.autograd.functional.jacobian(lambda x: layer(x)[1][0], x, vectorize=v) for v in (True, False)
+    ]
+    assert_near(*jacobians, 1e-5)

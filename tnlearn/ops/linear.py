@@ -102,7 +102,7 @@ class Linear(Op):
         return backward(*_route(call, x, weight), needs, grads[0], x, weight)
 
 
-_LINEAR = Linear("linear", inputs=3)
+LINEAR = Linear("linear", inputs=3)
 
 
 def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -117,7 +117,7 @@ def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     weight, bias = match_parameters(x, weight, bias)
     if takes_autograd(basis, route, x, weight):
         return F.linear(expand.torch_expand(basis, x, weight.dtype), weight, bias)
-    return _LINEAR(Call(basis, route), x, weight, bias)[0]
+    return LINEAR(Call(basis, route), x, weight, bias)[0]
 
 
 def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

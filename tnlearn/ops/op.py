@@ -34,11 +34,20 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # the test is cheaper than a call that does nothing
 
 
+def _exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Traced by torch 2.11, is_exporting() is true under torch.compile too. This mark has it called instead;
+# it is what torch.compiler.assume_constant_result sets, without the second that importing Dynamo takes.
+vars(_exporting)["_dynamo_marked_constant"] = True
+
+
 def needs_plain_torch(*tensors: Tensor) -> bool:
     """Whether something is transforming or tracing this call that can see only torch's own operations."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _exporting() or torch.jit.is_tracing():
         return True
     for tensor in tensors:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
@@ -82,7 +91,6 @@ class Op:
     that `torch.compile` sees. Higher derivatives come from `reference`.
     """
 
-    keeps_outputs = False
     named: Any = staticmethod(basis_named)
 
     def hidden(self, call: Call) -> int:
@@ -148,7 +156,7 @@ class Op:
         ctx.static = inputs[:3]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in inputs[3:]]
         ctx.shown = len(output) - self.hidden(self._call(*ctx.static))
-        ctx.save_for_backward(*inputs[3:], *(output if self.keeps_outputs else output[ctx.shown :]))
+        ctx.save_for_backward(*inputs[3:], *output[ctx.shown :])
 
     def _traced_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         grads = grads[: ctx.shown]
@@ -186,7 +194,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         op, needs = ctx.op, ctx.needs_input_grad[2:]
-        batched = torch._C._functorch.is_legacy_batchedtensor(grads[0])  # is_grads_batched=True
+        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads))  # is_grads_batched=True
         if torch.is_grad_enabled() or batched or needs_plain_torch():
             return (
                 None,

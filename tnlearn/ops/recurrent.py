@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.ops import expand, linear, recurrent_fused, recurrent_steps
-from tnlearn.ops.op import Call, Grads, Op, _Function, match_parameters, needs_plain_torch
+from tnlearn.ops.op import Call, Grads, Op, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent_cells import CELLS, MODES
 from tnlearn.ops.recurrent_steps import Scan
 from tnlearn.ops.recurrent_unrolled import Layer, unrolled
@@ -57,11 +57,8 @@ class Recurrent(Op):
     If it may, the output and the final states are followed by the gates and states of every step.
     """
 
-    keeps_outputs = True
-
-    def __init__(self) -> None:
-        super().__init__("recurrent", inputs=len(Layer._fields))
-        self._function = TNRecurrent
+    def hidden(self, call: Call) -> int:
+        return 2 * call.options[3]
 
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,7 +76,7 @@ class Recurrent(Op):
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         layer = Layer(*tensors)
         scan = _scan(call, layer)
-        (gates,) = linear._LINEAR.forward(call, _rows(layer.x), layer.w_ih, layer.b_ih)
+        (gates,) = linear.LINEAR.forward(call, _rows(layer.x), layer.w_ih, layer.b_ih)
         y, finals, kept = _outputs(call, layer)
         _launchers(scan).forward(
             scan, gates, layer.w_hh, layer.b_hh, (layer.h, layer.c), _rows(y), finals, kept
@@ -100,7 +97,7 @@ class Recurrent(Op):
         _launchers(scan).backward(scan, gates, kept, layer.w_hh, _rows(grads[0]), dfinals, dp, dq, dstarts)
 
         def through(wanted: Sequence[Any], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-            return linear._LINEAR.backward(call, wanted, [dy], x, weight, None) if any(wanted) else [None] * 3
+            return linear.LINEAR.backward(call, wanted, [dy], x, weight, None) if any(wanted) else [None] * 3
 
         dx, dw_ih, db_ih = through((need.x, need.w_ih, need.b_ih), dp, _rows(layer.x), layer.w_ih)
         hidden = [
@@ -110,22 +107,8 @@ class Recurrent(Op):
         dw_hh, db_hh = map(_joined, zip(*hidden))
         return None if dx is None else dx.view(layer.x.shape), None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
-    def _traced_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-        return super()._traced_backward(ctx, grads[:-2])
 
-
-class TNRecurrent(_Function):
-    """Keeps the last two outputs to itself, or autograd would fill a gradient as large with zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, op: Op, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        outputs, shown = op.forward(call, *tensors), 2 + CELLS[call.options[0]].has_memory
-        ctx.op, ctx.call = op, call
-        ctx.save_for_backward(*tensors, *outputs[shown:])
-        return tuple(outputs[:shown])
-
-
-_RECURRENT = Recurrent()
+_RECURRENT = Recurrent("recurrent", inputs=len(Layer._fields))
 
 
 def _joined(tensors: Sequence[Any]) -> Any:
