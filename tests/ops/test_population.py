@@ -65,13 +65,11 @@ def test_row_sums_match_numpy(route, shape):
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_function_of_the_table_is_an_instruction(route):
     terms = [term for term in table_terms() if route == "torch" or not missing_in_triton([term])]
-    x = inputs(1, 40) * 0.45 + 0.5
-    with tnlearn.backend(route):
-        sums = row_sums(encode(terms), x)
-    for term, got, expected in zip(
-        terms, sums, Basis(tuple(terms)).torch.terms(x[0] if route == "torch" else x[0].cpu())
-    ):
-        torch.testing.assert_close(got.cpu(), expected.cpu(), rtol=1e-11, atol=1e-13, msg=term.op)
+    x = inputs(1, 40).cpu() * 0.45 + 0.5
+    with tnlearn.backend(route):  # on CUDA, torch would compile each special function at run time
+        sums = row_sums(encode(terms), x if route == "torch" else x.to(DEVICE))
+    for term, got, expected in zip(terms, sums, Basis(tuple(terms)).torch.terms(x[0]), strict=True):
+        torch.testing.assert_close(got.cpu(), expected, rtol=1e-11, atol=1e-13, msg=term.op)
 
 
 @pytest.mark.parametrize(

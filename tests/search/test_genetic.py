@@ -9,9 +9,12 @@ import torch
 
 import tnlearn
 from tnlearn import ExpressionError, Regressor, VecSymRegressor
+from tnlearn.compiler.parser import parse
+from tnlearn.compiler.printer import show
 from tnlearn.search.data import Data
 from tnlearn.search.evolution import Evolution
 from tnlearn.search.operations import ARITHMETIC, read_operations
+from tnlearn.search.terms import trainable
 from tnlearn.search.trees import END, Nursery, lengths
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -123,6 +126,22 @@ def test_a_pole_is_cut_off_as_low_as_the_data_allows():
 def test_overflowing_candidates_drop_out():
     found = search(400 * X, (X**2).sum(1), operations=operations("exp({})", "({} ** {})"))
     assert found.neuron == "6.25e-6@x**2"
+
+
+def test_a_term_with_a_huge_derivative_drops_out():
+    nested = "elu(" * 12 + "x" + ")" * 12
+    assert trainable([parse(nested), parse("elu(elu(x))")]) == [parse("elu(elu(x))")]
+
+
+def test_series_are_summed_at_positive_values_only():  # far below zero, they take for ever
+    (operation,) = read_operations([{"arg_count": 1, "format_str": "zeta(2, {}) + polygamma(2, x)"}])
+    assert show(operation.node) == "zeta(2, abs(a) + 1e-8) + polygamma(2, abs(x) + 1e-8)"
+
+
+@pytest.mark.parametrize("rows", [3, 4, 5, 6])
+def test_a_few_rows_of_noise_are_not_interpolated(rows):
+    found = search(X[:rows], np.random.default_rng(rows).normal(size=rows), pop_size=100, max_generations=2)
+    assert max(found.front_) == rows - 2
 
 
 def test_format_str_gives_the_meaning_and_only_given_operations_are_used():

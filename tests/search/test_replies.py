@@ -28,6 +28,8 @@ X = np.random.default_rng(0).uniform(0.2, 3, (200, 2))
         f'def equation(x: np.ndarray, params) -> np.ndarray:\n    """\n    Return the output.\n    """\n    return {F}',
         f"def equation(x, params): return {F}",
         f"def equation(x, params):\n    y = {F}\n    return y",
+        "x = np.asarray(x)\na = params[0]\nsquare = a*x**2\nwave = params[1]*sin(x)\nreturn square + wave + params[2]",
+        "return params[0]*x**2. + params[1]*sin(x) + params[2]. It has a square.",
         f"```python return {F}```",
         f"<think>return params[0]*x\nor x**3?</think>\n\nreturn {F}",
         f"so return x\n</think>{F}",
@@ -50,6 +52,11 @@ def test_a_formula_without_params():
     assert read_reply("Here it is\ny = 3*x**2 + 1", 10) is parse("3*x**2 + 1")
     text = "where(x >= 0, x, elu(x, alpha=2))"
     assert read_reply(f"return {text}", 10) is parse(text)
+
+
+def test_a_formula_that_is_built_in_steps():
+    reply = "y = params[0]*x\ny += params[1]\ny *= x - 1\ny = y/2\nreturn y"
+    assert read_reply(reply, 10) is parse("(params[0]*x + params[1])*(x - 1)/2", 10)
 
 
 @pytest.mark.parametrize(
@@ -134,6 +141,7 @@ def test_a_steep_exponential_is_capped_so_that_a_layer_can_train():
         ("x + x**2 + x**3", "more than 3 params"),
         ("x**900", "overflows"),
         ("x+" * 400 + "x", "nodes"),
+        ("elu(" * 12 + "x" + ")" * 12, "derivatives"),
     ],
     ids=lambda text: text[:12],
 )

@@ -125,6 +125,22 @@ def test_bad_data_is_refused_and_the_model_kept(searcher):
     np.testing.assert_array_equal(searcher.predict(X), expected)
 
 
+def test_bad_column_names_are_refused_before_the_search(searcher, monkeypatch):
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=["a", "b", 3])
+    monkeypatch.setattr(type(searcher), "_search", lambda *_: pytest.fail("it searched"))
+    with pytest.raises(TypeError, match="Feature names"):
+        searcher.fit(frame, Y)
+    with pytest.raises(NotFittedError):
+        searcher.get_neuron()
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_powers_past_the_range_of_float64_drop_out(searcher, scale):
+    if isinstance(searcher, LLMSymRegressor):
+        pytest.skip("its one reply has a square")
+    assert searcher.fit(X * scale, Y).score(X * scale, Y) == pytest.approx(searcher.formula_.r2)
+
+
 def test_bad_parameters_are_named(searcher):
     for name in searcher._limits:
         for value in (-1, float("nan"), "3"):

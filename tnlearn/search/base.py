@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -107,6 +108,9 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
         values, y = check_X_y(
             X, _from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self
         )
+        validate_data(
+            copy.copy(self), X, skip_check_array=True
+        )  # bad column names, before the search is paid for
         try:
             y = np.asarray(y, dtype=np.float64)
         except ValueError:

@@ -83,6 +83,7 @@ class Finalists:
         exact = (10 * self.noise[-1]) ** 2
         # For each subset in the beam, the part of every column that it leaves unexplained.
         rest, costs = self.factor[None, 1:, 1 + np.r_[terms, len(self.terms)]], np.zeros(1)
+        most = min(most, max(1, len(self.data) - 2))  # with the constant, one more would fit any y
         for _ in range(most if self.spreads[-1] else 0):
             norms = np.linalg.norm(rest[..., :-1], axis=1)
             fresh = norms > self.noise[terms]

@@ -93,11 +93,11 @@ class PolyTensorRegressor(Searcher):
                 r2 = np.mean([model.step(self.batch_size, sparsity) for _ in range(_STEPS)])
                 history.add(float(r2), open_gates=sum(map(len, model.structure())))
             fits = self._flip_gates(problem, model.structure(), rng)
-        formulas = [
-            formula for formula in map(problem.polynomial, fits) if np.isfinite(formula.vectors).all()
-        ]
+        x = problem.data.tensors()[0]
+        # In the units of the data, a high power or its weight may be past the range of float64.
+        formulas = [formula for formula in map(problem.polynomial, fits) if formula(x).isfinite().all()]
         if not formulas:
-            raise ValueError("the weights are past the range of float64; scale X or y")
+            raise ValueError("the formula is past the range of float64; scale X or y")
         best = formulas[0]
         attributes = {
             "power_orders_": tuple(term[0] for term in best.degrees if len(term) == 1),

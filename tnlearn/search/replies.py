@@ -16,9 +16,12 @@ _FENCE = re.compile(r"```(?:(?:python|py|text|math|plaintext)\b)?", re.IGNORECAS
 # What stands between a formula and the prose around it.
 _BREAK = re.compile(
     r"[`$\"“”:;]|(?<![<>=!\w])=(?!=)|(?<=[y)])=(?!=)|\b(?:return|is|be|try|use|propose|suggest|where(?!\()|which)\b"
-    r"|\.(?=\s|$)|,(?=\s[a-z]{2,}\s)",
+    r"|(?<!\d)\.(?=\s)|\.(?=\s*$|\s+[^-+*/)\s])|,(?=\s[a-z]{2,}\s)",
     re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(r"^[ \t]*(?!x\b|params\b)([^\W\d]\w*) *([-+*/]?)= *(.+)", re.MULTILINE)
+_NAME = re.compile(r"(?<![\w.])\w+\b(?![(\[=])")
+_ENDLESS = re.compile("polygamma|zeta", re.IGNORECASE)  # at -1e12, each sums 1e12 terms of a series
 
 
 def read_reply(reply: str, params: int) -> Node:
@@ -31,6 +34,8 @@ def read_reply(reply: str, params: int) -> Node:
     errors = []
     for text in islice(_fragments(_FENCE.sub("\n\n", answer)), _MOST_TRIES):
         try:
+            if found := _ENDLESS.search(text):
+                raise ExpressionError(f"a reply may not use {found[0]}")
             nodes = walk([parse(text, params)])
         except ExpressionError as error:
             errors.append(error)
@@ -46,9 +51,12 @@ def _fragments(answer: str) -> Iterator[str]:
     answer = _join_lines(answer)
     # A reply that returns something is judged by that alone, never by a scrap of its prose.
     if returns := [answer[found.end() :].partition("\n")[0] for found in _RETURN.finditer(answer)]:
-        assigned = dict(re.findall(r"(?m)^[ \t]*(\w+) *= *(.+)", answer))
-        for line in reversed(returns):
-            yield _bare(_BREAK.split(assigned.get(line.strip(), line))[0])
+        assigned: dict[str, str] = {}
+        for name, operator, line in _ASSIGNMENT.findall(answer):
+            value = _written_out(line, assigned)
+            value = f"({assigned.get(name, name)}) {operator} ({value})" if operator else value
+            assigned[name] = value if len(value) <= _LONGEST else name  # y = y*y doubles it
+        yield from (_written_out(line, assigned) for line in reversed(returns))
         return
     lines = answer.strip().splitlines()
     for line in reversed(lines):
@@ -60,6 +68,14 @@ def _fragments(answer: str) -> Iterator[str]:
         yield from sorted(
             (part for part in parts if "params[" in part or part == whole), key=len, reverse=True
         )
+
+
+def _written_out(line: str, assigned: dict[str, str]) -> str:
+    """The formula that `line` starts with, with what was assigned to each name in its place."""
+    return _NAME.sub(
+        lambda name: f"({assigned[name[0]]})" if name[0] in assigned else name[0],
+        _bare(_BREAK.split(line)[0]),
+    )
 
 
 def _join_lines(answer: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from tnlearn.compiler.bytecode import Floats
 from tnlearn.compiler.canonical import canonical, canonical_term
 from tnlearn.compiler.ir import ONE, Node, X, const, make, transform, walk
+from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.parser import substitute
 from tnlearn.compiler.printer import show
 from tnlearn.errors import ExpressionError
@@ -16,7 +17,7 @@ from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data
 from tnlearn.search.finalists import Finalists
 from tnlearn.search.formula import Formula
-from tnlearn.search.terms import MOST_NODES, blunt, protect, size_of, trainable
+from tnlearn.search.terms import MOST_NODES, MOST_SLOPE_NODES, blunt, protect, size_of, trainable
 
 _SAMPLE = 4096  # rows on which inner constants are fitted
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
@@ -49,6 +50,9 @@ class Skeleton:
             raise ExpressionError("there is no term in x")
         if len(factors) + len(self.inner) > most_params:
             raise ExpressionError(f"with its constant, the formula needs more than {most_params} params")
+        slopes = (gradient(term, ONE, of) for term in self.terms for of in (X, *_parameters([term])))
+        if sum(map(size_of, slopes)) > MOST_SLOPE_NODES:
+            raise ExpressionError(f"the formula's derivatives have more than {MOST_SLOPE_NODES} nodes")
         taken, named = set(map(_index, self.inner)), {}
         for term, given in factors.items():
             if free := [index for index in map(_index, _parameters(given)) if index not in taken]:

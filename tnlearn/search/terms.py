@@ -22,6 +22,9 @@ from tnlearn.search.scoring import NODE_COST
 MOST_NODES = 300
 """In a term, as a tree. A guard repeats its operand, so nested ones double at each level."""
 
+MOST_SLOPE_NODES = 5000
+"""In a derivative, as a tree. That of elu(elu(...)) or of nested maximums doubles at each level."""
+
 LARGEST = 1e18
 """The most that a term may reach on a layer's usual inputs. Its square still fits in float32."""
 
@@ -36,6 +39,7 @@ _GUARDS = {
     **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "entr"), (0, _POSITIVE)),
     **dict.fromkeys(("xlogy", "fmod", "remainder", "floor_divide"), (1, _POSITIVE)),
     **dict.fromkeys(("lgamma", "digamma"), (0, _POSITIVE)),
+    **dict.fromkeys(("polygamma", "zeta"), (1, _POSITIVE)),
     **dict.fromkeys(("asin", "acos", "atanh", "erfinv"), (0, "clamp(x, -0.999999, 0.999999)")),
     **dict.fromkeys(("logit", "ndtri"), (0, "clamp(x, 1e-6, 0.999999)")),
     "log1p": (0, "abs(x)"),
@@ -120,9 +124,10 @@ def blunt(term: Node, x: Tensor, values: Mapping[str, Node]) -> Node:
 
 def trainable(terms: Sequence[Node]) -> list[Node]:
     """Those of `terms` whose values and slopes stay in range on what a layer usually sees, zero included."""
-    if not terms:
+    slopes = {term: gradient(term, ONE) for term in terms}
+    if not (terms := [term for term in terms if size_of(slopes[term]) <= MOST_SLOPE_NODES]):
         return []
-    values = torch_row_sums(encode([*terms, *(gradient(term, ONE) for term in terms)]), _USUAL_INPUTS)
+    values = torch_row_sums(encode([*terms, *(slopes[term] for term in terms)]), _USUAL_INPUTS)
     tame = (values.abs().amax(1) < LARGEST).view(2, -1).all(0).tolist()
     return [term for term, keep in zip(terms, tame) if keep]
 
