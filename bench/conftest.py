@@ -1,6 +1,7 @@
 """Options and fixtures of the benchmarks. `python -m bench.report` turns their JSON into tables and plots."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -40,7 +41,9 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
 @pytest.fixture
 def device(request):
     torch.manual_seed(0)
-    return request.config.option.device
+    yield request.config.option.device
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture
@@ -73,7 +76,7 @@ def race(benchmark, device, quick, request):
                 function()
             return
         timing = measure.Race(contenders, device, **options)
-        benchmark.pedantic(timing.round, rounds=min(rounds, 3) if quick else rounds)
+        benchmark.pedantic(timing.round, rounds=min(rounds, 3 if quick else rounds if device == "cpu" else 5))
         benchmark.extra_info.update(table=table, case=case, **timing.results())
 
     return run

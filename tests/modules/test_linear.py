@@ -188,11 +188,10 @@ def test_distributed_data_parallel(tmp_path):
         assert_near(torch.load(tmp_path / f"{rank}.pt"), layer.weight.grad)
 
 
+@pytest.mark.gigabytes(45)
 @pytest.mark.gpu
 @pytest.mark.parametrize("forced", ["fused", "expand"])
 def test_more_than_2_to_the_31_elements(forced):
-    if torch.cuda.mem_get_info()[0] < 45e9:
-        pytest.skip("needs 45 GB")
     layer = TNLinear(32, 32, "x + cos(x)", device="cuda", dtype=torch.bfloat16)
     x = torch.randn(2**26 + 100, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     grad, tail = torch.zeros_like(x), x[-64:].detach().requires_grad_()

@@ -1,13 +1,11 @@
 """The convolution on each route, against a float64 sum of torch's convolutions over the terms."""
 
-import dataclasses
 import random
 from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
-from triton.runtime import interpreter
 
 import tnlearn
 from tests.support import (
@@ -107,17 +105,8 @@ def random_case(seed):
 
 @pytest.fixture(autouse=True)
 def conv_settings(monkeypatch):
-    """Strict float32, the launchers even for small inputs, and an interpreter that takes half as long."""
+    """Strict float32, and the launchers even for small inputs."""
     monkeypatch.setattr(op, "SMALL", 0)
-    # Its overflow checks feed an assertion that is off, and it patches the language anew for every helper called.
-    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
-
-    def quick_call(helper, *args, **kwargs):
-        ours = helper.fn.__module__.startswith("tnlearn_generated")
-        return helper.rewrite()(*args, **kwargs) if ours else call(helper, *args, **kwargs)
-
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quick_call)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
         yield
 
@@ -281,12 +270,11 @@ def check_the_far_end(route, shape, groups):
         assert_near(got, want)
 
 
+@pytest.mark.gigabytes(24)
 @pytest.mark.gpu
 def test_more_than_two_billion_elements():
     """In a batch, in one image, and in the expansion. They run in turn, since each takes much of the GPU."""
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GiB of GPU memory")
     for layer in [
         ("fused", (4, 8, 2**26 + 64), 1),
         ("fused", (1, 8, 2**28 + 64), 8),

@@ -128,10 +128,9 @@ def test_the_kernel_compiles_and_keeps_its_stack_in_registers():
     assert [(found.spills, found.shared) for found in compile_launches(launches)] == [(0, 0)] * 4
 
 
+@pytest.mark.gigabytes(24)
 @pytest.mark.gpu
 def test_offsets_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GB")
     x = inputs(1, 1 << 22)
     sums = row_sums(encode([X] * 512 + [parse("x**2")]), x)
     assert_near(sums[-1], x[0] ** 2)

@@ -261,10 +261,9 @@ def test_a_cuda_graph_replays_programs_that_wait_for_each_other():
             assert torch.equal(y, layer(x)[0])
 
 
+@pytest.mark.gigabytes(30)
 @pytest.mark.gpu
 def test_real_sizes_past_32_bit_offsets():
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GB of GPU memory")
     factory = {"device": "cuda", "dtype": torch.float16}
     layer = tnlearn.TNLSTM(8, 32, symbolic_expression="x + cos(x)", **factory).requires_grad_(False)
 
