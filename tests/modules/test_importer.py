@@ -1,6 +1,7 @@
 """The importer, on files that tnlearn 0.2.0 wrote. tests/data/incumbent/write.py makes them."""
 
 import copy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import nn
 import tnlearn
 from tests.support import DEVICE, assert_near
 from tnlearn import TNLinear, import_state_dict
+from tnlearn.modules import old_terms
 from tnlearn.modules.importer import import_mlp, is_mlp_state
 
 FILES = Path(__file__).parents[1] / "data" / "incumbent"
@@ -25,6 +27,8 @@ REFUSED = {
     "base same zeros": "did not pad",
     "legacy same even": "odd element",
     "base same even": "odd element",
+    "legacy same strided": r"stride of 1; build it with padding=\(1,\)",
+    "base same strided": "stride of 1",
     "legacy x + x**-1": r"could not read 'x\*\*'",
     "legacy x + x**0": "a weight for a constant",
     "base x + sin(2*x)": "cannot be retraced",
@@ -72,6 +76,8 @@ def test_what_would_differ_is_refused_and_nothing_changes(name):
     [
         ("legacy rnn with relu", {"nonlinearity": "tanh"}, None),
         ("legacy same zeros", {"padding": 0}, None),
+        ("legacy same strided", {"padding": (1,)}, None),
+        ("base same strided", {"padding": (1,)}, None),
         ("legacy x + x**-1", {"symbolic_expression": "x"}, "x + x"),
         ("legacy rnn", {"basis_on": "input"}, None),
         ("legacy lstm", {"basis_on": "input"}, None),
@@ -99,6 +105,8 @@ def test_the_advice_works_and_the_layer_may_have_more_terms(name, changes, expre
         ("base lstm", {"basis_on": "input"}, None, "without basis_on"),
         ("base linear", {}, "x*(x + 1) + x**3 + cos(x)", "multiplied-out"),
         ("base x", {}, "x**0.5", "whole power"),
+        ("base x", {}, "x + 1e-999999999*x**2", "too long"),
+        ("base x", {}, "1e300*x + 1e-300*sin(x)", "too many digits"),
         ("base linear", {}, "<w1, x> + <w2, x**2>", "projections"),
         ("legacy transformer", {"activation": nn.Tanh()}, None, "ran ReLU in place of Tanh"),
     ],
@@ -107,6 +115,16 @@ def test_another_model_is_refused(name, changes, expression, cause):
     case = CASES[name]
     with pytest.raises(ValueError, match=cause):
         import_state_dict(build(case, **changes), case["state"], expression or case["expression"])
+
+
+def test_simplifying_is_given_up_in_time(monkeypatch):
+    monkeypatch.setattr(old_terms, "_SECONDS", 0.2)
+    functions, tracer = ["sin", "cos", "exp", "tanh"] * 4, sys.gettrace()
+    slow = " + ".join(f"x**{k + 1}*{name}(x)/{10**15 + 7 * k}" for k, name in enumerate(functions))
+    case = CASES["base linear"]
+    with pytest.raises(ValueError, match=r"takes SymPy more than 0\.2 seconds"):
+        import_state_dict(build(case), case["state"], slow)
+    assert sys.gettrace() is tracer
 
 
 def test_a_state_without_the_term_x_needs_the_basis_on_the_input_alone():

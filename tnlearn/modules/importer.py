@@ -164,6 +164,11 @@ def _check_computes_the_same(layer: Any) -> None:
             raise ValueError(
                 "with padding='same', tnlearn 0.2 put the odd element before the input, not after"
             )
+        if any(span and stride > 1 for span, stride in zip(spans, layer.stride)):
+            raise ValueError(
+                "with padding='same', tnlearn 0.2 padded as for a stride of 1; "
+                f"build it with padding={tuple(span // 2 for span in spans)}"
+            )
     if isinstance(layer, nn.TransformerDecoder):
         for one in layer.layers:
             activation = one.activation if isinstance(one, TNTransformerDecoderLayer) else None
@@ -246,7 +251,7 @@ def _side_by_side(weight: Tensor, width: int, expression: str) -> Blocks:
     return _paired(legacy_functions(expression), weight.split(width, 1), expression)
 
 
-def _paired(functions: list[Node], weights: Sequence[Tensor], expression: str) -> Blocks:
+def _paired(functions: Sequence[Node], weights: Sequence[Tensor], expression: str) -> Blocks:
     if len(functions) != len(weights) or not weights:
         raise ValueError(
             f"the file has weights for {len(weights)} terms, but tnlearn 0.2 read {len(functions)} in "

@@ -3,7 +3,13 @@
 import ast
 import math
 import re
+import sys
+import time
 from collections.abc import Collection, Iterator
+from functools import lru_cache
+from inspect import CO_GENERATOR
+from itertools import count
+from types import FrameType
 from typing import Any
 
 import sympy
@@ -15,6 +21,9 @@ from tnlearn.compiler.printer import show
 
 _BASE_FUNCTIONS = ("sin", "cos", "exp", "tanh")
 _MOST = 16
+_LONGEST = 40  # characters of a number
+_BITS = 1500  # of all the factors: SymPy seeks primes of that size, in steps that nothing interrupts
+_SECONDS = 3.0  # of processor time, for SymPy to simplify one expression
 
 
 def legacy_functions(expression: str) -> list[Node]:
@@ -51,10 +60,14 @@ class _Literally(Reader):
     """Leaves numbers as they are written, since SymPy sorts 2, 2.0 and 4/2.0 apart."""
 
     def number(self, tree: Any, digits: str) -> Node:
+        # SymPy would write 1e-999999999 out, in one step that nothing interrupts.
+        if len(digits) > _LONGEST or re.search(r"[eE]\D?\d{4}", digits):
+            self.fail("this number is too long to import", tree)
         return var(digits)
 
 
-def base_functions(expression: str) -> list[Node]:
+@lru_cache(maxsize=64)  # a model asks once for each of its layers
+def base_functions(expression: str) -> tuple[Node, ...]:
     """In base mode each summand had a weight, without its factor, in SymPy's order of the simplified sum."""
     if "<" in expression:
         raise ValueError(
@@ -84,7 +97,6 @@ def base_functions(expression: str) -> list[Node]:
 
     (total,) = transform([_Literally(expression).read()], visit)
     written = _bare_summands(total)
-    # These limits bound the work of `simplify`, whose choice between 3 and 3.0 decided the order.
     tame = all(power.base.is_Symbol and abs(power.exp) <= _MOST for power in total.atoms(sympy.Pow))
     if (
         not tame
@@ -92,10 +104,39 @@ def base_functions(expression: str) -> list[Node]:
         or any(t.has(sympy.Add) or t.count(sympy.Function) > 1 for t in written)
     ):
         raise refusal
-    stored = _bare_summands(sympy.expand(sympy.simplify(total)))
+    factors = map(sympy.Rational, total.atoms(sympy.Number))
+    if sum(max(abs(factor.p), factor.q).bit_length() for factor in factors) > _BITS:
+        raise ValueError(f"the factors in {expression!r} have too many digits to import")
+    try:
+        stored = _bare_summands(_simplified(total))  # its choice between 3 and 3.0 decided the order
+    except _OutOfTime:
+        raise ValueError(
+            f"in base mode, tnlearn 0.2 ordered its weights by simplifying {expression!r}, which takes SymPy "
+            f"more than {_SECONDS:g} seconds; train it again"
+        ) from None
     if set(stored) != set(written):
         raise refusal
-    return [parse(str(term)) for term in stored]
+    return tuple(parse(str(term)) for term in stored)
+
+
+class _OutOfTime(BaseException):
+    """Not an `Exception`, which SymPy would catch here and there."""
+
+
+def _simplified(total: Any) -> Any:
+    """No limit on the size of a sum bounds `simplify`, so its calls look at the clock. Any thread may do so."""
+    deadline, calls, previous = time.thread_time() + _SECONDS, count(), sys.gettrace()
+
+    def watch(frame: FrameType, *_: object) -> None:
+        # What a generator raises while it is collected is ignored.
+        if not (next(calls) % 8 or frame.f_code.co_flags & CO_GENERATOR) and time.thread_time() > deadline:
+            raise _OutOfTime
+
+    sys.settrace(watch)
+    try:
+        return sympy.expand(sympy.simplify(total))
+    finally:
+        sys.settrace(previous)
 
 
 def _bare_summands(total: Any) -> list[Any]:

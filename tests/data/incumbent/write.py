@@ -38,6 +38,7 @@ LAYERS = {
     "transformer": ("TNTransformer", (4, 2, 1, 2), TRANSFORMER, [(3, 2, 4), (2, 2, 4)]),
     "same zeros": ("TNConv1d", (1, 1, 3), {"padding": "same"}, [(1, 1, 5)]),
     "same even": ("TNConv1d", (1, 1, 2), {"padding": "same", "padding_mode": "circular"}, [(1, 1, 5)]),
+    "same strided": ("TNConv1d", (1, 1, 3, 2), {"padding": "same", "padding_mode": "reflect"}, [(1, 1, 6)]),
 }
 EXPRESSIONS = {
     "legacy": [
