@@ -117,7 +117,45 @@ def test_a_layer_in_two_places_stays_one_and_frozen_weights_stay_frozen():
     shared.weight.requires_grad_(False)
     model = convert(nn.Sequential(shared, nn.Tanh(), shared), EXPRESSION)
     assert model[0] is model[2] and isinstance(model[0], TNLinear)
-    assert not model[0].weight.requires_grad and model[0].bias is shared.bias
+    assert not model[0].weight.requires_grad and model[0].bias.requires_grad
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.fc.gain, self.fc.weight.decays = 2.0, False
+        self.fc.register_buffer("shift", torch.ones(4), persistent=False)
+        self.steps = [self.fc]  # torch does not see this reference
+
+    def forward(self, x):
+        return self.steps[0](x) * self.fc.gain + self.fc.shift
+
+
+def test_references_to_a_layer_and_what_was_set_on_it_stay():
+    model, x, saves = Listed(), torch.randn(3, 4), []
+    want, bias = model(x), model.fc.bias
+    model.fc.register_state_dict_pre_hook(lambda module, *_: saves.append(type(module)))
+    assert_near(convert(model, EXPRESSION)(x), want)
+    model(x).sum().backward()
+    assert model.fc.weight.grad.all() and model.fc.bias is bias and model.fc.weight.decays is False
+    assert list(model.state_dict()) == ["fc.weight", "fc.bias"] and saves[-1] is TNLinear
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_weight_with_hooks_is_left_alone(register):
+    layer = nn.Linear(4, 4)
+    getattr(layer.weight, register)(lambda tensor: None)
+    with pytest.warns(UserWarning, match="the model itself: its weight has hooks"):
+        assert type(convert(layer, EXPRESSION)) is nn.Linear
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_channels_last_stays(kind):
+    old, x = kind(3, 4, 2).to(memory_format=torch.channels_last), torch.randn(2, 3, 5, 5)
+    new = convert(copy.deepcopy(old), EXPRESSION)
+    assert new.weight.is_contiguous(memory_format=torch.channels_last) and new(x).stride() == old(x).stride()
+    assert_near(new(x), old(x))
 
 
 def test_a_model_on_the_meta_device_is_ready_for_a_converted_state_dict():

@@ -20,6 +20,7 @@ from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.transformer import TNTransformerEncoderLayer
 from tnlearn.modules.weight_reads import reads_of
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.conv_native import is_channels_last, to_last
 
 Filter = str | Iterable[str] | Callable[[str], bool]
 
@@ -80,16 +81,13 @@ def convert(
     }
     skipped = {its[0]: obstacles[its[0]] for its in layers.values() if its[0] in obstacles}
     # All are built before any is swapped, so that a failure leaves the model as it was.
-    swaps = [(_twin(layer, neuron), its) for layer, its in layers.items() if its[0] not in skipped]
-    if skipped or not swaps:
-        warnings.warn(_report(len(swaps), skipped), stacklevel=2)
-    for twin, aliases in swaps:
-        for name in aliases:
-            if not name:
-                return twin
-            path, _, attribute = name.rpartition(".")
-            parent = model.get_submodule(path)
-            setattr(parent, attribute, twin)
+    twins = {layer: _twin(layer, neuron) for layer, its in layers.items() if its[0] not in skipped}
+    if skipped or not twins:
+        warnings.warn(_report(len(twins), skipped), stacklevel=2)
+    for layer, twin in twins.items():
+        _become(layer, twin)
+        for name in layers[layer]:
+            parent = model.get_submodule(name.rpartition(".")[0])
             if type(parent) is nn.TransformerEncoderLayer:  # its inference kernel would skip the terms
                 parent.__class__ = TNTransformerEncoderLayer
     return model
@@ -197,6 +195,8 @@ def _peculiarity(layer: Any) -> str:
         return "it holds something other than a plain weight and bias"
     if not layer.weight.is_floating_point():
         return f"its weight is {layer.weight.dtype}"
+    if layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks:
+        return "its weight has hooks"
     return ""
 
 
@@ -207,7 +207,8 @@ def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
         **{name: getattr(layer, name) for name in settings}, symbolic_expression=neuron, device="meta"
     )
     old = layer.weight.detach()
-    twin.weight = nn.Parameter(old.new_zeros(twin.weight.shape), layer.weight.requires_grad)
+    zeros = old.new_zeros(twin.weight.shape)
+    twin.weight = nn.Parameter(to_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad)
     with torch.no_grad():
         blocks = iter(twin.term_weights())
         for term in neuron.terms:
@@ -216,8 +217,15 @@ def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
                 factor.copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
             if term == "x":
                 last.copy_(old)
-    twin.bias = layer.bias
-    return twin.train(layer.training)
+    return twin
+
+
+def _become(layer: nn.Module, twin: nn.Module) -> None:
+    """The layer stays the same object, so that what was set on it stays, and so does every reference to it."""
+    common = vars(nn.Module())
+    vars(layer).update({name: value for name, value in vars(twin).items() if name not in common})
+    vars(twin.weight).update(vars(layer.weight))
+    layer.__class__, layer.weight = twin.__class__, twin.weight
 
 
 def _report(swapped: int, skipped: dict[str, str]) -> str:
