@@ -109,9 +109,8 @@ class TNMultiheadAttention(NeuronModule):
             else:
                 context = F.scaled_dot_product_attention(q, k, v, mask, dropout)
         if query.dim() == 2:
-            return self.out_proj(context[0].transpose(0, 1).flatten(1)), None if weights is None else weights[
-                0
-            ]
+            output = self.out_proj(context[0].transpose(0, 1).flatten(1))
+            return output, None if weights is None else weights[0]
         context = context.transpose(1, 2) if self.batch_first else context.permute(2, 0, 1, 3)
         return self.out_proj(context.flatten(2)), weights
 
@@ -163,7 +162,10 @@ class TNMultiheadAttention(NeuronModule):
     def _check(self, inputs: tuple[Tensor, ...]) -> None:
         query, key = inputs[:2]
         if any(x.is_nested for x in inputs):
-            raise InputError("nested tensors are not supported; pad them, and pass key_padding_mask")
+            raise InputError(
+                "nested tensors are not supported; pad them, and pass key_padding_mask "
+                "(an nn.TransformerEncoder makes them unless it is built with enable_nested_tensor=False)"
+            )
         for name, x, width in zip(("query", "key", "value"), inputs, (self.embed_dim, self.kdim, self.vdim)):
             if x.dim() not in (2, 3) or x.dim() != query.dim() or x.shape[-1] != width:
                 raise InputError(
