@@ -30,6 +30,9 @@ X = np.random.default_rng(0).uniform(0.2, 3, (200, 2))
         f"def equation(x, params):\n    y = {F}\n    return y",
         "x = np.asarray(x)\na = params[0]\nsquare = a*x**2\nwave = params[1]*sin(x)\nreturn square + wave + params[2]",
         "return params[0]*x**2. + params[1]*sin(x) + params[2]. It has a square.",
+        "def equation(x, params):\n    a, b, c = params[:3]\n    return a*x**2 + b*sin(x) + c",
+        f"<answer>return {F}</answer>",
+        f"return {F}<|im_end|>",
         f"```python return {F}```",
         f"<think>return params[0]*x\nor x**3?</think>\n\nreturn {F}",
         f"so return x\n</think>{F}",
@@ -50,6 +53,7 @@ def test_the_formula_is_found(reply):
 
 def test_a_formula_without_params():
     assert read_reply("Here it is\ny = 3*x**2 + 1", 10) is parse("3*x**2 + 1")
+    assert read_reply("return (sin(x)\n    + x)", 10) is parse("sin(x) + x")
     text = "where(x >= 0, x, elu(x, alpha=2))"
     assert read_reply(f"return {text}", 10) is parse(text)
 
@@ -126,6 +130,11 @@ def test_the_equation_with_its_params_is_the_formula(text, function, equation, p
     )
     np.testing.assert_allclose(written(X, *fitted.params).sum(1) - fitted.formula.intercept, y, atol=1e-5)
     np.testing.assert_allclose(fitted.formula(torch.tensor(X.T)), y, atol=1e-5)
+
+
+def test_a_comparison_with_x_on_both_sides_has_a_sympy_form():
+    form = fit("-0.5*x > 2.5*x", 3.0 * (X < 1).sum(1), inputs=X - 1).formula.to_sympy()
+    assert [form.subs(sympy.Symbol("x", real=True), x) for x in (-1, 0, 1)] == [3, 0, 0]
 
 
 def test_a_steep_exponential_is_capped_so_that_a_layer_can_train():

@@ -14,7 +14,8 @@ from tnlearn.compiler.printer import number
 
 
 def _mask(relation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: sympy.Piecewise((1, relation(*args)), (0, True))
+    # With x on both sides, as in -0.5*x > 2.5*x, SymPy swaps them without end.
+    return lambda a, b: sympy.Piecewise((1, relation(a, b) if b.is_number else relation(a - b, 0)), (0, True))
 
 
 def _holds(mask: Any) -> Any:

@@ -12,7 +12,7 @@ _LONGEST = 8000  # characters that are read from the end of a reply
 _MOST_TRIES = 32
 
 _RETURN = re.compile(r"(?:^|[:`*])[ \t>*-]{0,16}return\b", re.MULTILINE | re.IGNORECASE)
-_FENCE = re.compile(r"```(?:(?:python|py|text|math|plaintext)\b)?", re.IGNORECASE)
+_FENCE = re.compile(r"```(?:(?:python|py|text|math|plaintext)\b)?|<[/|]?[a-z_]{3,}\|?>", re.IGNORECASE)
 # What stands between a formula and the prose around it.
 _BREAK = re.compile(
     r"[`$\"“”:;]|(?<![<>=!\w])=(?!=)|(?<=[y)])=(?!=)|\b(?:return|is|be|try|use|propose|suggest|where(?!\()|which)\b"
@@ -20,6 +20,7 @@ _BREAK = re.compile(
     re.IGNORECASE,
 )
 _ASSIGNMENT = re.compile(r"^[ \t]*(?!x\b|params\b)([^\W\d]\w*) *([-+*/]?)= *(.+)", re.MULTILINE)
+_UNPACKING = re.compile(r"^[ \t]*(\w+(?:, *\w+)+) *= *params\b", re.MULTILINE)
 _NAME = re.compile(r"(?<![\w.])\w+\b(?![(\[=])")
 _ENDLESS = re.compile("polygamma|zeta", re.IGNORECASE)  # at -1e12, each sums 1e12 terms of a series
 
@@ -51,7 +52,8 @@ def _fragments(answer: str) -> Iterator[str]:
     answer = _join_lines(answer)
     # A reply that returns something is judged by that alone, never by a scrap of its prose.
     if returns := [answer[found.end() :].partition("\n")[0] for found in _RETURN.finditer(answer)]:
-        assigned: dict[str, str] = {}
+        unpacked = dict.fromkeys(re.findall(r"\w+", " ".join(_UNPACKING.findall(answer))))
+        assigned = {name: f"params[{i}]" for i, name in enumerate(unpacked)}
         for name, operator, line in _ASSIGNMENT.findall(answer):
             value = _written_out(line, assigned)
             value = f"({assigned.get(name, name)}) {operator} ({value})" if operator else value
@@ -83,7 +85,7 @@ def _join_lines(answer: str) -> str:
     lines: list[str] = []
     for line in answer.splitlines():
         line, last = line.partition("#")[0].rstrip(), lines[-1] if lines else ""
-        started = "params[" in last or re.search(r"return\s*\($", last)
+        started = "params[" in last or re.search(r"return\s*\(", last)
         is_open = last.count("(") > last.count(")") or re.search(r"[-+/\\]$|[^*]\*$", last)
         goes_on = re.match(r"\s*[-+]\s*params\[\d+\]\s*([-+*/]|$)", line)
         if started and line and (is_open or goes_on):
