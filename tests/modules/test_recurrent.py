@@ -269,12 +269,37 @@ def test_torch_compile_takes_a_state_and_any_length_in_one_graph():
             assert_all_near(everything(layer, *args, call=compiled), everything(layer, *args))
 
 
-@pytest.mark.parametrize(("form", "basis_on"), [("batched", "input"), ("packed", "both")])
-def test_torch_compile_of_the_native_kernel_and_of_a_packed_sequence(form, basis_on):
+def test_torch_compile_of_a_packed_sequence():
     torch.compiler.reset()
-    layer, x = build("RNN", 3, 4, symbolic_expression="x + cos(x)", basis_on=basis_on), sequence(form)[0]
-    compiled = torch.compile(layer, fullgraph=form != "packed", backend="eager")
+    layer, x = build("RNN", 3, 4, symbolic_expression="x + cos(x)"), sequence("packed")[0]
+    compiled = torch.compile(layer, backend="eager")
     assert_all_near(everything(layer, x, call=compiled), everything(layer, x))
+
+
+@pytest.mark.parametrize("options", [{}, {"symbolic_expression": "x + cos(x)", "basis_on": "input"}])
+def test_a_layer_on_torchs_kernel_compiles_for_any_length_and_maps_and_exports(options):
+    torch.compiler.reset()
+    layer = TNLSTM(3, 4, 2, **options, device=DEVICE)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for steps in (5, 9):
+            x = torch.randn(steps, 2, 3, device=DEVICE)
+            with torch.compiler.set_stance("default" if steps == 5 else "fail_on_recompile"):
+                got, want = (
+                    [y, *torch.autograd.grad(y.sin().sum(), list(layer.parameters()))]
+                    for y in (compiled(x)[0], layer(x)[0])
+                )
+            assert_all_near(got, want, 1e-4)
+    assert_near(torch.func.vmap(layer, 1, 1)(x)[0], want[0], 1e-4)
+    assert "aten.lstm" in torch.export.export(layer.cpu(), (x.cpu(),)).graph_module.code
+
+
+@pytest.mark.parametrize("route", ["expand", "torch"])
+def test_a_cells_state_can_be_detached_in_place(route):
+    cell = build("LSTM", 3, 4, cell=True, symbolic_expression="x + cos(x)")
+    with tnlearn.backend(route):
+        states = cell(torch.randn(2, 3, **DOUBLE))
+    assert not any(state.detach_().requires_grad for state in states)
 
 
 @pytest.mark.parametrize("cell", [False, True])

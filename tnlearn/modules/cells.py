@@ -49,8 +49,9 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
     def _step(self, x: Tensor, states: list[Tensor]) -> list[Tensor]:
         twin, weights = self._is_twin(), self._weights()
         if not twin and (not x.is_cpu or forced_route() in ("fused", "expand")):
-            _, *finals = self._layer(x[None], None, [state[None] for state in states], [weights])
-            return [final.squeeze(0) for final in finals]
+            _, *finals = self._layer(self.neuron, x[None], None, [state[None] for state in states], [weights])
+            # Autograd refuses `detach_()` on a view, and nothing else holds these tensors.
+            return [torch.ops.aten._unsafe_view.default(final, final.shape[1:]) for final in finals]
         # A CPU gains nothing from treating one step as a sequence.
         cell, (w_ih, w_hh, b_ih, b_hh) = CELLS[MODES.index(self.mode)], (*weights, None, None)[:4]
         states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + cell.has_memory)

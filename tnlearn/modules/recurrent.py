@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.op import needs_plain_torch
 from tnlearn.ops.recurrent import layer_of, recurrent
 from tnlearn.ops.recurrent_cells import CELLS, MODES
 from tnlearn.ops.recurrent_unrolled import unrolled
@@ -88,12 +89,14 @@ class Recurrence(NeuronModule):
                 raise InputError(f"the input has dtype {x.dtype}, but the state {name} has {state.dtype}")
         return states
 
-    def _layer(self, x: Tensor, sizes: Tensor | None, states: list[Tensor], weights: Any) -> Sequence[Tensor]:
+    def _layer(
+        self, neuron: CompiledNeuron, x: Tensor, sizes: Tensor | None, states: list[Tensor], weights: Any
+    ) -> Sequence[Tensor]:
         """One layer's output and final states. `weights` has a list for each direction."""
         layer = layer_of(x, sizes, states, weights)
-        if self.neuron.has_products:
-            return unrolled(CELLS[MODES.index(self.mode)], self.neuron.linear, len(weights), layer)
-        return recurrent(self.neuron.basis, self.mode, len(weights), layer)
+        if neuron.has_products:
+            return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, len(weights), layer)
+        return recurrent(neuron.basis, self.mode, len(weights), layer)
 
 
 class TNRNNBase(Recurrence, nn.RNNBase):
@@ -114,6 +117,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         if basis_on == "input" and neuron.has_products:
             raise ValueError("torch's kernel cannot form products of projections; use basis_on='both'")
         self.neuron, self.basis_on = neuron, basis_on
+        self._inner = neuron if basis_on == "both" else compile("x")  # the neuron inside the recurrence
         super().__init__(mode, *twin, device="meta")  # type: ignore[misc]
         weights = [name for name in self._flat_weights_names if name.startswith("weight")]
         first_inputs = [name for name in weights if name.startswith("weight_ih_l0")]
@@ -159,15 +163,18 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         """The output and final states for `x`, which is (steps, batch, in) or packed."""
         if x.shape[0] == 0:
             raise InputError("the sequence must have at least one step")
-        if self.basis_on == "input" or self._is_twin():
-            return self._run_native(x if self._is_twin() else self.neuron.expand(x), sizes, states)
+        if self.basis_on == "input" and not self._is_twin():
+            x = self.neuron.expand(x)
+        if (self.basis_on == "input" or self._is_twin()) and _native_kernel_serves():
+            return self._run_native(x, sizes, states)
         weights, directions, each = self._weights(), 1 + self.bidirectional, 4 if self.bias else 2
         finals = []
         for first in range(0, self.num_layers * directions, directions):
             if first and self.dropout:
                 x = F.dropout(x, self.dropout, self.training)
             own = [weights[k * each : (k + 1) * each] for k in range(first, first + directions)]
-            x, *final = self._layer(x, sizes, [state[first : first + directions] for state in states], own)
+            starts = [state[first : first + directions] for state in states]
+            x, *final = self._layer(self._inner, x, sizes, starts, own)
             finals.append(final)
         return [x, *(finals[0] if self.num_layers == 1 else [torch.cat(same) for same in zip(*finals)])]
 
@@ -190,6 +197,13 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         parts = [super().extra_repr(), f"symbolic_expression={self.symbolic_expression!r}"]
         parts += ["nonlinearity='relu'"] * (self.mode == "RNN_RELU")
         return ", ".join(parts + ["basis_on='input'"] * (self.basis_on == "input"))
+
+
+def _native_kernel_serves() -> bool:
+    """torch's layers have no rule for `vmap`, and `torch.compile` unrolls them or fails. Export keeps them whole."""
+    if torch._C._are_functorch_transforms_active():
+        return False
+    return not torch.compiler.is_compiling() or needs_plain_torch()
 
 
 def _check_packing(packed: PackedSequence) -> None:
