@@ -29,6 +29,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_docstrings(tmp_path, monkeypatch):
+    pytest.importorskip("openai")
     monkeypatch.chdir(tmp_path)
     names = [found.name for found in pkgutil.walk_packages(tnlearn.__path__, "tnlearn.")]
     results = [doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch}) for name in names]

@@ -82,6 +82,7 @@ ERRORS = {
     "log(-2)*x": ("not a real number", "log(-2)"),
     "(-8)**0.5 + x": ("not a real number", "(-8)**0.5"),
     "x**(7**7**7)": ("past the limit", "7**7**7"),
+    "x*polygamma(2, 0.5 - 1e12)": ("not a real number", "polygamma(2, 0.5 - 1e12)"),
     "x**1001": ("past the limit of 1000", "x**1001"),
     "(x**100)**100": ("past the limit of 1000", "(x**100)**100"),
     "sin(x, 2)": ("too many arguments", "2"),

@@ -162,6 +162,12 @@ def test_a_traced_graph_holds_the_kernels_or_their_equal(route):
     assert_near(make_fx(layer)(x)(other), layer(other))
 
 
+def test_torchs_encoder_layer_does_not_skip_a_single_term():
+    block, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    block.linear1 = TNLinear(8, 16, "sin(3*x)")
+    assert_near(torch.no_grad()(block)(x), block(x))
+
+
 def test_a_pickle_opens_in_a_new_process(tmp_path):
     layer, x = TNLinear(4, 3, "x + 2@(x + x**2) + gelu(x)"), torch.randn(5, 4)
     torch.save((layer, x, layer(x)), tmp_path / "layer.pt")

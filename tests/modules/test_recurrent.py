@@ -255,7 +255,7 @@ def test_weights_that_are_computed_or_swapped_in(expression):
     assert_near(torch.func.functional_call(layer, other.state_dict(), x)[0], other(x)[0])
     want = layer(x)[0]
     parametrizations.weight_norm(layer, "weight_hh_l0")
-    assert_near(layer(x)[0], want)
+    assert_near(layer(x)[0], want, 1e-6)  # on CUDA, torch takes the norm's root in float32
     assert all(grad.any() for grad in everything(layer, x))
 
 

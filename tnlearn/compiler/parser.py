@@ -76,6 +76,8 @@ def call(op: str, *args: Node) -> Node:
     if row.definition:
         return substitute(rule(row.definition), dict(zip(row.parameters, args)))
     values = [arg.value for arg in args]
+    if op in ("polygamma", "zeta") and values[1] < -1e6:
+        return const(math.nan)  # SciPy would add one term for each unit below zero
     with np.errstate(all="ignore"):
         return const(sum(values) if op == "add" else ufunc(row.ufunc or op)(*values))
 

@@ -9,6 +9,13 @@ from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 
 
+def _must_be_called(layer: nn.Module, args: object) -> None:
+    """Unless a submodule has a hook, nn.TransformerEncoderLayer infers from its weights and skips its forward.
+
+    With several terms the weight's shape stops that; with one, the result would be wrong without a word.
+    """
+
+
 class TNLinear(NeuronModule):
     """y = sum_k W_k f_k(x) + b, from (..., in_features) to (..., out_features).
 
@@ -37,6 +44,8 @@ class TNLinear(NeuronModule):
         offsets = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
         self.register_parameter("bias", offsets)
         self.reset_parameters()
+        if self.neuron.blocks == 1 and self.neuron.terms != ("x",):
+            self.register_forward_pre_hook(_must_be_called)
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0

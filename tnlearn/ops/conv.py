@@ -1,6 +1,7 @@
 """The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -33,25 +34,41 @@ def _read(options: tuple[int, ...]) -> tuple[Geometry, bool]:
 
 def describe(basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor) -> Layer:
     """What the routes need to know of a call."""
-    shape, dtype, groups = weight.shape, weight.dtype, geometry.groups
-    n_in, n_out = geometry.channels(shape, basis.size)
+    return _layer(basis, geometry, last, *_traits(x, weight))
+
+
+def _traits(x: Tensor, weight: Tensor) -> tuple[torch.device, torch.Size, int, torch.Size, torch.dtype, bool]:
+    dtype = weight.dtype
     # torch has a setting of its own for convolutions, and unlike that for products it allows TF32 by default.
     cudnn: Any = torch.backends.cudnn
     fast = cudnn.conv.fp32_precision == "tf32" if dtype == torch.float32 else dtype.itemsize == 2
-    sizes = (tuple(shape[2:]), tuple(x.shape[2:]), n_in // groups, n_out // groups, basis.size)
-    return Layer(basis.gpu(x.device), geometry, *sizes, last, dtype.itemsize, x.itemsize, fast)
+    return x.device, x.shape, x.itemsize, weight.shape, dtype, fast
+
+
+def _layer(basis: Basis, geometry: Geometry, last: bool, *traits: Any) -> Layer:
+    device, x_shape, x_itemsize, shape, dtype, fast = traits
+    n_in, n_out = (channels // geometry.groups for channels in geometry.channels(shape, basis.size))
+    sizes = (tuple(shape[2:]), tuple(x_shape[2:]), n_in, n_out, basis.size)
+    return Layer(basis.gpu(device), geometry, *sizes, last, dtype.itemsize, x_itemsize, fast)
 
 
 def _settle(call: Call, x: Tensor, weight: Tensor, backward: bool) -> tuple[str, Layer]:
-    layer = describe(call.basis, *_read(call.options), x, weight)
-    route = resolve(call.route, x.device, call.basis.missing)
-    if not x.numel():
+    return _choose(call, backward, *_traits(x, weight))
+
+
+@lru_cache(maxsize=1024)
+def _choose(call: Call, backward: bool, *traits: Any) -> tuple[str, Layer]:
+    device, x_shape, *_, dtype, fast = traits
+    layer = _layer(call.basis, *_read(call.options), *traits)
+    route = resolve(call.route, device, call.basis.missing)
+    if not x_shape.numel():
         return "torch", layer
     if route != "auto":
         return route, layer
     if layer.is_linear:
-        rows = x.numel() // layer.n_in
-        return linear_route(weight.dtype, layer.fast, rows, layer.n_in, layer.n_out, layer.terms), layer
+        return linear_route(
+            dtype, fast, x_shape.numel() // layer.n_in, layer.n_in, layer.n_out, layer.terms
+        ), layer
     return conv_routes.route(layer, call.basis.nodes, backward), layer
 
 
