@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -186,6 +187,18 @@ def test_output_size(batch, size):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+def test_an_output_size_from_numpy_or_torch(route):
+    layer = TNConvTranspose2d(2, 3, 3, 2, 1, symbolic_expression=EXPRESSION, device=DEVICE)
+    x = torch.randn(1, 2, 3, 3, device=DEVICE)
+    want = layer(x, (6, 5))
+    with tnlearn.backend(route):
+        for size in (np.array([6, 5]), tuple(np.array([6, 5])), torch.tensor([6, 5])):
+            assert_near(layer(x, size), want)
+        with pytest.raises(TypeError, match="output_size must be an integer"):
+            layer(x, (5.5, 5))
+
+
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("moved", ["nothing", "input", "layer"])
 @pytest.mark.parametrize(
     ("name", "n_in", "kernel", "groups", "expression"),
@@ -283,6 +296,11 @@ def test_what_the_twin_cannot_run_is_refused_at_construction(name, options, caus
 def test_an_input_that_does_not_fit(shape):
     with pytest.raises(InputError, match=r"must be \(batch, 4, height, width\)|too small"):
         TNConv2d(4, 6, 3, symbolic_expression=EXPRESSION)(torch.ones(shape))
+
+
+def test_an_input_that_is_no_tensor():
+    with pytest.raises(TypeError, match="must be a tensor, not ndarray"):
+        TNConv1d(4, 6, 3)(np.ones((4, 5)))
 
 
 def test_repr():

@@ -93,6 +93,8 @@ class _ConvNd(NeuronModule):
         return rows, cols // self.groups, *self.kernel_size
 
     def _batched(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"the input must be a tensor, not {type(input).__name__}")
         if input.dim() - self.rank not in (1, 2) or input.size(-self.rank - 1) != self.in_channels:
             axes = ("length", "height, width", "depth, height, width")[self.rank - 1]
             shape = f"{self.in_channels}, {axes}"
@@ -227,10 +229,10 @@ class _ConvTranspose(_ConvNd):
                 f"output_size must have {self.rank} or {input.dim()} numbers, not {len(output_size)}"
             )
         geometry = Geometry(self.stride, self.dilation, self.padding, (0,) * self.rank, self.groups, True)
-        least, wanted = (
-            geometry.output_size(input.shape[-self.rank :], self.kernel_size),
-            output_size[-self.rank :],
-        )
+        least = geometry.output_size(input.shape[-self.rank :], self.kernel_size)
+        wanted = output_size[-self.rank :]
+        if not torch.jit.is_tracing() and not all(isinstance(n, (int, torch.SymInt)) for n in wanted):
+            wanted = _per_axis("output_size", wanted, self.rank, 1)  # a kernel takes only Python's integers
         if any(n < low or n >= low + s for n, low, s in zip(wanted, least, self.stride)):
             most = tuple(low + s - 1 for low, s in zip(least, self.stride))
             raise InputError(
