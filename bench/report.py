@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 
 OURS = "tnlearn"
-VARIANTS = {"alone": "with autograd in the calling thread", "replays": "replayed as a CUDA graph"}
+KINDS = ("times", "alone", "replays")  # as called; with autograd in the calling thread; as a CUDA graph
 
 
 def duration(seconds):
@@ -29,9 +29,8 @@ def markdown(rows):
     return "\n".join([line(["", *columns]), "|" + "---|" * (len(columns) + 1), *body])
 
 
-def ratios(race):
+def ratios(times):
     """Each baseline's time over ours: the median, over rounds, of neighbours in time."""
-    times = race["times"]
     return {
         name: statistics.median(a / b for a, b in zip(times[name], times[OURS]))
         for name in times
@@ -39,14 +38,19 @@ def ratios(race):
     }
 
 
-def race_row(race, hardware):
-    ours = race["times"][OURS]
-    middle = statistics.median(ours)
-    spread = statistics.median(abs(time - middle) for time in ours) / middle
-    row = {
+def cells(times):
+    middle = statistics.median(times[OURS])
+    spread = statistics.median(abs(time - middle) for time in times[OURS]) / middle
+    return {
         OURS: f"{duration(middle)} ±{spread:.0%}",
-        **{name: f"{r:.2f}x" for name, r in ratios(race).items()},
+        **{name: f"{r:.2f}x" for name, r in ratios(times).items()},
     }
+
+
+def race_row(race, hardware):
+    kinds = [race[kind] for kind in KINDS if race.get(kind)]
+    row = {name: " · ".join(cells(times)[name] for times in kinds) for name in race["times"]}
+    middle = statistics.median(kinds[-1][OURS])
     if any(race["peaks"].values()):
         row["peak MB"] = " / ".join(
             f"{peak / 1e6:.{0 if peak > 1e7 else 1}f}" for peak in race["peaks"].values()
@@ -64,7 +68,7 @@ def plot(title, races, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.5 + 0.3 * len(races)), layout="constrained")
-    axes, found = figure.subplots(), {race["case"]: ratios(race) for race in races}
+    axes, found = figure.subplots(), {race["case"]: ratios(race["times"]) for race in races}
     for name in dict.fromkeys(name for row in found.values() for name in row):
         axes.plot([row.get(name, float("nan")) for row in found.values()], list(found), "o", label=name)
     axes.axvline(1, color="black", linewidth=1)
@@ -87,10 +91,6 @@ def report(runs, plots=None):
                 tables.setdefault(result["table"], {}).update(
                     result.get("rows") or {result.get("case"): result}
                 )
-            for kind, how in VARIANTS.items():
-                if result.get(kind):
-                    timed = {**result, "times": result[kind], "peaks": {}}
-                    tables.setdefault(f"{result['table']}, {how}", {})[result["case"]] = timed
     parts = []
     for name, (hardware, tables) in machines.items():
         rates = ", ".join(f"{rate / 1e12:.3g} in {dtype}" for dtype, rate in hardware["flops"].items())

@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 import sys
 
@@ -182,7 +183,8 @@ def _train_one_rank(rank, folder):
     with tnlearn.backend("fused"):
         model(x.chunk(2)[rank]).square().mean().backward()
     torch.save(layer.weight.grad, f"{folder}/{rank}.pt")
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # gloo's threads can abort a Python that is shutting down
 
 
 def test_distributed_data_parallel(tmp_path):

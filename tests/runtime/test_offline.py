@@ -43,15 +43,17 @@ def compiled(gpu, layers):
 def test_every_tile(name, precision):
     layers = [(THREE, precision, n_in, n_out, "fused") for n_in in WIDTHS for n_out in WIDTHS]
     layers += [(THREE, precision, 50, 30, "expand")]
-    if precision == "bfloat16":
-        layers += [(FOUR, precision, n, n, "fused") for n in (32, 256)]
+    layers += [
+        (FOUR, precision, n, n, "fused")
+        for n in {"bfloat16": (32, 256), "float32": (256,)}.get(precision, ())
+    ]
     for launch, found in compiled(GPUS[name], layers):
         where = (found, launch.args[-6:])
         assert found.shared <= GPUS[name].shared, where
         if PRECISIONS[precision][1] and found.kernel.startswith("linear"):
             assert found.tensor_cores and not found.spills and not found.serialised, where
         elif precision == "float32":
-            assert "tf32" not in found.ptx, where
+            assert "tf32" not in found.ptx and (found.tensor_cores or "linear" not in found.kernel), where
 
 
 def test_sixteen_terms_in_64_kilobytes():

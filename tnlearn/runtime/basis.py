@@ -16,7 +16,7 @@ from tnlearn.compiler.printer import show_term
 from tnlearn.runtime.dispatch import interpreting
 from tnlearn.runtime.gpus import Gpu, gpu_of
 from tnlearn.runtime.loader import load
-from tnlearn.runtime.offline import options
+from tnlearn.runtime.offline import compiling
 
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _READY: dict[tuple[Any, ...], Any] = {}
@@ -64,8 +64,8 @@ class Kernels:
         if ready := _READY.get(key):
             run, sizes, handles = ready
             return run(*sizes, torch._C._cuda_getCurrentRawStream(device), *handles, *args)
-        chosen = options(gpu_of(args[0].device).capability, warps, stages)
-        compiled = getattr(self.triton, kernel)[grid](*args, launch_cooperative_grid=together, **chosen)
+        with compiling(gpu_of(args[0].device).capability, warps, stages) as options:
+            compiled = getattr(self.triton, kernel)[grid](*args, launch_cooperative_grid=together, **options)
         if len(_READY) >= 4096:
             _READY.clear()
         # The interpreter compiles nothing, and a key must not keep a tensor of some other class alive.

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,14 +34,20 @@ class Launch(NamedTuple):
     stages: int
 
 
-def options(capability: int, warps: int, stages: int) -> dict[str, Any]:
+@contextlib.contextmanager
+def compiling(capability: int, warps: int, stages: int) -> Iterator[dict[str, Any]]:
     """Triton's options for a launch, here and on a real GPU."""
     # Left alone, ptxas may spill to fit one more program on a processor. The tiles for sm_90 avoid that.
-    return {
-        "num_warps": warps,
-        "num_stages": stages,
-        "maxnreg": None if capability == 90 else min(255, 2048 // warps),
-    }
+    registers = None if capability == 90 else min(255, 2048 // warps)
+    # With tcgen05 each product in a chain takes tensor memory of its own, and four terms can exhaust it.
+    added = capability > 90 and "DISABLE_MMA_V5" not in os.environ
+    if added:
+        os.environ["DISABLE_MMA_V5"] = "1"
+    try:
+        yield {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    finally:
+        if added:
+            os.environ.pop("DISABLE_MMA_V5", None)
 
 
 class _Driver:
@@ -74,10 +81,12 @@ def main() -> None:
     with output, tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
         for launch in pickle.load(sys.stdin.buffer):
             driver.capability = launch.capability
-            with contextlib.redirect_stdout(io.StringIO()) as log:
-                kernel = getattr(load(launch.source), launch.kernel).warmup(
-                    *launch.args, grid=launch.grid, **options(launch.capability, launch.warps, launch.stages)
-                )
+            with (
+                compiling(launch.capability, launch.warps, launch.stages) as options,
+                contextlib.redirect_stdout(io.StringIO()) as log,
+            ):
+                function = getattr(load(launch.source), launch.kernel)
+                kernel = function.warmup(*launch.args, grid=launch.grid, **options)
             results.append(
                 (kernel.metadata.shared, kernel.asm["ptx"], logs.setdefault(kernel.hash, log.getvalue()))
             )

@@ -25,7 +25,7 @@ class Resources:
     registers: int
     spills: int
     shared: int
-    tensor_cores: str  # "mma", "wgmma", "tcgen05" or ""
+    tensor_cores: str  # "mma", "wgmma" or ""
     serialised: bool  # whether ptxas had to run each wgmma alone
     ptx: str = field(repr=False)
 
@@ -72,7 +72,7 @@ def compile_launches(launches: Sequence[Launch]) -> list[Resources]:
 
 
 def _read(kernel: str, shared: int, ptx: str, log: str) -> Resources:
-    instruction = re.search(r"\b(tcgen05(?=\.mma)|wgmma|mma(?=\.sync))", ptx)
+    instruction = re.search(r"\b(wgmma|mma(?=\.sync))", ptx)
     return Resources(
         kernel,
         registers=int(re.findall(r"Used (\d+) registers", log)[0]),

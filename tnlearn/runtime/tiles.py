@@ -73,8 +73,8 @@ def forward(shape: Shape) -> Tile:
 
 @cache
 def grad_input(shape: Shape) -> Tile:
-    outs = 16 if shape.itemsize == 8 else 64 if shape.gpu.capability >= 90 else 32
-    crowded = shape.n_out > outs and (shape.terms >= GROUP or shape.gpu.capability < 90)
+    outs = 16 if shape.itemsize == 8 else 64 if shape.gpu.capability == 90 else 32
+    crowded = shape.n_out > outs and (shape.terms >= GROUP or shape.gpu.capability != 90)
     cols = {2: 32 if crowded else 64, 4: 32, 8: 16}[shape.itemsize]
 
     def shared(t: Tile) -> int:
@@ -90,7 +90,8 @@ def grad_weight(shape: Shape) -> Tile:
     roomy = shape.terms < GROUP and (shape.fast or shape.n_in > 32)
     outs = cover(shape.n_out, 16 if shape.itemsize == 8 else 64 if roomy else 32)
     cols = cover(shape.n_in, 64)
-    rows = 32 if shape.itemsize == 2 and (cols, outs) != (32, 64) else 16
+    crowded = (cols, outs) == (32, 64) or shape.gpu.capability > 90
+    rows = 32 if shape.itemsize == 2 and not crowded else 16
 
     def shared(t: Tile) -> int:
         loads = t.stages * t.rows * (t.cols * shape.x_itemsize + t.outs * shape.itemsize)
