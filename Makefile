@@ -18,7 +18,7 @@ lint: $(READY)
 
 # DATA=folder adds the accuracy tables; see docs/performance.md.
 bench: $(READY) .venv/baselines
-	PYTHON=$(BIN)/python PYTHONPATH=.venv/baselines bench/run.sh results --incumbent .venv/incumbent $(if $(DATA),--data $(DATA))
+	PYTHON=$(BIN)/python PYTHONPATH=.venv/baselines bench/run.sh results --incumbent .venv/incumbent $(if $(DATA),--data $(DATA) -m "")
 
 bench-quick: $(READY)
 	PYTHON=$(BIN)/python bench/run.sh results --quick
