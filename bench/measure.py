@@ -154,7 +154,7 @@ def hardware(device):
     """The machine, with its measured copy bandwidth and matrix rates."""
 
     def best(function, calls):
-        return min(seconds(function, device, calls) for _ in range(4))
+        return min(seconds(function, device, calls) for _ in range(12))
 
     on_cpu = device == "cpu"
     source = torch.randn(1 << (25 if on_cpu else 28), device=device)

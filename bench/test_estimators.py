@@ -97,11 +97,12 @@ def test_eight_members(race, device, features):
 
 
 GROWTH = """
-import json, os, resource, time, numpy as np, tnlearn
+import json, os, re, time, numpy as np, tnlearn
 X = np.random.default_rng(0).standard_normal((int(os.environ["ROWS"]), 16))
 model = tnlearn.MLPRegressor("x + x**2 + sin(x)", max_iter=1)
 model.fit(X[:500], X[:500, 0]).predict(X[:500])
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+# Not ru_maxrss, which a process inherits from its parent.
+peak = lambda: int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1e3
 before, start = peak(), time.perf_counter()
 model.fit(X, X[:, 0])
 middle = time.perf_counter()

@@ -68,7 +68,7 @@ for name, text in {
     "a Fourier basis of 64 terms": " + ".join(f"sin({k}*x) + cos({k}*x)" for k in range(1, 33)),
 }.items():
     rows[name] = milliseconds(lambda: tnlearn.compile(text).source)
-rows["refusing 2,000 terms"] = milliseconds(lambda: refuse("+".join(f"sin({k}x)" for k in range(1, 2001))))
+rows["refusing 1,500 terms"] = milliseconds(lambda: refuse("+".join(f"sin({k}x)" for k in range(1, 1501))))
 print(json.dumps(rows))
 """
     record("From an expression to its source", lambda: in_child(script))

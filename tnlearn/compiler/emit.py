@@ -101,11 +101,14 @@ def triton_source(nodes: Sequence[Node]) -> str:
 
 
 def torch_source(nodes: Sequence[Node]) -> str:
-    """A module with `terms(x)`, the tuple of each f_k(x), and `backward(x, *g)`, the gradient of x."""
+    """A module with `terms(x)`, the tuple of each f_k(x), `backward(x, *g)`, the gradient of x, and `both`.
+
+    `both(x, *g)` returns the gradient and then the terms, and computes what they share once.
+    """
     grads = [var(f"g{k}") for k in range(len(nodes))]
     values = spell(nodes, "torch")
     total = ZERO
-    for part in lower([gradient(node, g) for node, g in zip(nodes, grads)], "torch"):
+    for part in lower([gradient(node, g, one_pass=True) for node, g in zip(nodes, grads)], "torch"):
         total = _accumulate(total, part)
     lines = [
         _docstring(f"Pure torch for the basis {_listed(nodes)}."),
@@ -123,6 +126,10 @@ def torch_source(nodes: Sequence[Node]) -> str:
         "",
         f"def backward(x, {', '.join(g.name for g in grads)}):",
         *function_body(spell_lowered([total], "torch")[0]),
+        "",
+        "",
+        f"def both(x, {', '.join(g.name for g in grads)}):",
+        *function_body(_tuple(spell_lowered([total, *lower(nodes, "torch")], "torch"))),
     ]
     return "\n".join(lines) + "\n"
 
@@ -142,9 +149,14 @@ def products_source(layout: Layout) -> str:
     lines += [*function_body(spell_lowered([total], "torch")[0]), "", ""]
     slopes = spell(layout.slopes, "torch", like="g")
     lines.append(f"def combine_backward({', '.join(['g', *(f'p{i}' for i in layout.kept)])}):")
-    setup = [line for slope in slopes for line in slope.setup]
-    lines += function_body(Code(setup, f"[{', '.join(slope.value for slope in slopes)}]"))
+    lines += function_body(_tuple(slopes))
     return "\n".join(lines) + "\n"
+
+
+def _tuple(codes: Sequence[Code]) -> Code:
+    return Code(
+        [line for code in codes for line in code.setup], f"[{', '.join(code.value for code in codes)}]"
+    )
 
 
 def function_body(code: Code) -> list[str]:

@@ -277,6 +277,17 @@ TABLE: tuple[Function, ...] = (
 FUNCTIONS: dict[str, Function] = {row.name: row for row in TABLE if row.torch}
 """The rows that can be a node's `op`."""
 
+ONE_PASS_GRADIENTS = {
+    "relu": ("torch.ops.aten.threshold_backward({0}, {1}, 0)", "x"),
+    "tanh": ("torch.ops.aten.tanh_backward({0}, {1})", "y"),
+    "sigmoid": ("torch.ops.aten.sigmoid_backward({0}, {1})", "y"),
+    "silu": ("torch.ops.aten.silu_backward({0}, {1})", "x"),
+    "mish": ("torch.ops.aten.mish_backward({0}, {1})", "x"),
+    "gelu": ("torch.ops.aten.gelu_backward({0}, {1})", "x"),
+    "gelu_tanh": ("torch.ops.aten.gelu_backward({0}, {1}, approximate='tanh')", "x"),
+}
+"""Gradients that torch computes in one pass over memory, from `g` and "x" or "y". A row needs no entry here."""
+
 SPELLINGS: dict[str, list[Function]] = {}
 """The rows that each accepted name can mean."""
 for _row in TABLE:

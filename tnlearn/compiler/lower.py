@@ -3,18 +3,19 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.parser import rule, substitute
 
 Backend = Literal["torch", "triton"]
 
 
-def gradient(term: Node, g: Node, of: Node = X) -> Node:
+def gradient(term: Node, g: Node, of: Node = X, one_pass: bool = False) -> Node:
     """The gradient of `of`, given the gradient `g` of `term`.
 
     This is reverse mode, as in autograd. A derivative by the chain rule is not the same function:
     it gives sqrt(relu(x)) a slope of inf * 0 for negative x, where torch gives 0.
+    `one_pass` uses torch's own backward operations, as nodes "backward" named after their function.
     """
     grads = {term: g}
     for node in reversed(walk([term])):
@@ -29,7 +30,11 @@ def gradient(term: Node, g: Node, of: Node = X) -> Node:
             else zip(operands, row.gradient.split(";"))
         )
         for arg, formula in pairs:
-            if not arg.is_const and (part := substitute(rule(formula), scope)) is not ZERO:
+            if one_pass and node.op in ONE_PASS_GRADIENTS:
+                part = make("backward", grads[node], scope[ONE_PASS_GRADIENTS[node.op][1]], name=node.op)
+            else:
+                part = ZERO if arg.is_const else substitute(rule(formula), scope)
+            if part is not ZERO:
                 grads[arg] = make("add", grads[arg], part) if arg in grads else part
     return grads.get(of, ZERO)
 
@@ -41,6 +46,8 @@ def lower(roots: Iterable[Node], backend: Backend) -> list[Node]:
     """
 
     def inline(old: Node, args: list[Node]) -> Node:
+        if old.op == "backward":
+            return make(old.op, *map(_number, args), name=old.name)
         if old.op not in FUNCTIONS:
             return args[0] if old.op == "at" else old
         row = FUNCTIONS[old.op]

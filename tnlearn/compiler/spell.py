@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
 from tnlearn.compiler.ir import Node, walk
 from tnlearn.compiler.lower import Backend, lower
 
@@ -65,7 +65,10 @@ def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: Backend, like
     if node.is_const:
         literal = repr(node.value) if math.isfinite(node.value) else f"float('{node.value}')"
         return literal, _ARITHMETIC["neg"] if node.value < 0 else _ATOM
-    form = _EXTRA.get(node.op) or getattr(FUNCTIONS[node.op], backend)
+    if node.op == "backward":
+        form = ONE_PASS_GRADIENTS[node.name][0]
+    else:
+        form = _EXTRA.get(node.op) or getattr(FUNCTIONS[node.op], backend)
     mask = node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
     binding = _CONDITION if mask else _ARITHMETIC.get(node.op, _ATOM)
     parts = []

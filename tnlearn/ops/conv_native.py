@@ -77,8 +77,7 @@ def filters(terms: int, geometry: Geometry, last: bool, weight: Tensor) -> Seque
     # Joined, a depthwise layer would be a grouped one, and far slower. Otherwise it is a copy of the terms against
     # a sum of the outputs, which oneDNN also reorders unless they are channels-last.
     sums_cheaply = weight.is_cpu and weight.itemsize > 2 and groups == 1 and not transposed and n_in >= 16
-    shrinks = n_out <= n_in if last or geometry.is_pointwise(weight.shape[2:]) else 4 * n_out <= n_in
-    if (groups > 1 and n_in == groups) or (sums_cheaply and shrinks):
+    if (groups > 1 and n_in == groups) or (sums_cheaply and n_out <= n_in):
         return weight.chunk(terms, 0 if transposed else 1)
     return [by_group(weight, terms, geometry)]
 

@@ -27,16 +27,15 @@ def _joins(x: Tensor, weight: Tensor) -> bool:
     return x.shape[1] < _NARROW or weight.itemsize == 2
 
 
-def _operands(basis: Basis, x: Tensor, weight: Tensor) -> Sequence[Tensor]:
-    terms = basis.torch.terms(widen(x))
-    return [cast(torch.cat(terms, 1), weight.dtype)] if _joins(x, weight) else terms
+def _operands(terms: Sequence[Tensor], weight: Tensor) -> Sequence[Tensor]:
+    return [cast(torch.cat(tuple(terms), 1), weight.dtype)] if _joins(terms[0], weight) else terms
 
 
 def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     """Fill `y`, (rows, out), from `x`, (rows, in)."""
     w_first, *w_rest = weight.t().tensor_split(1 if _joins(x, weight) else basis.size)
     for x_block, y_block in _blocks(_block_rows(x, weight), x, y):
-        first, *rest = _operands(basis, x_block, weight)
+        first, *rest = _operands(basis.torch.terms(widen(x_block)), weight)
         if bias is None:
             torch.mm(first, w_first, out=y_block)
         else:
@@ -53,13 +52,16 @@ def backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight:
     dw_parts = dw.tensor_split(1 if _joins(x, weight) else basis.size, 1)
     weights, sums = weight.tensor_split(basis.size, 1), []
     for x_block, dy_block, dx_block in _blocks(rows, x, dy, dx):
-        dy_block = dy_block.contiguous()
+        x_block, dy_block = widen(x_block), dy_block.contiguous()
+        if needs[0]:
+            slope, *terms = basis.torch.both(x_block, *(widen(dy_block.mm(w)) for w in weights))
+            dx_block.copy_(slope)
+        elif needs[1]:
+            terms = basis.torch.terms(x_block)
         if needs[1]:
-            _add_products(dw_parts, dy_block.t(), _operands(basis, x_block, weight))
+            _add_products(dw_parts, dy_block.t(), _operands(terms, weight))
         if needs[2]:
             sums.append(dy_block.sum(0, dtype=wide))
-        if needs[0]:
-            dx_block.copy_(basis.torch.backward(widen(x_block), *(widen(dy_block.mm(w)) for w in weights)))
     db = cast(sum(sums[1:], sums[0]), weight.dtype) if sums else None
     return dx if needs[0] else None, cast(dw, weight.dtype) if needs[1] else None, db
 
