@@ -163,7 +163,8 @@ def hardware(device):
     for name in ("float32", "float64") if on_cpu else ("bfloat16", "float16", "float32", "float64"):
         a = torch.randn((1024, 1024) if on_cpu else (4096, 4096), device=device).to(getattr(torch, name))
         rates[name] = 2 * len(a) ** 3 / best(lambda a=a: a @ a, calls)
-    cpu = f"{cpuinfo.get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    cpu = f"{cpuinfo.get_cpu_info()['brand_raw']}, {threads} thread{'s' * (threads > 1)}"
     return {
         "name": cpu if on_cpu else torch.cuda.get_device_name(device),
         "software": ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton")),

@@ -20,6 +20,7 @@ def duration(seconds):
 def markdown(rows):
     """A table from {case: {column: value}}."""
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    columns.sort(key=lambda column: column in ("peak MB", "of the limit"))
 
     def line(cells):
         texts = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
