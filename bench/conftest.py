@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 
-from bench import measure
+from bench import measure, profiles
 
 
 def pytest_addoption(parser):
@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--warm", action="store_true", help="time nothing; call each contender once, to compile it"
     )
+    parser.addoption("--profile", action="store_true", help="in place of each race, where the time goes")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.addoption("--data", help="a folder of tabular sets as NAME.csv.gz, with the target last")
     parser.addoption("--incumbent", help="a folder that holds tnlearn 0.2.0 from PyPI")
@@ -75,6 +76,12 @@ def race(benchmark, device, quick, request):
             for function in contenders.values():
                 function()
             return
+        if request.config.option.profile:
+            rows = benchmark.pedantic(
+                lambda: {f"{case}: {name}": profiles.shares(f, device) for name, f in contenders.items()}
+            )
+            benchmark.extra_info.update(table=f"Profile of {table}", rows=rows)
+            return
         timing = measure.Race(contenders, device, **options)
         benchmark.pedantic(timing.round, rounds=min(rounds, 3 if quick else rounds if device == "cpu" else 5))
         benchmark.extra_info.update(table=table, case=case, **timing.results())
@@ -86,8 +93,8 @@ def race(benchmark, device, quick, request):
 def record(benchmark, request):
     """Report figures that are not a race: record(table, function that returns {case: {column: value}})."""
 
-    if request.config.option.warm:
-        pytest.skip("--warm")
+    if request.config.option.warm or request.config.option.profile:
+        pytest.skip("not a race")
 
     def run(table, function):
         benchmark.extra_info.update(table=table, rows=benchmark.pedantic(function, rounds=1))
