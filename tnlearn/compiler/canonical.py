@@ -1,15 +1,13 @@
 """From IR as written to its terms: one spelling for each function, with no coefficient.
 
-SymPy collects products and whole powers. All else is opaque to it, since it would change the function:
+Only products and whole powers are collected. More algebra would change the function in floating point:
 it moves the 100 of exp(x - 100) into the coefficient, and turns exp(log(x)) into x.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial, reduce
-from typing import Any
-
-import sympy
 
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.parser import MAX_DEPTH, MAX_LENGTH, Reader, call, fault
@@ -151,20 +149,19 @@ class _Product:
 
     def __init__(self, node: Node) -> None:
         self.above = self.below = 1.0
-        self.symbols: dict[Node, Any] = {}
-        powers = sympy.Mul(*self._factors(node, 1)).as_powers_dict()
+        powers: Counter[Node] = Counter()
+        for base, power in self._factors(node, 1):
+            powers[base] += power
         if self.below == 0:
             raise ExpressionError("division by zero makes an infinite constant")
-        self.powers = {
-            base: int(powers[symbol]) for base, symbol in self.symbols.items() if powers.get(symbol)
-        }
+        self.powers = {base: power for base, power in powers.items() if power}
         # (2*x)**3/(2*x)**2 leaves a plain product, which has factors of its own.
         if any(_is_product(base) and abs(power) == 1 for base, power in self.powers.items()):
             again = _Product(self.bare())
             self.above, self.below = self.above * again.above, self.below * again.below
             self.powers = again.powers
 
-    def _factors(self, node: Node, power: int) -> Iterator[Any]:
+    def _factors(self, node: Node, power: int) -> Iterator[tuple[Node, int]]:
         # A power of a product stays whole: (0.001*x)**16 and (x/(1 + x**2))**16 overflow when multiplied out.
         if node.op == "pow" and _is_product(node):
             yield from self._factors(node.args[0], power * int(node.args[1].value))
@@ -181,7 +178,7 @@ class _Product:
         elif node.op == "div" and node.args[0] is ONE:
             yield from self._factors(node.args[1], -power)
         else:
-            yield self.symbols.setdefault(node, sympy.Symbol(f"f{len(self.symbols)}")) ** power
+            yield node, power
 
     def bare(self) -> Node:
         return self._build(1.0, 1.0)
