@@ -1,25 +1,25 @@
-"""From text to IR. The text is only ever read by the grammar; none of it is run."""
+"""From the grammar's tree to IR, with constants folded. None of the text is run.
+
+Reading and folding need each other: the table's definitions are written in the language.
+"""
 
 from __future__ import annotations
 
 import difflib
 import math
-import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
-from lark import Lark, Token, Tree
-from lark.exceptions import UnexpectedInput
+from lark import Token, Tree
 
-from tnlearn.compiler.files import GRAMMAR
-from tnlearn.compiler.functions import FUNCTIONS, REFUSED, SPELLINGS, Function
+from tnlearn.compiler.arguments import bind
+from tnlearn.compiler.functions import FUNCTIONS, REFUSED, SPELLINGS
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, var
-from tnlearn.errors import ExpressionError
+from tnlearn.compiler.syntax import Span, fail, read_tree, span_of
 
-MAX_LENGTH = 20_000
 MAX_DEPTH = 100
 MAX_EXPONENT = 1_000
 
@@ -31,17 +31,6 @@ _OPERATORS = {
     **{"//": "floor_divide", "%": "remainder", "<": "lt", ">": "gt", "==": "eq"},
     **{"<=": "le", "≤": "le", ">=": "ge", "≥": "ge", "!=": "ne", "≠": "ne"},
 }
-_KEYWORDS = {"input": "x", "a_min": "min", "a_max": "max"}
-_HINTS = {
-    "=": "write only the right-hand side, with no '='",
-    "|": "write an absolute value as abs(x)",
-    "√": "write a root as sqrt(x)",
-    "'": "text in quotes is not an expression",
-    '"': "text in quotes is not an expression",
-}
-_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-
-Span = tuple[int, int]
 
 
 def parse(text: str, params: int = 0) -> Node:
@@ -106,16 +95,6 @@ def fault(node: Node) -> str:
     return ""
 
 
-@cache
-def _lark() -> Lark:
-    return Lark(GRAMMAR.read_text(encoding="utf-8"), parser="lalr", lexer="basic", propagate_positions=True)
-
-
-def _span(item: Tree[Token] | Token) -> Span:
-    place: Any = item.meta if isinstance(item, Tree) else item
-    return place.start_pos, place.end_pos
-
-
 class Reader:
     """Reads one text. A method named after a rule of the grammar takes that rule's tree and children."""
 
@@ -127,36 +106,10 @@ class Reader:
         self.fresh_weights = 0
 
     def read(self) -> Node:
-        if len(self.text) > MAX_LENGTH:
-            self.fail(
-                f"the length is past the limit of {MAX_LENGTH} characters", (MAX_LENGTH, MAX_LENGTH + 1)
-            )
-        if not self.text.strip():
-            raise ExpressionError("the expression is empty")
-        try:
-            tree = _lark().parse(self.text.translate(_FULL_WIDTH))
-        except UnexpectedInput as error:
-            raise self.syntax_error(error) from None
-        return self.build(tree)
+        return self.build(read_tree(self.text))
 
     def fail(self, cause: str, place: Tree[Token] | Token | Span) -> NoReturn:
-        raise ExpressionError(cause, self.text, place if isinstance(place, tuple) else _span(place))
-
-    def syntax_error(self, error: UnexpectedInput) -> ExpressionError:
-        token, start = getattr(error, "token", None), error.pos_in_stream or 0
-        if token is not None and token.type == "$END":
-            end = len(self.text.rstrip())
-            missing = ": a ')' is missing" if self.text.count("(") > self.text.count(")") else ""
-            if re.search(r"<[^<>]*,[^<>]*$", self.text):
-                missing = missing or ": a '>' is missing"
-            return ExpressionError(f"the expression ends early{missing}", self.text, (end, end + 1))
-        found = self.text[start : start + len(token or " ")]
-        cause = _HINTS.get(found[0], f"this is not an expression: unexpected {found[:20]!r}")
-        if re.fullmatch(r"\d,\d", self.text[max(0, start - 1) : start + 2]):
-            cause = "a comma is not a decimal point; write 0.5"
-        elif found == "," and re.search(r"[\w)>]\s*<\s*\w+\s*$", self.text[max(0, start - 40) : start]):
-            cause = "a '*' is missing before this projection"
-        return ExpressionError(cause, self.text, (start, start + len(found)))
+        fail(self.text, cause, place)
 
     def build(self, tree: Any) -> Node:
         self.nesting += 1
@@ -170,7 +123,7 @@ class Reader:
     def checked(self, node: Node, tree: Tree[Token]) -> Node:
         if cause := fault(node):
             self.fail(cause, tree)
-        self.spans.setdefault(node, _span(tree))
+        self.spans.setdefault(node, span_of(tree))
         return node
 
     def fold(self, op: str, tree: Tree[Token], operands: Sequence[Node]) -> Node:
@@ -216,10 +169,10 @@ class Reader:
 
     def check_implicit(self, left: Tree[Token], op: str, right: Tree[Token]) -> None:
         """Refuse a product with no operator where people disagree on its meaning: 1/2x, e^2x, 2 3."""
-        start = _span(right)[0]
+        start = span_of(right)[0]
         if self.text[start] in "0123456789.":
             self.fail("an operator is missing before this number", right)
-        if op != "mul" or (left.data == "power" and _span(left)[1] == start):
+        if op != "mul" or (left.data == "power" and span_of(left)[1] == start):
             self.fail("this product is ambiguous; write its '*', and brackets", right)
 
     def prefixed(self, tree: Tree[Token], sign: Token, operand: Any) -> Node:
@@ -290,7 +243,7 @@ class Reader:
             close = difflib.get_close_matches(name[:40], [n for n in SPELLINGS if ":" not in n], n=1)
             hint = f"; did you mean '{close[0]}'?" if close else ""
             self.fail(f"unknown function '{token[:40]}'{hint}", token)
-        row, bound = self.bind(tree, name, given)
+        row, bound = bind(self.text, tree, name, given)
         args = []
         for parameter, setting in zip(row.parameters, row.settings):
             args.append(
@@ -302,33 +255,6 @@ class Reader:
         if row.requires and not self.free and substitute(rule(row.requires), scope) is not ONE:
             self.fail(f"{name} requires {row.requires}", tree)
         return call(row.name, *args) if row.torch else substitute(rule(row.definition), scope)
-
-    def bind(self, tree: Tree[Token], name: str, given: list[Any]) -> tuple[Function, dict[str, Any]]:
-        """The row that a call means, and the tree given for each of its parameters."""
-        widest = max(SPELLINGS[name], key=lambda row: len(row.parameters))
-        usage = f"the call is {name}({widest.signature.replace('!', '')})"
-        bound: dict[str, Any] = {}
-        for position, value in enumerate(given):
-            if value.data == "keyword":
-                key, value = _KEYWORDS.get(value.children[0], value.children[0]), value.children[1]
-            elif position < len(widest.parameters):
-                key = widest.parameters[position]
-            elif _word(value) in ("True", "False"):
-                key = "inplace"
-            else:
-                self.fail(f"too many arguments; {usage}", value)
-            if key in bound:
-                self.fail(f"'{key}' is given twice", given[position])
-            if isinstance(value, Token):
-                name = f"{name}:{value[1:-1]}"
-                if name not in SPELLINGS or key not in ("approximate", "rounding_mode"):
-                    self.fail(f"unknown option {value[:40]}; {usage}", given[position])
-            elif key != "inplace" and not _is_absent(key, value):
-                bound[key] = value
-        for row in SPELLINGS[name]:
-            if set(row.parameters) == set(bound) | set(row.defaults):
-                return row, bound
-        self.fail(f"wrong arguments; {usage}", tree)
 
     def projection(self, tree: Tree[Token], _open: Token, left: Any, right: Any, _close: Token) -> Node:
         if self.projecting:
@@ -346,18 +272,6 @@ class Reader:
             self.fresh_weights += 1
             name = f"#{self.fresh_weights}"
         return make("project", *sides, name=name)
-
-
-def _word(tree: Any) -> str:
-    """The last name of `None` or `torch.inf`."""
-    return str(tree.children[-1]) if tree.data in ("name", "attribute") else ""
-
-
-def _is_absent(parameter: str, tree: Any) -> bool:
-    """Whether an argument says that there is none: None, or an infinite bound."""
-    if parameter == "min" and tree.data == "prefixed" and tree.children[0] not in "+~":
-        return _word(tree.children[1]) == "inf"
-    return _word(tree) == "None" or (parameter, _word(tree)) == ("max", "inf")
 
 
 def _is_weight(tree: Tree[Token]) -> bool:
