@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from unittest import mock
 
 import torch
 
@@ -23,9 +22,7 @@ def arguments(mode, precision, terms, width, batch, steps):
     """The scan, and the tensors of its forward and of its backward pass."""
     cell, dtype, rows = CELLS[MODES.index(mode)], PRECISIONS[precision], steps * batch
     basis = tnlearn.compile("x + sin(x)" if terms == 2 else BASES[terms][0]).basis
-    scan = recurrent_steps.Scan(
-        basis, "expand", precision in ("bf16", "tf32"), cell, 1, width, steps, batch, None
-    )
+    scan = recurrent_steps.Scan(basis, "expand", precision in ("bf16", "tf32"), cell, 1, width, batch, None)
 
     def new(*shape, dtype=dtype):
         return torch.rand(shape, device="cuda" if torch.cuda.is_available() else "cpu", dtype=dtype)
@@ -47,8 +44,8 @@ def prepare(layer, batch, what, tile=None, steps=STEPS):
     """One pass over a sequence: fused with `tile`, or without one, step by step."""
     scan, tensors = arguments(*layer, batch, steps)
     torch.set_float32_matmul_precision("high" if scan.fast else "highest")
-    run = functools.partial(getattr(recurrent_fused if tile else recurrent_steps, what), scan, *tensors[what])
-    return mock.patch.object(recurrent, "tile", lambda _: tile)(lambda: run())
+    launcher = getattr(recurrent_fused if tile else recurrent_steps, what)
+    return functools.partial(launcher, scan._replace(tile=tile), None, *tensors[what])
 
 
 def variants():

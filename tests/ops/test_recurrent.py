@@ -13,7 +13,8 @@ import tnlearn
 from tests.support import DEVICE, TOLERANCE, assert_near, guarded_launches, kept_for_backward
 from tnlearn.errors import BackendError
 from tnlearn.ops import recurrent_steps
-from tnlearn.ops.recurrent import layer_of, recurrent
+from tnlearn.ops.recurrent import joined, layer_of, recurrent
+from tnlearn.ops.recurrent import plan as cached_plan
 from tnlearn.runtime import recurrent as plans
 from tnlearn.runtime.basis import Kernels
 from tnlearn.runtime.gpus import GPUS
@@ -86,7 +87,7 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 
     def ours(x, states, weights):
         x, sizes = (x[present], present.sum(1)) if lengths else (x, None)
-        return recurrent(basis, mode, directions, layer_of(x, sizes, states, weights))
+        return recurrent(basis, mode, directions, layer_of(x, sizes, states, joined(weights)))
 
     def theirs(x, states, weights):
         y, *finals = textbook(mode, BASES[expression], x, ends, states, weights)
@@ -106,6 +107,13 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
         assert actual.dtype == dtype
         assert_near(actual, expected, 2 * TOLERANCE[dtype])
     return launched
+
+
+@pytest.fixture(autouse=True)
+def _no_plan_outlives_its_patch():
+    cached_plan.cache_clear()
+    yield
+    cached_plan.cache_clear()
 
 
 @pytest.fixture(params=PLANS)

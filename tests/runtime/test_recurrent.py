@@ -26,14 +26,15 @@ def launches(gpu, mode, width, batch, precision, expression="x + sin(x)", packed
     """Those of a training step, in both directions if `packed`."""
     recorder, cell = Recorder(tnlearn.compile(expression).basis, GPUS[gpu]), CELLS[MODES.index(mode)]
     sides, sizes, rows = 1 + packed, torch.tensor([batch] * steps) if packed else None, steps * batch
-    scan = Scan(recorder, "fused", precision in ("bf16", "tf32"), cell, sides, width, steps, batch, sizes)
+    shape = lstm(width, batch, precision, recorder.size, sides, gpu)._replace(gates=cell.gates)
+    scan = Scan(recorder, "fused", shape.fast, cell, sides, width, batch, tile(shape))
     y = torch.empty(rows, sides * width, dtype=PRECISIONS[precision], device="meta")
     gates = y.new_empty((rows, sides * cell.gates * width))
     weight, states = y.new_empty((gates.shape[1], recorder.size * width)), [y, y if cell.has_memory else None]
     kept = y.to(torch.promote_types(y.dtype, torch.float32))
-    recurrent_fused.forward(scan, gates, weight, weight[0], states, y, states, kept)
+    recurrent_fused.forward(scan, sizes, gates, weight, weight[0], states, y, states, kept)
     dq = gates if packed or cell.splits_last else None
-    recurrent_fused.backward(scan, gates, kept, weight, y, states, gates, dq, states)
+    recurrent_fused.backward(scan, sizes, gates, kept, weight, y, states, gates, dq, states)
     return recorder.launches
 
 

@@ -1,5 +1,6 @@
 """The recurrent cells: each is one step of its layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,10 +8,15 @@ from torch import Tensor, nn
 
 from tnlearn.modules.recurrent import Device, Recurrence, elman_mode
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.op import cast, widen
 from tnlearn.ops.recurrent_cells import CELLS, MODES
-from tnlearn.ops.recurrent_unrolled import one_step
+from tnlearn.ops.recurrent_unrolled import bare_step
 from tnlearn.runtime.dispatch import forced_route
+
+
+def _needs_no_op(x: Tensor, weight: Tensor) -> bool:
+    """Whether a step is the commonest one on a CPU, with nothing to cast and no route to choose."""
+    same = x.is_cpu and weight.is_cpu and x.dtype is weight.dtype in (torch.float32, torch.float64)
+    return same and forced_route() in ("auto", "torch") and not torch.is_autocast_enabled("cpu")
 
 
 class TNRNNCellBase(Recurrence, nn.RNNCellBase):
@@ -39,28 +45,23 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The next state, (batch, hidden_size) or (hidden_size,); for an LSTM, the pair (h, c)."""
         self._check_input(input, (1, 2), "(batch, {0}) or ({0},)")
-        pair, states = self.mode == "LSTM", self._states(hx, (*input.shape[:-1], self.hidden_size), input)
-        if input.dim() == 1:
-            new = [state[0] for state in self._step(input[None], [state[None] for state in states])]
+        if input.dim() == 2:
+            new = self._step(input, self._states(hx, (input.shape[0], self.hidden_size), input))
         else:
-            new = self._step(input, states)
-        return tuple(new) if pair else new[0]
+            states = [state[None] for state in self._states(hx, (self.hidden_size,), input)]
+            new = [state[0] for state in self._step(input[None], states)]
+        return tuple(new) if self.mode == "LSTM" else new[0]
 
-    def _step(self, x: Tensor, states: list[Tensor]) -> list[Tensor]:
-        twin, weights = self._is_twin(), self._weights()
-        if not twin and (not x.is_cpu or forced_route() in ("fused", "expand")):
-            _, *finals = self._layer(self.neuron, x[None], None, [state[None] for state in states], [weights])
-            # Autograd refuses `detach_()` on a view, and nothing else holds these tensors.
-            return [torch.ops.aten._unsafe_view.default(final, final.shape[1:]) for final in finals]
-        # A CPU gains nothing from treating one step as a sequence.
-        cell, (w_ih, w_hh, b_ih, b_hh) = CELLS[MODES.index(self.mode)], (*weights, None, None)[:4]
+    def _step(self, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        neuron, weights, twin = self.neuron, self._weights(), self._is_twin()
+        if not twin and (neuron.has_products or not _needs_no_op(x, weights[0])):
+            return self._layer(neuron, x, None, states, [weights])
+        cell = CELLS[MODES.index(self.mode)]
         states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + cell.has_memory)
-        if twin:
-            native = getattr(torch, f"{self.mode.lower()}_cell")
-            return list(native(x, states, *weights)) if cell.has_memory else [native(x, *states, *weights)]
-        p = self.neuron.linear(x, w_ih, b_ih)  # type: ignore[arg-type]
-        new = one_step(cell, self.neuron.linear, p, [widen(state) for state in states], w_hh, b_hh)
-        return [cast(state, p.dtype) for state in new]
+        if not twin:
+            return bare_step(cell, neuron.basis.torch.terms, x, states, weights)
+        native = getattr(torch, f"{self.mode.lower()}_cell")
+        return native(x, states, *weights) if cell.has_memory else [native(x, *states, *weights)]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, symbolic_expression={self.symbolic_expression!r}"

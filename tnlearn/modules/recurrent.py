@@ -13,7 +13,7 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.op import needs_plain_torch
-from tnlearn.ops.recurrent import layer_of, recurrent
+from tnlearn.ops.recurrent import joined, layer_of, recurrent
 from tnlearn.ops.recurrent_cells import CELLS, MODES
 from tnlearn.ops.recurrent_unrolled import unrolled
 from tnlearn.runtime.dispatch import forced_route
@@ -57,10 +57,12 @@ class Recurrence(NeuronModule):
 
     def _weights(self) -> list[Tensor]:
         """The parameters in the twin's order. The kernels rely on their shapes."""
-        weights = [getattr(self, name) for name in self._shapes]
-        for weight, (name, shape) in zip(weights, self._shapes.items()):
+        weights, own = [], self._parameters
+        for name, shape in self._shapes.items():
+            weight: Any = own[name] if name in own else getattr(self, name)  # getattr is slow on a module
             if weight.shape != shape:
                 raise InputError(f"{name} must be {shape}, not {tuple(weight.shape)}")
+            weights.append(weight)
         return weights
 
     def _check_input(self, x: Tensor, dims: tuple[int, ...], form: str) -> None:
@@ -69,13 +71,13 @@ class Recurrence(NeuronModule):
         if x.dim() not in dims or x.shape[-1] != self.input_size:
             raise InputError(f"the input must be {form.format(self.input_size)}, not {tuple(x.shape)}")
 
-    def _states(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> list[Tensor]:
-        """`hx` as a list of tensors, each checked to be of `shape`. It is empty for None."""
+    def _states(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> Sequence[Tensor]:
+        """`hx` as a sequence of tensors, each checked to be of `shape`. It is empty for None."""
         if hx is None:
             return []
         pair = self.mode == "LSTM"
-        states = list(hx) if pair and isinstance(hx, (tuple, list)) else [hx]
-        if len(states) != 1 + pair or not all(isinstance(state, Tensor) for state in states):
+        states = hx if pair and isinstance(hx, (tuple, list)) else (hx,)
+        if len(states) != 1 + pair or not (isinstance(states[0], Tensor) and isinstance(states[-1], Tensor)):
             raise InputError(f"hx must be {'a pair of tensors, (h, c)' if pair else 'one tensor'}, or None")
         for name, state in zip("hc", states):
             if state.shape != shape:
@@ -90,10 +92,10 @@ class Recurrence(NeuronModule):
         return states
 
     def _layer(
-        self, neuron: CompiledNeuron, x: Tensor, sizes: Tensor | None, states: list[Tensor], weights: Any
+        self, neuron: CompiledNeuron, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Any
     ) -> Sequence[Tensor]:
-        """One layer's output and final states. `weights` has a list for each direction."""
-        layer = layer_of(x, sizes, states, weights)
+        """One layer's output and final states, or one step's new states. `weights` has a list for each direction."""
+        layer = layer_of(x, sizes, states, joined(weights))
         if neuron.has_products:
             return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, len(weights), layer)
         return recurrent(neuron.basis, self.mode, len(weights), layer)
@@ -159,13 +161,14 @@ class TNRNNBase(Recurrence, nn.RNNBase):
                 output = y.transpose(0, 1) if self.batch_first else y
         return output, tuple(finals) if self.mode == "LSTM" else finals[0]
 
-    def _run(self, x: Tensor, sizes: Tensor | None, states: list[Tensor]) -> Sequence[Tensor]:
+    def _run(self, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor]) -> Sequence[Tensor]:
         """The output and final states for `x`, which is (steps, batch, in) or packed."""
         if x.shape[0] == 0:
             raise InputError("the sequence must have at least one step")
-        if self.basis_on == "input" and not self._is_twin():
+        twin, on_input = self._is_twin(), self.basis_on == "input"
+        if on_input and not twin:
             x = self.neuron.expand(x)
-        if (self.basis_on == "input" or self._is_twin()) and _native_kernel_serves():
+        if (on_input or twin) and _native_kernel_serves():
             return self._run_native(x, sizes, states)
         weights, directions, each = self._weights(), 1 + self.bidirectional, 4 if self.bias else 2
         finals = []
@@ -173,12 +176,12 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             if first and self.dropout:
                 x = F.dropout(x, self.dropout, self.training)
             own = [weights[k * each : (k + 1) * each] for k in range(first, first + directions)]
-            starts = [state[first : first + directions] for state in states]
+            starts = [s[first : first + directions] for s in states] if self.num_layers > 1 else states
             x, *final = self._layer(self._inner, x, sizes, starts, own)
             finals.append(final)
-        return [x, *(finals[0] if self.num_layers == 1 else [torch.cat(same) for same in zip(*finals)])]
+        return [x, *joined(finals)]
 
-    def _run_native(self, x: Tensor, sizes: Tensor | None, states: list[Tensor]) -> Sequence[Tensor]:
+    def _run_native(self, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor]) -> Sequence[Tensor]:
         if not torch.compiler.is_compiling():
             self._update_flat_weights()
         weights = self._weights()

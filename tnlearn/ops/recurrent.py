@@ -1,54 +1,65 @@
-"""One recurrent layer over a whole sequence, in one or both directions, on its three routes."""
+"""One recurrent layer over a whole sequence, in one or both directions, or over one step, on its three routes."""
 
-import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tnlearn.ops import expand, linear, recurrent_fused, recurrent_steps
+from tnlearn.errors import BackendError
+from tnlearn.ops import expand, recurrent_fused, recurrent_steps
+from tnlearn.ops.linear import LINEAR
 from tnlearn.ops.op import Call, Grads, Op, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent_cells import CELLS, MODES
 from tnlearn.ops.recurrent_steps import Scan
 from tnlearn.ops.recurrent_unrolled import Layer, unrolled
+from tnlearn.runtime import recurrent as plans
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.dispatch import forced_route, is_fast, resolve
-from tnlearn.runtime.recurrent import route as faster_route
 
 _FEW_STEPS = 4  # below this, plain autograd is the fastest way on a CPU
 
 
-def _scan(call: Call, layer: Layer) -> Scan:
-    mode, directions, batch, _ = call.options
-    basis, weight = call.basis, layer.w_hh
-    steps = len(layer.x if layer.sizes is None else layer.sizes)
-    route, fast = resolve(call.route, weight.device, basis.missing), is_fast(weight.dtype)
-    width = weight.shape[1] // basis.size
-    scan = Scan(basis, route, fast, CELLS[mode], directions, width, steps, batch, layer.sizes)
-    if route == "auto":
-        return scan._replace(route=faster_route(recurrent_fused.shape_of(scan, weight)))
-    return scan
+@lru_cache(maxsize=1024)
+def plan(call: Call, device: torch.device, itemsize: int, fast: bool, columns: int) -> Scan:
+    """The route and tile for a recurrent weight of that many `columns`."""
+    basis, (mode, directions, batch, _) = call.basis, call.options
+    cell, width, tile = CELLS[mode], columns // basis.size, None
+    route = resolve(call.route, device, basis.missing)
+    if route in ("auto", "fused"):
+        shape = plans.Shape(
+            basis.gpu(device), itemsize, fast, basis.size, cell.gates, width, directions, batch
+        )
+        route = plans.route(shape) if route == "auto" else route
+        if route == "fused" and (tile := plans.tile(shape)) is None:
+            raise BackendError(f"the 'fused' route cannot run: {width} hidden units do not fit on this GPU")
+    return Scan(basis, route, fast, cell, directions, width, batch, tile)
 
 
-def _launchers(scan: Scan) -> Any:
-    return recurrent_fused if scan.route == "fused" else recurrent_steps
+def _scan(call: Call, weight: Tensor) -> tuple[Scan, Any]:
+    """The plan, and the module of its launchers."""
+    scan = plan(call, weight.device, weight.itemsize, is_fast(weight.dtype), weight.shape[1])
+    return scan, recurrent_fused if scan.route == "fused" else recurrent_steps
 
 
-def _outputs(call: Call, layer: Layer) -> tuple[Tensor, list[Tensor], Tensor | None]:
-    """Room for the output, the final states and, if backward may run, the states of every step."""
+def _outputs(call: Call, layer: Layer) -> tuple[list[Tensor], Tensor | None]:
+    """Room for the output and the final states and, if backward may run, for the states of every step."""
     mode, directions, batch, keep = call.options
-    cell, weight, rows = CELLS[mode], layer.w_hh, layer.x.shape[:-1]
-    width, wide = weight.shape[1] // call.basis.size, torch.promote_types(weight.dtype, torch.float32)
-    y = weight.new_empty((*rows, directions * width))
-    finals = [weight.new_empty((directions, batch, width)) for _ in range(1 + cell.has_memory)]
-    every_step = (directions, 1 + cell.has_extra, math.prod(rows), width)
-    return y, finals, weight.new_empty(every_step, dtype=wide) if keep else None
+    cell, new, rows = CELLS[mode], layer.w_hh.new_empty, layer.x.shape[:-1]
+    width = layer.w_hh.shape[1] // call.basis.size
+    outputs = [new((*rows, directions * width))]
+    if not layer.is_step:
+        outputs.append(new((directions, batch, width)))
+    if cell.has_memory:
+        outputs.append(torch.empty_like(outputs[-1]))
+    wide = torch.float64 if layer.w_hh.dtype == torch.float64 else torch.float32
+    return outputs, new((directions, 1 + cell.has_extra, *rows, width), dtype=wide) if keep else None
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
+def _through(call: Call, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
+    return LINEAR.backward(call, needs, [dy], x, weight, None) if any(needs) else [None] * 3
 
 
 class Recurrent(Op):
@@ -56,6 +67,8 @@ class Recurrent(Op):
 
     If it may, the output and the final states are followed by the gates and states of every step.
     """
+
+    takes_none = True
 
     def hidden(self, call: Call) -> int:
         return 2 * call.options[3]
@@ -68,73 +81,69 @@ class Recurrent(Op):
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         layer = Layer(*tensors)
-        y, finals, kept = _outputs(call, layer)
-        if kept is None:
-            return [y, *finals]
-        return [y, *finals, y.new_empty((kept.shape[2], layer.w_ih.shape[0])), kept]
+        outputs, kept = _outputs(call, layer)
+        gates = layer.w_ih.new_empty((*layer.x.shape[:-1], layer.w_ih.shape[0]))
+        return outputs if kept is None else [*outputs, gates, kept]
 
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        layer = Layer(*tensors)
-        scan = _scan(call, layer)
-        (gates,) = linear.LINEAR.forward(call, _rows(layer.x), layer.w_ih, layer.b_ih)
-        y, finals, kept = _outputs(call, layer)
-        _launchers(scan).forward(
-            scan, gates, layer.w_hh, layer.b_hh, (layer.h, layer.c), _rows(y), finals, kept
-        )
-        return [y, *finals] if kept is None else [y, *finals, gates, kept]
+        x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = layer = Layer(*tensors)
+        scan, launchers = _scan(call, w_hh)
+        (gates,) = LINEAR.forward(call, x, w_ih, b_ih)
+        outputs, kept = _outputs(call, layer)
+        finals = outputs if layer.is_step else outputs[1:]
+        launchers.forward(scan, sizes, gates, w_hh, b_hh, (h, c), outputs[0], finals, kept)
+        return outputs if kept is None else [*outputs, gates, kept]
 
-    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
-        layer, need, (gates, kept) = Layer(*saved[: self.inputs]), Layer(*needs), saved[-2:]  # type: ignore[arg-type]
-        scan = _scan(call, layer)
-        dstarts = [
-            s.new_empty(s.shape) if s is not None and wanted else None
-            for s, wanted in zip(layer[2:4], need[2:4])
-        ]
+    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> Grads:
+        x, sizes, h, c, w_ih, w_hh, _, _, gates, kept = saved
+        need_x, _, need_h, need_c, need_w_ih, need_w_hh, need_b_ih, need_b_hh = needs
+        scan, launchers = _scan(call, w_hh)
+        directions, (dy, *dfinals) = scan.directions, grads
+        if dy is None:
+            dy = gates.new_zeros((*x.shape[:-1], directions * scan.width))
+        if len(dfinals) == scan.cell.has_memory:  # one step, whose h is its output
+            dfinals.insert(0, None)
+        dstarts = (h.new_empty(h.shape) if need_h else None, c.new_empty(c.shape) if need_c else None)
         dp, dq = torch.empty_like(gates), None
-        if scan.directions > 1 or scan.cell.splits_last:
-            dq = dp.new_empty((scan.directions, len(dp), scan.cell.gates * scan.width))
-        dfinals = grads[1 : 2 + scan.cell.has_memory]
-        _launchers(scan).backward(scan, gates, kept, layer.w_hh, _rows(grads[0]), dfinals, dp, dq, dstarts)
-
-        def through(wanted: Sequence[Any], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-            return linear.LINEAR.backward(call, wanted, [dy], x, weight, None) if any(wanted) else [None] * 3
-
-        dx, dw_ih, db_ih = through((need.x, need.w_ih, need.b_ih), dp, _rows(layer.x), layer.w_ih)
+        if directions > 1 or scan.cell.splits_last:
+            dq = dp.new_empty((directions, *x.shape[:-1], scan.cell.gates * scan.width))
+        launchers.backward(scan, sizes, gates, kept, w_hh, dy, dfinals, dp, dq, dstarts)
+        dx, dw_ih, db_ih = _through(call, (need_x, need_w_ih, need_b_ih), dp, x, w_ih)
         hidden = [
-            through((False, need.w_hh, need.b_hh), dp if dq is None else dq[d], kept[d, 0], weight)[1:]
-            for d, weight in enumerate(layer.w_hh.chunk(scan.directions))
+            _through(call, (False, need_w_hh, need_b_hh), dp if dq is None else dq[d], kept[d, 0], weight)
+            for d, weight in enumerate(w_hh.chunk(directions) if directions > 1 else [w_hh])
         ]
-        dw_hh, db_hh = map(_joined, zip(*hidden))
-        return None if dx is None else dx.view(layer.x.shape), None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
+        _, dw_hh, db_hh = joined(hidden)
+        return dx, None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
 
 _RECURRENT = Recurrent("recurrent", inputs=len(Layer._fields))
 
 
-def _joined(tensors: Sequence[Any]) -> Any:
-    return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(list(tensors))
+def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    """One group of tensors or Nones, from those of each direction or layer."""
+    if len(groups) == 1:
+        return groups[0]
+    return [None if same[0] is None else torch.cat(same) for same in zip(*groups)]
 
 
-def layer_of(
-    x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Sequence[Sequence[Any]]
-) -> Layer:
-    """`states` may be empty. `weights` has (w_ih, w_hh, b_ih, b_hh), or the first two, for each direction."""
-    h, c = (*states, None, None)[:2]
-    w_ih, w_hh, *biases = [_joined(same) for same in zip(*weights)]
-    b_ih, b_hh = biases or (None, None)
-    return Layer(x, sizes, h, c, w_ih, w_hh, b_ih, b_hh)
+def layer_of(x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Sequence[Any]) -> Layer:
+    """`states` may be empty. `weights` is (w_ih, w_hh, b_ih, b_hh), or the first two."""
+    return Layer(x, sizes, *(*states, None, None)[:2], *weights)
 
 
 def recurrent(basis: Basis, mode: str, directions: int, layer: Layer) -> Sequence[Tensor]:
-    """The output, (..., D * H), then each final state, (D, batch, H). The caller has checked the shapes."""
-    x, sizes, route, index = layer.x, layer.sizes, forced_route(), MODES.index(mode)
-    w_ih, b_ih = match_parameters(x, layer.w_ih, layer.b_ih)
-    w_hh, b_hh = match_parameters(x, layer.w_hh, layer.b_hh)
-    layer = Layer(x, sizes, layer.h, layer.c, w_ih, w_hh, b_ih, b_hh)
-    tensors = [tensor for tensor in layer if tensor is not None]
-    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
-    call = Call(basis, route, (index, directions, x.shape[1] if sizes is None else int(sizes[0]), int(keep)))
-    short = x.is_cpu and route in ("auto", "torch") and (x if sizes is None else sizes).shape[0] < _FEW_STEPS
-    if short or x.numel() == 0 or needs_plain_torch(*tensors):
-        return _RECURRENT.reference(call, *layer)
-    return _RECURRENT(call, *layer)[: 2 + CELLS[index].has_memory]
+    """What `unrolled` returns. The caller has checked the shapes."""
+    x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = layer
+    w_ih, b_ih = match_parameters(x, w_ih, b_ih)
+    w_hh, b_hh = match_parameters(x, w_hh, b_hh)
+    tensors, route = (x, sizes, h, c, w_ih, w_hh, b_ih, b_hh), forced_route()
+    given = [tensor for tensor in tensors if tensor is not None]
+    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])  # noqa: C419
+    batch = x.shape[-2] if sizes is None else int(sizes[0])
+    call = Call(basis, route, (MODES.index(mode), directions, batch, int(keep)))
+    short = x.is_cpu and route in ("auto", "torch") and layer.steps < _FEW_STEPS
+    if short or x.numel() == 0 or needs_plain_torch(*given):
+        return _RECURRENT.reference(call, *tensors)
+    outputs = _RECURRENT(call, *tensors)
+    return outputs[: 1 + (not layer.is_step) + (mode == "LSTM")]

@@ -21,7 +21,7 @@ _OTHER_BLOCK = 1 << 24  # off the CPU, blocks only bound the memory
 
 
 class Scan(NamedTuple):
-    """What is fixed about one run over a sequence. Its rows are the steps' batches, one after another."""
+    """What is fixed about a run over a sequence of any length."""
 
     basis: Basis
     route: str
@@ -29,25 +29,34 @@ class Scan(NamedTuple):
     cell: Cell
     directions: int
     width: int
-    steps: int
     batch: int
-    sizes: Tensor | None
+    tile: Any  # that of the fused route
 
 
 # Inference mode makes each call and view cheaper. Both passes write to tensors that were made outside it.
 @torch.inference_mode()
 def forward(
-    scan: Scan, gates: Tensor, weight: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
+    scan: Scan,
+    sizes: Any,
+    gates: Tensor,
+    weight: Tensor,
+    bias: Any,
+    starts: Any,
+    y: Tensor,
+    finals: Any,
+    kept: Any,
 ) -> None:
     """Fill `y`, (rows, D * H), the `finals`, (D, batch, H), and `kept`, (D, 1 or 2, rows, H), if given.
 
     `gates`, (rows, D * G * H), holds the input's projection, and is left with what backward needs.
+    The rows, on one axis or two, are the steps' batches; `sizes` lists those of a packed sequence.
     """
+    gates, y, kept = gates.flatten(0, -2), y.flatten(0, -2), None if kept is None else kept.flatten(2, -2)
     cell, by_gate = scan.cell, (scan.directions, scan.cell.gates, scan.width)
     bias = widen(weight.new_zeros(by_gate) if bias is None else bias.reshape(by_gate))[:, :, None]
     for direction, w in enumerate(weight.unflatten(0, by_gate).mT):
         states, order = _states(scan, starts, direction, y), _order(reverse=direction == 1)
-        for cut, batch in _blocks(scan, gates)[order]:
+        for cut, batch in _blocks(scan, sizes, gates)[order]:
             stored = cut(gates.unflatten(1, by_gate)[:, direction]).transpose(1, 2)
             block, extras = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
             if cell.splits_last:
@@ -65,13 +74,13 @@ def forward(
                     torch.stack(values[order], out=cut(out))
             for state, values in zip(states, (hs, cs)):
                 state[:batch] = values[-1]
-        for final, state in zip(finals, states):
-            final[direction] = state
+        _store(states, direction, finals)
 
 
 @torch.inference_mode()
 def backward(
     scan: Scan,
+    sizes: Tensor | None,
     gates: Tensor,
     kept: Tensor,
     weight: Tensor,
@@ -82,11 +91,11 @@ def backward(
     dstarts: Any,
 ) -> None:
     """Fill `dp`, the gradient of `gates`, the `dstarts`, and `dq`, (D, rows, G * H), where it is not `dp`."""
-    cell = scan.cell
+    cell, kept, dq = scan.cell, kept.flatten(2, -2), None if dq is None else dq.flatten(1, -2)
     for direction, w in enumerate(weight.chunk(scan.directions)):
         states, order = _states(scan, dfinals, direction, dy), _order(reverse=direction == 0)
-        own = [tensor.chunk(scan.directions, 1)[direction] for tensor in (gates, dy, dp)]
-        for cut, batch in _blocks(scan, gates)[order]:
+        own = [tensor.flatten(0, -2).chunk(scan.directions, 1)[direction] for tensor in (gates, dy, dp)]
+        for cut, batch in _blocks(scan, sizes, own[0])[order]:
             block, dy_block, dp_block, before, extra = map(
                 cut, (*own, kept[direction, 0], kept[direction, -1])
             )
@@ -106,27 +115,34 @@ def backward(
             dp_block.copy_(target)
             if cell.splits_last:
                 dp_block[..., -scan.width :] = parts[-1]
-        for dstart, state in zip(dstarts, states):
-            if dstart is not None:
-                dstart[direction] = state
+        _store(states, direction, dstarts)
 
 
 def _states(scan: Scan, given: Any, direction: int, like: Tensor) -> list[Tensor]:
     """Working copies of one direction's states."""
     wide = torch.promote_types(like.dtype, torch.float32)
     states = like.new_zeros((1 + scan.cell.has_memory, scan.batch, scan.width), dtype=wide)
-    return [state if start is None else state.copy_(start[direction]) for state, start in zip(states, given)]
+    return [
+        state if start is None else state.copy_(start.reshape(-1, *state.shape)[direction])
+        for state, start in zip(states, given)
+    ]
+
+
+def _store(states: list[Tensor], direction: int, targets: Any) -> None:
+    for state, target in zip(states, targets):
+        if target is not None:
+            target.view(-1, *state.shape)[direction] = state
 
 
 def _order(reverse: bool) -> slice:
     return slice(None, None, -1 if reverse else 1)
 
 
-def _blocks(scan: Scan, gates: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
+def _blocks(scan: Scan, sizes: Tensor | None, gates: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
     """For each block, a function from (rows, ...) to its (steps, batch, ...), and its batch size."""
-    runs = [(scan.batch, scan.steps)]
-    if scan.sizes is not None:
-        runs = [(batch, len(list(same))) for batch, same in itertools.groupby(scan.sizes.tolist())]
+    runs = [(scan.batch, len(gates) // scan.batch)]
+    if sizes is not None:
+        runs = [(batch, len(list(same))) for batch, same in itertools.groupby(sizes.tolist())]
     blocks, start = [], 0
     for batch, count in runs:
         most = max(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.ops.op import cast, widen
@@ -15,38 +16,55 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 class Layer(NamedTuple):
     """The tensors of one call. D is the number of directions, G of gates, K of terms, and H the width."""
 
-    x: Tensor  # (steps, batch, in), or the rows of a packed sequence, (rows, in)
+    x: Tensor  # (steps, batch, in); the rows of a packed sequence, (rows, in); or one step, (batch, in)
     sizes: Tensor | None  # a packed sequence's batch at each step, on the CPU
-    h: Tensor | None  # (D, batch, H); None is zeros
+    h: Tensor | None  # (D, batch, H), or for one step (batch, H); None is zeros
     c: Tensor | None
     w_ih: Tensor  # (D * G * H, K * in)
     w_hh: Tensor  # (D * G * H, K * H)
-    b_ih: Tensor | None
-    b_hh: Tensor | None
+    b_ih: Tensor | None = None
+    b_hh: Tensor | None = None
+
+    @property
+    def is_step(self) -> bool:
+        return self.sizes is None and self.x.dim() == 2
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.is_step else (self.x if self.sizes is None else self.sizes).shape[0]
 
 
 def unrolled(cell: Cell, linear: Linear, directions: int, layer: Layer) -> list[Tensor]:
-    """The output, (..., D * H), then each final state, (D, batch, H)."""
-    inputs = linear(layer.x, layer.w_ih, layer.b_ih)
-    runs = []
-    for direction, p in enumerate(_parts(inputs, directions, -1)):
+    """The output, (..., D * H), then each final state, (D, batch, H). For one step, the new states alone."""
+    inputs, runs = linear(layer.x, layer.w_ih, layer.b_ih), []
+
+    def own(tensor: Any, direction: int, dim: int = 0) -> Any:
+        return tensor if tensor is None or directions == 1 else tensor.chunk(directions, dim)[direction]
+
+    def start(state: Tensor | None, direction: int, first: Tensor) -> Tensor:
+        if state is None:
+            return widen(first.new_zeros((first.shape[0], first.shape[1] // cell.gates)))
+        return widen(state if layer.is_step else state[direction])
+
+    def advance(p: Tensor, states: Sequence[Tensor], weight: Tensor, bias: Any) -> Sequence[Tensor]:
+        return _step(cell, widen(p), widen(linear(cast(states[0], p.dtype), weight, bias)), states)
+
+    starts = (layer.h, layer.c)[: 1 + cell.has_memory]
+    if layer.is_step:
+        new = advance(inputs, [start(state, 0, inputs) for state in starts], layer.w_hh, layer.b_hh)
+        return [cast(state, inputs.dtype) for state in new]
+    for direction in range(directions):
+        p, weights = own(inputs, direction, -1), (own(layer.w_hh, direction), own(layer.b_hh, direction))
         steps = p.unbind() if layer.sizes is None else p.split(layer.sizes.tolist())
-        states = [
-            widen(p.new_zeros((steps[0].shape[0], p.shape[-1] // cell.gates)) if s is None else s[direction])
-            for s in (layer.h, layer.c)[: 1 + cell.has_memory]
-        ]
-        weight, bias = (
-            t if t is None else _parts(t, directions, 0)[direction] for t in (layer.w_hh, layer.b_hh)
-        )
+        states: Sequence[Tensor] = [start(state, direction, steps[0]) for state in starts]
         outputs = []
         for step in steps[::-1] if direction else steps:
             if layer.sizes is None or len(step) == len(states[0]):
-                states = one_step(cell, linear, step, states, weight, bias)
-                outputs.append(states[0])
+                new = states = advance(step, states, *weights)
             else:  # the shorter sequences wait
-                new = one_step(cell, linear, step, [state[: len(step)] for state in states], weight, bias)
+                new = advance(step, [state[: len(step)] for state in states], *weights)
                 states = [torch.cat([moved, state[len(step) :]]) for moved, state in zip(new, states)]
-                outputs.append(new[0])
+            outputs.append(new[0])
         join = torch.stack if layer.sizes is None else torch.cat
         runs.append([join(outputs[::-1] if direction else outputs), *states])
     y, *finals = zip(*runs)
@@ -54,18 +72,22 @@ def unrolled(cell: Cell, linear: Linear, directions: int, layer: Layer) -> list[
     return [cast(result, inputs.dtype) for result in results]
 
 
-def _parts(tensor: Tensor, count: int, dim: int) -> Sequence[Tensor]:
-    return tensor.chunk(count, dim) if count > 1 else [tensor]
+def bare_step(
+    cell: Cell, terms: Callable[..., Any], x: Tensor, states: Sequence[Tensor], weights: Sequence[Any]
+) -> Sequence[Tensor]:
+    """One step of `unrolled` in the least Python, for tensors that need neither a cast nor a check."""
+    w_ih, w_hh, b_ih, b_hh = (*weights, None, None)[:4]
+    x, h = torch.cat(terms(x), 1), torch.cat(terms(states[0]), 1)
+    if cell.splits_last or b_ih is None:
+        return _step(cell, F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh), states)
+    return _step(cell, torch.addmm(F.linear(x, w_ih, b_ih + b_hh), h, w_hh.t()), None, states)
 
 
-def one_step(
-    cell: Cell, linear: Linear, p: Tensor, states: list[Tensor], weight: Any, bias: Any
-) -> list[Tensor]:
-    """The next states, from the input's projection `p`. States are in float32 at least."""
-    p, q = widen(p), widen(linear(cast(states[0], p.dtype), weight, bias))
+def _step(cell: Cell, p: Tensor, q: Any, states: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The next states, from the input's sums `p` and the state's, `q`, which is None if `p` includes it."""
     if cell.splits_last:
-        (*ps, extra), (*qs, last) = p.chunk(cell.gates, -1), q.chunk(cell.gates, -1)
-        gates = [*(a + b for a, b in zip(ps, qs)), last]
-    else:  # unlike those of `chunk`, these parts may be overwritten
-        gates, extra = list((p + q).unsafe_chunk(cell.gates, -1)) if cell.gates > 1 else [p + q], states[-1]
-    return list(cell.step(gates, states[0], extra))[: len(states)]
+        (pr, pz, extra), (qr, qz, last) = p.chunk(3, 1), q.chunk(3, 1)
+        return cell.step((pr + qr, pz + qz, last), states[0], extra)[:1]
+    sums = p if q is None else p + q
+    gates = sums.unsafe_chunk(cell.gates, 1) if cell.gates > 1 else [sums]  # these parts may be overwritten
+    return cell.step(gates, states[0], states[-1])[: len(states)]
