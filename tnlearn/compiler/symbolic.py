@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import sympy
@@ -12,20 +13,37 @@ from tnlearn.compiler.ir import Node, transform
 from tnlearn.compiler.parser import rule
 from tnlearn.compiler.printer import number
 
+# SymPy multiplies out the cases of a Piecewise that stands in a condition, which takes minutes when they nest.
+# There a comparison is a step of the difference of its sides.
+_STEPS: dict[str, Callable[[Any], Any]] = {
+    "gt": lambda gap: sympy.Heaviside(gap, 0),
+    "ge": lambda gap: sympy.Heaviside(gap, 1),
+    "lt": lambda gap: sympy.Heaviside(-gap, 0),
+    "le": lambda gap: sympy.Heaviside(-gap, 1),
+    "ne": lambda gap: sympy.Heaviside(gap**2, 0),
+    "eq": lambda gap: 1 - sympy.Heaviside(gap**2, 0),
+}
 
-def _mask(relation: Callable[..., Any]) -> Callable[..., Any]:
+
+def _compare(name: str, a: Any, b: Any) -> Any:
+    if (a - b).has(sympy.Piecewise, sympy.Heaviside):
+        return _STEPS[name](a - b)
     # With x on both sides, as in -0.5*x > 2.5*x, SymPy swaps them without end.
-    return lambda a, b: sympy.Piecewise((1, relation(a, b) if b.is_number else relation(a - b, 0)), (0, True))
+    sides = (a, b) if b.is_number else (a - b, 0)
+    return sympy.Piecewise((1, getattr(sympy, name.title())(*sides)), (0, True))
 
 
-def _holds(mask: Any) -> Any:
-    return sympy.piecewise_fold(sympy.Ne(mask, 0))
+def _where(mask: Any, a: Any, b: Any) -> Any:
+    if mask.has(sympy.Heaviside):
+        mask = mask if mask.func is sympy.Heaviside else _STEPS["ne"](mask)
+        return mask * a + (1 - mask) * b
+    return sympy.Piecewise((a, sympy.piecewise_fold(sympy.Ne(mask, 0))), (b, True))
 
 
 _SAME_NAME = "sqrt exp log sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv"
 _FORMS: dict[str, Callable[..., Any]] = {
     **{name: getattr(sympy, name) for name in f"{_SAME_NAME} sign floor digamma polygamma zeta".split()},
-    **{name: _mask(getattr(sympy, name.title())) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: partial(_compare, name) for name in _STEPS},
     "add": sympy.Add,
     "mul": operator.mul,
     "div": operator.truediv,
@@ -47,7 +65,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "logical_and": operator.mul,
     "logical_or": sympy.Max,
     "logical_not": lambda mask: 1 - mask,
-    "where": lambda mask, a, b: sympy.Piecewise((a, _holds(mask)), (b, True)),
+    "where": _where,
 }
 
 
