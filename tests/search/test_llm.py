@@ -19,6 +19,7 @@ from tests.search.server import QUADRATIC, completion
 from tnlearn import LLMSymRegressor
 from tnlearn.search import LLMError, providers
 from tnlearn.search.providers import read_config
+from tnlearn.search.skeleton import Skeleton
 
 KEY = "sk-test-0123456789"
 X = np.random.default_rng(0).uniform(-2, 2, (100, 3))
@@ -277,3 +278,28 @@ def test_save_keeps_every_run(serve, tmp_path):
         QUADRATIC,
     ]
     assert json.loads((folder / "run-2-best.json").read_text())["neuron"] == "3@x**2 + 2@x + 0.1"
+
+
+def test_ctrl_c_in_the_first_iteration_keeps_what_was_fitted(serve, tmp_path, monkeypatch):
+    fits = [Skeleton.fit]
+
+    def fit(*args):
+        if not fits:
+            raise KeyboardInterrupt
+        return fits.pop()(*args)
+
+    monkeypatch.setattr(Skeleton, "fit", fit)
+    found = searcher(serve(QUADRATIC, CUBE), 3, 2, exp_dir=tmp_path, save=True)
+    with pytest.raises(KeyboardInterrupt):
+        found.fit(X, Y)
+    assert [step["usable"] for step in found.history_] == [1]
+    assert json.loads((tmp_path / "run-1-best.json").read_text())["neuron"] == found.neuron
+    assert len(found.plot().axes[0].lines[0].get_ydata()) == 1
+
+
+def test_the_best_result_survives_a_file_that_cannot_be_written(serve, tmp_path):
+    (tmp_path / "run-1-best.json").mkdir()
+    found = searcher(serve(QUADRATIC), 2, exp_dir=tmp_path, save=True)
+    with pytest.raises(OSError, match="run-1-best"):
+        found.fit(X, Y)
+    assert found.neuron == "3@x**2 + 2@x + 0.1"

@@ -117,9 +117,14 @@ class LLMSymRegressor(Searcher):
                     replies, error = chat.ask(prompts.chats(self.samples_per_iteration, experience.ranked()))
                     if not history and not error and all(reply.lasting for reply in replies):
                         error = LLMError(f"every request failed: {replies[0].failure}")
-                    self._learn(replies, experience, history, log)
-            except KeyboardInterrupt as interrupt:
-                error = interrupt
+                    outcomes = []
+                    try:
+                        for reply in replies:
+                            outcomes.append(experience.add(reply))
+                    finally:  # Ctrl-C most often comes in a fit, and what was fitted before it counts
+                        self._report(replies, outcomes, experience, history, log)
+            except (KeyboardInterrupt, OSError) as interruption:
+                error = interruption
         if not (ranked := experience.ranked()):
             reasons = "; ".join(f"{cause} ({times}x)" for cause, times in experience.failures.most_common(3))
             raise error or LLMError(f"no reply was usable: {reasons}")
@@ -134,29 +139,31 @@ class LLMSymRegressor(Searcher):
         }
         return Found([front[size] for size in sorted(front)], best.formula, history, attributes, error)
 
-    def _learn(
-        self, replies: list[Reply], experience: _Experience, history: History, log: Path | None
+    def _report(
+        self,
+        replies: list[Reply],
+        outcomes: list[Fitted | str],
+        experience: _Experience,
+        history: History,
+        log: Path | None,
     ) -> None:
-        """Fit an iteration's replies, and report on them."""
-        outcomes = [experience.add(reply) for reply in replies]
+        """Add an iteration to the history, and to the files."""
+        best = next(iter(experience.ranked()), None)
+        failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        history.add(
+            best.formula.r2 if best else np.nan, usable=len(outcomes) - len(failures), failures=failures
+        )
         for reply, outcome in zip(replies, outcomes):
             record = {"failure": outcome} if isinstance(outcome, str) else _described(outcome)
             if (self.verbose or 0) > 1:
                 tqdm.write(json.dumps(record), file=sys.stderr)
             if log:
                 with log.open("a", encoding="utf-8") as file:
-                    print(
-                        json.dumps({"iteration": len(history) + 1, "reply": reply.text, **record}), file=file
-                    )
-        best = next(iter(experience.ranked()), None)
+                    print(json.dumps({"iteration": len(history), "reply": reply.text, **record}), file=file)
         if best and log:
             log.with_name(f"{log.stem}-best.json").write_text(
                 json.dumps(_described(best), indent=2), encoding="utf-8"
             )
-        failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
-        history.add(
-            best.formula.r2 if best else np.nan, usable=len(outcomes) - len(failures), failures=failures
-        )
 
 
 class _Experience:
