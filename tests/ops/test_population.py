@@ -90,7 +90,7 @@ def test_random_populations_match_a_recursive_interpreter(route, count, rows):
 
     with tnlearn.backend(route):
         sums = row_sums(nursery.programs(trees), x)
-    expected = [value([code for code in tree if code >= 0]).sum(0) for tree in trees]
+    expected = [value([code for code in tree if code >= 0]).sum(0) for tree in trees.T]
     np.testing.assert_allclose(sums.cpu(), expected, rtol=1e-11, atol=1e-13)
 
 

@@ -20,6 +20,8 @@ from tnlearn.search import data as blocks
 from tnlearn.search import scoring
 from tnlearn.search.constants import Objective
 from tnlearn.search.finalists import Finalists
+from tnlearn.search.interpolation import RowSums
+from tnlearn.search.numbering import Numbering
 from tnlearn.search.refine import tidy
 from tnlearn.search.terms import pieces, protect, trainable
 
@@ -35,23 +37,79 @@ def least_squares(columns):
 
 
 @pytest.mark.parametrize("cached", [1 << 23, 700 * 8])
-def test_scores_match_lstsq_as_the_basis_outgrows_and_the_cache_evicts(monkeypatch, cached):
+def test_scores_match_lstsq_as_short_columns_give_way_and_the_cache_evicts(monkeypatch, cached):
     monkeypatch.setattr(scoring, "_CACHED", cached)
-    terms = [None, *(parse(f"sin({k}*x)") for k in range(1, 60)), parse("2*sin(x) + 1"), parse("log(x)")]
-    columns = [0 * Y, *(np.sin(k * X).sum(1) for k in range(1, 60)), np.sin(X).sum(1), 0 * Y]
+    terms = [
+        None,
+        *(parse(f"sin({k * k / 16}*x)") for k in range(1, 60)),
+        parse("2*sin(x/16) + 1"),
+        parse("log(x)"),
+    ]
+    columns = [0 * Y, *(np.sin(k * k / 16 * X).sum(1) for k in range(1, 60)), 0 * Y, 0 * Y]
+    columns[60] = columns[1]
     asked = []
     scorer = scoring.Scorer(
         DATA, lambda numbers: asked.extend(numbers) or encode([terms[n] for n in numbers])
     )
     rng = np.random.default_rng(0)
     for top in (5, 20, 62, *[62] * 3, 5, 62):
-        candidates = np.sort([[0, 1, 60, 61], *(rng.choice(top, 4, replace=False) for _ in range(12))])
+        candidates = np.sort(
+            [
+                [0, 1, 60, 61][: 2 + top // 31],
+                *(rng.choice(top, 2 + top // 31, replace=False) for _ in range(12)),
+            ]
+        )
         expected = [least_squares([columns[n] for n in row])[1] for row in candidates]
-        np.testing.assert_allclose(scorer.unexplained(candidates), expected, rtol=1e-9)
-    assert scorer.basis is None
+        np.testing.assert_allclose(scorer.unexplained(candidates.T), expected, rtol=1e-9)
+        assert (scorer.coordinates is None) == (max(asked) > 5)
     asked.clear()
-    scorer.unexplained(np.arange(1, 62)[:, None])
+    scorer.unexplained(np.arange(1, 62)[None])
     assert (len(asked) < 10) == (cached > 700 * 62)
+
+
+SPREADS = {
+    "uniform": X,
+    "far from zero": 1013 + X,
+    "an outlier": np.vstack([X, [[1e4, 0, 0]]]),
+    "a large constant feature": np.column_stack([X, np.full(len(X), 1e6)]),
+    "binary": 1.0 * (X > 0),
+    "constant": 0 * X,
+}
+TERMS = {
+    "x**5": lambda x: x**5,
+    "sin(x**2)": lambda x: np.sin(x**2),
+    "x**2 + sin(x)": lambda x: x**2 + np.sin(x),
+    "sin(500*x)": lambda x: np.sin(500 * x),
+    "abs(x - 0.3)": lambda x: abs(x - 0.3),
+    "x + relu(x - 1.99)": lambda x: x + np.maximum(x - 1.99, 0),
+    "x + exp(-400*x**2)": lambda x: x + np.exp(-400 * x**2),
+    "exp(400*x)": lambda x: np.exp(400 * x),
+    "log(x)": np.log,
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_interpolation_stands_in_only_where_it_is_right(spread):
+    inputs, programs = SPREADS[spread], encode([*map(parse, TERMS)] * 2)
+    sums = RowSums(torch.tensor(inputs.T, device=DEVICE))
+    for got, function in zip(sums(programs).cpu().numpy(), TERMS.values()):
+        with np.errstate(all="ignore"):
+            expected = function(inputs).sum(1)
+            error = np.nan_to_num(1e-9 * np.ptp(expected), posinf=0)
+        np.testing.assert_allclose(got, expected, rtol=1e-14 if error else 1e-9, atol=error)
+    if spread == "uniform":
+        smooth = sums._interpolation.apply(programs, sums._interpolation.weights)[1]
+        assert smooth[:4].tolist() == [True, True, True, False]
+
+
+def test_numbering_agrees_with_a_dict():
+    rng, numbering, known = np.random.default_rng(0), Numbering(3), {}
+    for count in (1, 0, 50, 3000, 20_000, 50):
+        rows, before = rng.integers(-12, 12, (count, 3)), len(known)
+        numbers, new = numbering(rows)
+        assert [known.setdefault(tuple(row), n) for row, n in zip(rows.tolist(), numbers)] == numbers.tolist()
+        assert sorted(known.values()) == list(range(numbering.count))
+        assert numbers[new].tolist() == list(range(before, len(known)))
 
 
 def test_finalists_find_the_best_subsets_over_many_blocks(monkeypatch):
@@ -144,3 +202,22 @@ def test_sympy_forms_have_the_values_of_their_terms():
         else:
             assert float(form.subs(sympy.Symbol("x", real=True), 0.4)) == pytest.approx(value), term.op
     assert named <= {"erfcx", "ndtri", "log_ndtr", "i0", "i0e", "i1", "i1e", "trunc", "round"}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(f"2*x*({{}} {sign} x)" for sign in ("<", "<=", ">", ">=", "==", "!=")),
+        "where(({} > 0) & (x < 1), -x, 2*x)",
+        "elu({})",
+    ],
+)
+def test_sympy_forms_of_nested_comparisons(form):
+    term, points = parse(form.format(form.format(form.format("x")))), [-1.5, -0.5, 0.0, 0.5, 1.5]
+    written, values = to_sympy(term), row_sums(encode([term]), torch.tensor([points], dtype=torch.float64))[0]
+    assert all(len(cases.args) == 2 for cases in written.atoms(sympy.Piecewise)) and written.has(
+        sympy.Heaviside
+    )
+    assert [float(written.subs(sympy.Symbol("x", real=True), x)) for x in points] == pytest.approx(
+        values.tolist()
+    )

@@ -45,7 +45,7 @@ def test_the_defaults_give_back_the_exact_formula(dtype):
     assert found.neuron == "6@x**2 + 1.46@x - 0.1316"
     assert [step["generation"] for step in found.history_] == list(range(1, 21))
     assert found.history_[-1]["candidates"] == 100_000
-    assert found.history_[-1]["distinct_candidates"] > 80_000
+    assert found.history_[-1]["distinct_candidates"] > 92_000
 
 
 def test_a_linear_neuron_and_a_tiny_target():
@@ -210,7 +210,21 @@ def test_variation_keeps_trees_whole():
     trees, mates = nursery.random(2000, 8), nursery.random(2000, 8)
     crossed = nursery.replace(trees, nursery.subtrees(mates))
     for varied in (crossed, nursery.wrap(trees), nursery.alter(trees), nursery.as_terms(trees)):
-        heights = np.cumsum(np.where(varied == END, 0, 1 - nursery.arities[varied]), axis=1)
-        assert heights.min() >= 1 and (heights[:, -1] == 1).all()
-        assert ((varied != END) == (np.arange(varied.shape[1]) < lengths(varied)[:, None])).all()
-        assert (varied != trees).any(1).mean() > 0.2
+        heights = np.cumsum(np.where(varied == END, 0, 1 - nursery.arities[varied]), axis=0)
+        assert heights.min() >= 1 and (heights[-1] == 1).all()
+        assert ((varied != END) == (np.arange(len(varied))[:, None] < lengths(varied))).all()
+        assert (varied != trees).any(0).mean() > 0.2
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_candidates_are_sets_and_are_counted_once(width):
+    data, met = Data.of(X, X[:, 0], torch.device("cpu")), set()
+    evolution = Evolution(data, read_operations(None), 500, width, 0.7, np.random.default_rng(0))
+    for _ in range(6):
+        candidates = [[term for term in row if term] for row in evolution.population.T.tolist()]
+        assert all(terms == sorted(set(terms)) for terms in candidates)
+        assert (np.diff(evolution.population, axis=0) >= 0).all()
+        met |= set(map(tuple, candidates))
+        assert evolution.seen.count == len(met | {()})
+        evolution.step(10, 0.3)
+    assert evolution.scorer.coordinates is not None  # polynomials are never evaluated on the rows

@@ -208,6 +208,9 @@ def test_memory_does_not_grow_with_the_rows(searcher):
     assert searcher.score(inputs[-999:], y[-999:]) > 0.99999
 
 
-def test_importing_loads_neither_openai_nor_matplotlib():
-    code = "import sys, tnlearn.search; assert not {'openai', 'matplotlib', 'tnlearn.estimators'} & set(sys.modules)"
+def test_a_search_loads_only_what_it_needs():
+    code = (
+        "import sys, tnlearn; tnlearn.VecSymRegressor(0, 20, 2, device='cpu').fit([[1], [2], [4]], [1, 2, 3]).neuron;"
+        "assert not {'openai', 'matplotlib', 'sympy', 'tnlearn.estimators'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -37,20 +37,18 @@ class Operation(NamedTuple):
         return [operand.name for operand in OPERANDS[: self.arity]]
 
 
-class Step(NamedTuple):
-    """Operation `code` fills the nodes from `start` on, one for each column of `operands`."""
+class Schedule(NamedTuple):
+    """An order in which to fill a table of values: x, the `constants` that are used, then each step's results.
 
-    code: int
-    start: int
+    Attributes:
+        steps: an operation's code, and how many rows it fills.
+        operands: (most operands, results), the rows that each result is computed from.
+        roots: the row of each program's value.
+    """
+
+    constants: Floats
+    steps: list[tuple[int, int]]
     operands: Integers
-
-
-class Graph(NamedTuple):
-    """Programs with each distinct subexpression once. Node 0 is x, and the `constants` that are used follow."""
-
-    size: int
-    constants: Integers
-    steps: list[Step]
     roots: Integers
 
 
@@ -79,48 +77,34 @@ class Programs:
         earlier = np.repeat(np.arange(len(self)), np.diff(self.offsets))
         return int((np.cumsum(1 - self._arities) - earlier).max(initial=1))
 
-    @cached_property
-    def graph(self) -> Graph:
-        """The programs merged, in steps that each apply one operation to many nodes."""
-        codes, arity, length = self.codes.astype(np.int64), self._arities, len(self.codes)
-        pushed = np.flatnonzero(codes > len(self.operations))
-        constants, which = np.unique(codes[pushed], return_inverse=True)
-        nodes = np.where(codes == 0, 0, -1)
-        nodes[pushed] = 1 + which
-
+    def schedule(self) -> Schedule:
+        """All programs together, in steps that each apply one operation to many values."""
+        codes, arity, length = self.codes, self._arities, len(self.codes)
+        calls, first = np.flatnonzero(arity), len(self.operations) + 1
         # Operand m of an instruction is the last value before it that stood m above its result on the stack.
-        waiting = np.flatnonzero(arity)
         places = np.cumsum(1 - arity) * length + np.arange(length)
-        ordered = np.sort(places)
-        slots = np.minimum(np.arange(arity.max(initial=1))[:, None], arity[waiting] - 1)
-        sources = ordered[np.searchsorted(ordered, places[waiting] + slots * length) - 1] % length
+        order, slots = np.argsort(places, kind="stable"), np.arange(arity.max(initial=1))[:, None]
+        wanted = places[calls] + np.minimum(slots, arity[calls] - 1) * length
+        sources = order[np.searchsorted(places[order], wanted) - 1]
 
-        size, steps = 1 + len(constants), []
-        while len(waiting):
-            operands = nodes[sources]
-            ready = operands.min(0) >= 0
-            now, operands = waiting[ready], operands[:, ready]
-            keys = codes[now]
-            for pair in range(0, len(operands), 2):  # two at a time, so that a key fits in 64 bits
-                for operand in operands[pair : pair + 2]:
-                    keys = keys * size + operand
-                _, first, keys = np.unique(keys, return_index=True, return_inverse=True)
-            nodes[now] = size + keys
-            for code, count in enumerate(np.bincount(codes[now[first]]).tolist()):
-                if count:
-                    chosen, first = first[:count], first[count:]
-                    steps.append(Step(code, size, operands[: self.operations[code - 1].arity, chosen]))
-                    size += count
-            waiting, sources = waiting[~ready], sources[:, ~ready]
-        return Graph(size, constants - len(self.operations) - 1, steps, nodes[self.offsets[1:] - 1])
+        levels, level = np.zeros(length, dtype=np.int64), 0
+        while level <= levels.max():  # each pass settles one more level
+            levels[calls] = 1 + levels.take(sources).max(0)
+            level += 1
+        keys = levels[calls] * first + codes[calls]
+        order, counts = np.argsort(keys), np.bincount(keys)
+        steps = [(key % first, count) for key, count in enumerate(counts.tolist()) if count]
 
-    def part(self, start: int, stop: int) -> Programs:
-        if start == 0 and stop >= len(self):
-            return self
-        offsets = self.offsets[start : stop + 1]
-        return Programs(
-            self.operations, self.constants, self.codes[offsets[0] : offsets[-1]], offsets - offsets[0]
-        )
+        used = np.bincount(codes, minlength=first + len(self.constants))[first:] > 0
+        rows = np.concatenate([np.zeros(first, dtype=np.int64), used.cumsum()])[codes]
+        rows[calls[order]] = 1 + used.sum() + np.arange(len(calls))
+        return Schedule(self.constants[used], steps, rows[sources[:, order]], rows[self.offsets[1:] - 1])
+
+    def take(self, indices: Integers) -> Programs:
+        starts, lengths = self.offsets[indices], np.diff(self.offsets)[indices]
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Programs(self.operations, self.constants, self.codes[places], offsets)
 
     def decode(self, index: int) -> Node:
         """Program `index` as IR."""

@@ -58,7 +58,8 @@ def torch_row_sums(programs: Programs, x: Tensor) -> Tensor:
     else:
         step = _SMALL[x.device.type] * 128 // max(x.numel(), 32)
         for start in range(0, len(programs), step):
-            _run_merged(programs.part(start, start + step), x, sums[start : start + step])
+            part = programs.take(np.arange(len(programs))[start : start + step])
+            _run_merged(part, x, sums[start : start + step])
     return sums
 
 
@@ -90,16 +91,17 @@ def _run_each(programs: Programs, x: Tensor, sums: Tensor) -> None:
 
 
 def _run_merged(programs: Programs, x: Tensor, sums: Tensor) -> None:
-    """On a small x the calls are the cost, so each computes all distinct nodes of one operation and level."""
-    graph, functions = programs.graph, _functions(programs.operations)
-    table = x.new_empty((graph.size, x.numel()))
-    table[0] = values = x.flatten()
-    table[1 : 1 + len(graph.constants)] = torch.from_numpy(programs.constants[graph.constants, None])
-    for code, start, nodes in graph.steps:
-        operands = table.index_select(0, torch.from_numpy(nodes.ravel()).to(x.device)).view(*nodes.shape, -1)
-        table[start : start + nodes.shape[1]] = functions[code][0](values, *operands.unbind())
-    roots = table.index_select(0, torch.from_numpy(graph.roots).to(x.device))
-    torch.sum(roots.view(-1, *x.shape), 1, out=sums)
+    """On a small x the calls are the cost, so each computes all nodes of one operation and level."""
+    (constants, steps, operands, roots), functions = programs.schedule(), _functions(programs.operations)
+    counts = [count for _, count in steps]
+    table = x.new_empty((1 + len(constants) + sum(counts), x.numel()))
+    values, leaves, *results = table.split([1, len(constants), *counts])
+    values[0], leaves[:] = x.flatten(), torch.from_numpy(constants[:, None])
+    sources = (row.split(counts) for row in torch.from_numpy(operands).to(x.device))
+    for (code, _), out, *rows in zip(steps, results, *sources):
+        function, arity = functions[code]
+        out.copy_(function(values, *(table.index_select(0, row) for row in rows[:arity])))
+    torch.sum(table.index_select(0, torch.from_numpy(roots).to(x.device)).view(-1, *x.shape), 1, out=sums)
 
 
 def row_sums(programs: Programs, x: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import sympy
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state, check_scalar, check_X_y
@@ -155,6 +154,8 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
 
     def to_latex(self) -> str:
         """The formula in LaTeX."""
+        import sympy
+
         return sympy.latex(self.to_sympy())
 
     def plot(self, path: Any = None) -> Figure:

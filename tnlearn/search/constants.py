@@ -1,7 +1,7 @@
 """Constants inside terms, such as the 2.3 of sin(2.3*x), fitted by multi-start BFGS with exact gradients."""
 
-import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,19 +10,19 @@ from scipy.optimize import minimize
 from tnlearn.compiler.bytecode import Floats, encode
 from tnlearn.compiler.ir import ONE, Node, const, walk
 from tnlearn.compiler.lower import gradient
-from tnlearn.ops.population import row_sums
 from tnlearn.search.data import Data
 from tnlearn.search.scoring import standardise
 
 _TRIALS = 16  # random points that are scored for each start
 _FAILED = 2.0  # worse than any fit
+_LEVEL = 1e-7  # a relative change of the loss that is no gain
 
 
 class Objective:
     """1 - R² as a function of the variables `parameters` in `terms`, given the best linear coefficients."""
 
     def __init__(self, terms: Sequence[Node], parameters: Sequence[Node], data: Data) -> None:
-        self.x, y = data.tensors()
+        self.row_sums, y = data.row_sums, data.tensors()[1]
         self.y, self.parameters = standardise(y[None])[0].cpu().numpy(), parameters
         inside = [set(walk([term])) for term in terms]
         pairs = [
@@ -56,8 +56,8 @@ class Objective:
 
     def _sums(self, point: Floats, slopes: bool = False) -> Floats:
         programs = self.slopes if slopes else self.values
-        constants = np.r_[point, programs.constants[len(point) :]]
-        return row_sums(replace(programs, constants=constants), self.x).cpu().numpy()
+        constants = np.concatenate([point, programs.constants[len(point) :]])
+        return self.row_sums(replace(programs, constants=constants)).cpu().numpy()
 
 
 def fit_constants(
@@ -65,7 +65,7 @@ def fit_constants(
 ) -> dict[str, Node]:
     """The best value of each parameter, from `guess` and from the most promising of many random points."""
     with np.errstate(all="ignore"):
-        shape, spread = (_TRIALS * (starts - 1), len(guess)), float(objective.x.std()) or 1.0
+        shape, spread = (_TRIALS * (starts - 1), len(guess)), float(objective.row_sums.x.std()) or 1.0
         # A constant is a pure number, a frequency or a position.
         units = rng.choice([1, 1 / spread, spread], shape) * rng.choice([1, 1, -1], shape)
         trials = sorted(units * rng.lognormal(size=shape), key=lambda point: objective.fit(point)[0])
@@ -93,12 +93,24 @@ def _shortened(point: Floats, will_do: Callable[[Floats], bool]) -> Floats:
 
 def _descend(objective: Objective, start: Floats, iterations: int) -> tuple[float, Floats]:
     units = np.where(start == 0, 1, np.abs(start))  # BFGS works best on numbers near 1
+    best, level = (_FAILED, start), 0
 
     def scaled(point: Floats) -> tuple[float, Floats]:
+        nonlocal best, level
         loss, slope = objective(point * units)
+        level = level + 1 if abs(loss - best[0]) <= _LEVEL * best[0] else 0
+        if loss < best[0]:
+            best = loss, point * units
+        if level == 3:  # a line search that has met rounding would go on for a hundred steps
+            raise _Level
         return loss, slope * units
 
-    result = minimize(
-        scaled, start / units, jac=True, method="BFGS", options={"maxiter": iterations, "gtol": 1e-10}
-    )
-    return (result.fun, result.x * units) if math.isfinite(result.fun) else (_FAILED, start)
+    with suppress(_Level):
+        minimize(
+            scaled, start / units, jac=True, method="BFGS", options={"maxiter": iterations, "gtol": 1e-10}
+        )
+    return best
+
+
+class _Level(Exception):
+    """A descent has stopped gaining."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.bytecode import Floats, Integers
+from tnlearn.search.interpolation import RowSums
 
 _BLOCK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a block of rows
 
@@ -51,6 +53,11 @@ class Data:
         rows = part if self.rows is None else self.rows[part]
         targets = (self.y[rows] - self.centre) / self.scale
         return transposed(self.X[rows], self.device), torch.from_numpy(targets).to(self.device)
+
+    @cached_property
+    def row_sums(self) -> RowSums:
+        """On all rows at once, which it holds."""
+        return RowSums(self.tensors()[0])
 
     def blocks(self, columns: int) -> Iterator[tuple[Tensor, Tensor]]:
         """`tensors` for one block after another, with room for `columns` more values in each row."""

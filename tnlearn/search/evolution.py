@@ -1,4 +1,4 @@
-"""Genetic programming on arrays: a candidate is a rising row of term numbers, and a generation varies at once."""
+"""Genetic programming on arrays: a candidate is a rising column of term numbers, and a generation varies at once."""
 
 import numpy as np
 
@@ -6,12 +6,13 @@ from tnlearn.compiler.bytecode import Floats, Integers, Operation
 from tnlearn.compiler.ir import Node
 from tnlearn.search.data import Data
 from tnlearn.search.library import Library
+from tnlearn.search.numbering import Numbering
 from tnlearn.search.scoring import NODE_COST, Scorer, criterion
 from tnlearn.search.trees import Nursery
 
 _CONSTANTS = (-3, -2, -1, -0.5, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5)
 _MUTATIONS = {"replace": 0.12, "wrap": 0.15, "alter": 0.08, "hoist": 0.05, "borrow": 0.45, "drop": 0.15}
-_RETRIES = 3  # further mutations for a child that repeats an earlier candidate
+_RETRIES = 4  # further mutations for a child that repeats an earlier candidate
 _ELITE = 0.01  # the share of a generation that passes on unchanged
 
 
@@ -19,8 +20,9 @@ class Evolution:
     """A population of `size` candidates, each of up to `width` terms, and their fitness on `data`.
 
     Attributes:
+        population: (width, size), the fittest first. 0 is an empty place.
         fitness: lower is better.
-        seen: a hash of every distinct candidate so far.
+        seen: every distinct candidate so far.
     """
 
     def __init__(
@@ -37,25 +39,27 @@ class Evolution:
         self.nursery = Nursery(operations, _constants(inputs), x_share, rng)
         self.library = Library(self.nursery, inputs[[5, 64, 128, 192, 250]])
         self.scorer = Scorer(data, self.library.programs)
-        self.seen = {0}  # the candidate with no terms
-        self.hashing = rng.integers(2**63, size=width) | 1
+        self.seen = Numbering(width)
+        self.seen(np.zeros((1, width), dtype=np.int32))  # the candidate with no terms
         self.grafts = self.nursery.random(1024, 2)
         self.library.number(self.nursery.random(max(size, 256), 7))
-        filled = np.arange(width) <= rng.integers(width, size=(size, 1))
-        self._score(self._novel(self._borrow(size * width).reshape(size, width) * filled))
+        first, counts = np.zeros((width, size), dtype=np.int32), rng.integers(width, size=size)
+        for place in range(width):
+            first = _put(first, np.zeros_like(counts), self._borrow(size) * (place <= counts))
+        self._score(self._novel(first))
 
     def step(self, tournament: int, crossover_share: float) -> None:
         """Replace the population by its offspring."""
-        size = len(self.population)
+        size = len(self.fitness)
         elite = min(size - 1, 1 + int(_ELITE * size))
-        children = self._select(size - elite, tournament)
-        places = self._places(children)
-        children[places] = self._vary(children[places], tournament, crossover_share)
-        self._score(np.concatenate([self.population[:elite], self._novel(children)]))
+        parents = self._select(size - elite, tournament)
+        places = self._places(parents)
+        children = _put(parents, places, self._vary(_at(parents, places), tournament, crossover_share))
+        self._score(np.hstack([self.population[:, :elite], self._novel(children)]))
 
     def leaders(self, count: int) -> list[list[Node]]:
         """The terms of the fittest `count` distinct candidates."""
-        rows = dict.fromkeys(map(tuple, self.population[: 64 * count].tolist()))
+        rows = dict.fromkeys(map(tuple, self.population.T[: 64 * count].tolist()))
         return [self.decode([term for term in row if term]) for row in list(rows)[:count]]
 
     def decode(self, terms: list[int]) -> list[Node]:
@@ -65,38 +69,29 @@ class Evolution:
     def _select(self, count: int, tournament: int) -> Integers:
         """The winners of `count` tournaments. The population is in order, so the lowest index wins."""
         # The least of k uniform draws has the distribution 1 - (1 - u)**k, which one draw inverts.
-        ranks = (1 - self.rng.random(count) ** (1 / tournament)) * len(self.population)
-        return self.population[np.minimum(ranks.astype(np.int64), len(self.population) - 1)]
+        ranks = (1 - self.rng.random(count) ** (1 / tournament)) * len(self.fitness)
+        return self.population.take(ranks.astype(np.int64), axis=1, mode="clip")
 
-    def _places(self, candidates: Integers, empty: int = 1) -> tuple[Integers, Integers]:
+    def _places(self, candidates: Integers, empty: int = 1) -> Integers:
         """For each candidate, the place of one of its terms, or one of `empty` free places."""
-        width = candidates.shape[1]
-        choices = np.clip(np.count_nonzero(candidates, axis=1) + empty, 1, width)
-        return np.arange(len(candidates)), width - 1 - (self.rng.random(len(choices)) * choices).astype(
-            np.int64
-        )
+        choices = np.minimum(_counts(candidates) + empty, len(candidates))
+        return len(candidates) - 1 - (self.rng.random(len(choices)) * choices).astype(np.int8)
 
     def _borrow(self, count: int) -> Integers:
         """Terms from the library, the short ones most often."""
-        by_size = np.argsort(self.library.sizes.astype(np.int8), kind="stable")
-        ranks = 1 + (self.rng.random(count) ** 3 * (len(by_size) - 1)).astype(np.int64)
-        return by_size[np.minimum(ranks, len(by_size) - 1)]
+        draws, by_size = self.rng.random(count), self.library.by_size
+        return by_size.take(1 + (draws * draws * draws * (len(by_size) - 1)).astype(np.int64), mode="clip")
 
     def _novel(self, children: Integers) -> Integers:
         """`children`, with the repeats mutated again: selection soon fills a population with copies."""
-        waiting = np.arange(len(children))
-        for attempt in range(1 + _RETRIES):
-            rows = children[waiting]
-            if attempt:
-                rows[self._places(rows)] = self._borrow(len(rows))
-            rows.sort(axis=1)
-            rows[:, :-1][rows[:, :-1] == rows[:, 1:]] = 0
-            children[waiting] = rows = np.sort(rows, axis=1)
-            hashes, first = np.unique(rows @ self.hashing, return_index=True)
-            new = ~np.fromiter(map(self.seen.__contains__, hashes.tolist()), bool, len(hashes))
-            self.seen.update(hashes[new].tolist())
-            waiting = np.delete(waiting, first[new])
-        return children
+        settled = []
+        for _ in range(_RETRIES):
+            new = self.seen(children.T)[1]
+            settled.append(children.take(new, axis=1))
+            repeats = children.take(np.delete(np.arange(children.shape[1]), new), axis=1)
+            children = _put(repeats, self._places(repeats), self._borrow(repeats.shape[1]))
+        self.seen(children.T)
+        return np.hstack([*settled, children])
 
     def _vary(self, terms: Integers, tournament: int, crossover_share: float) -> Integers:
         """Cross or mutate each term. Half of the crosses take a whole term of a mate, and half a subtree."""
@@ -106,27 +101,45 @@ class Evolution:
         ends = np.cumsum(rng.multinomial(len(terms), shares))
         whole, crossed, replace, wrap, alter, hoist, borrow, drop = np.split(terms, ends[:-1])
         mates = self._select(ends[1], tournament)
-        given = mates[self._places(mates, empty=0)]
-        grafts = [nursery.subtrees(trees[given[len(whole) :]]), rng.choice(self.grafts, len(replace))]
+        given = _at(mates, self._places(mates, empty=0))
+        picked = self.grafts.take(rng.integers(self.grafts.shape[1], size=len(replace)), axis=1)
+        grafts = np.hstack([nursery.subtrees(trees(given[len(whole) :])), picked])
         grown = [
-            nursery.replace(trees[np.r_[crossed, replace]], np.concatenate(grafts)),
-            nursery.wrap(trees[wrap]),
-            nursery.alter(trees[alter]),
-            nursery.subtrees(trees[hoist]),
+            nursery.replace(trees(np.concatenate([crossed, replace])), grafts),
+            nursery.wrap(trees(wrap)),
+            nursery.alter(trees(alter)),
+            nursery.subtrees(trees(hoist)),
         ]
-        numbers = self.library.number(np.concatenate(grown))
+        numbers = self.library.number(np.hstack(grown))
         return np.concatenate([given[: len(whole)], numbers, self._borrow(len(borrow)), np.zeros_like(drop)])
 
     def _score(self, population: Integers) -> None:
         unexplained = self.scorer.unexplained(population)
-        costs = np.count_nonzero(population, axis=1) + NODE_COST * self.library.sizes[population].sum(1)
+        costs = _counts(population) + NODE_COST * self.library.sizes.take(population).sum(0)
         fitness = criterion(unexplained, costs, self.rows)
         order = np.argsort(fitness)
-        self.population, self.fitness, self.unexplained = (
-            population[order],
-            fitness[order],
-            unexplained[order],
-        )
+        self.population = population.take(order, axis=1)
+        self.fitness, self.unexplained = fitness[order], unexplained[order]
+
+
+def _counts(candidates: Integers) -> Integers:
+    return (candidates > 0).sum(0, dtype=np.int8)
+
+
+def _at(candidates: Integers, places: Integers) -> Integers:
+    return candidates[places, np.arange(len(places))]
+
+
+def _put(candidates: Integers, places: Integers, terms: Integers) -> Integers:
+    """Each candidate with a new term for that at its place, in order again. One that it has leaves a gap."""
+    rest = np.where(
+        np.arange(len(candidates) - 1, dtype=np.int8)[:, None] < places, candidates[:-1], candidates[1:]
+    )
+    result = np.empty_like(candidates)
+    result[-1] = terms * (rest != terms).all(0)
+    np.minimum(rest, result[-1], out=result[:-1])
+    np.maximum(rest, result[1:], out=result[1:])
+    return result
 
 
 def _constants(inputs: Floats) -> Floats:

@@ -78,39 +78,37 @@ class Finalists:
 
     def explore(self, most: int, among: Iterable[int] | None = None) -> None:
         """Fill `fits` by a beam search over the subsets of up to `most` terms."""
-        terms = np.arange(len(self.terms)) if among is None else np.array(sorted(among), dtype=np.int64)
+        terms = sorted(range(len(self.terms)) if among is None else among)
         subsets: list[Subset] = [()]
         exact = (10 * self.noise[-1]) ** 2
         # For each subset in the beam, the part of every column that it leaves unexplained.
-        rest, costs = self.factor[None, 1:, 1 + np.r_[terms, len(self.terms)]], np.zeros(1)
+        rest, costs = self.factor[None, 1:, 1:][..., [*terms, -1]].copy(), np.zeros(1)
         most = min(most, max(1, len(self.data) - 2))  # with the constant, one more would fit any y
         for _ in range(most if self.spreads[-1] else 0):
-            norms = np.linalg.norm(rest[..., :-1], axis=1)
+            norms = np.sqrt(_dots(rest, rest)[:, :-1])
             fresh = norms > self.noise[terms]
             directions = rest[..., :-1] / np.where(fresh, norms, np.inf)[:, None]
-            residuals = rest[..., -1:] - directions * (rest[..., -1:] * directions).sum(1, keepdims=True)
-            squares = np.maximum(np.square(residuals).sum(1), exact)
+            residuals = rest[..., -1:] - directions * _dots(rest[..., -1:], directions)[:, None]
+            squares = np.maximum(_dots(residuals, residuals), exact)
             totals = costs[:, None] + self.costs[terms]
             scores = criterion(squares, totals, len(self.data))
             beam: dict[Subset, tuple[int, int]] = {}
             order = np.argsort(scores, axis=None, kind="stable")
-            for parent, term in zip(*np.divmod(order[fresh.ravel()[order]], len(terms))):
-                if len(beam) == _BEAM:
-                    break
+            for place in order[fresh.ravel()[order]].tolist():
+                parent, term = divmod(place, len(terms))
                 if terms[term] not in subsets[parent]:
-                    beam.setdefault(tuple(sorted((*subsets[parent], int(terms[term])))), (parent, term))
+                    beam.setdefault(tuple(sorted((*subsets[parent], terms[term]))), (parent, term))
+                    if len(beam) == _BEAM:
+                        break
             if not beam:
                 return
             subsets, (parents, added) = list(beam), np.array(list(beam.values())).T
             self.fits.update(zip(subsets, scores[parents, added].tolist()))
             if squares[parents[0], added[0]] <= exact:  # more terms could only fit rounding
                 return
-            rest, costs, direction = (
-                rest[parents],
-                totals[parents, added],
-                directions[parents, :, added, None],
-            )
-            rest -= direction * (direction * rest).sum(1, keepdims=True)
+            rest, costs = rest[parents], totals[parents, added]
+            direction = directions[parents, :, added, None]
+            rest -= direction * _dots(direction, rest)[:, None]
 
     def front(self, ridge: Floats | None = None) -> tuple[list[Formula], Formula]:
         """The best formula at each size that was explored, and the best of those."""
@@ -159,6 +157,11 @@ class Finalists:
         mse = squares(weights) / len(data) * data.scale * data.scale
         nodes = tuple(self.terms[term] for term in chosen)
         return Formula(nodes, tuple(coefficients.tolist()), intercept, float(r2), mse)
+
+
+def _dots(first: Floats, second: Floats) -> Floats:
+    """Of the columns of two (subsets, rows, columns) arrays."""
+    return np.asarray(np.einsum("src,src->sc", first, second))
 
 
 def _triangle(matrix: Floats) -> Floats:

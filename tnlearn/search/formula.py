@@ -4,13 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 from torch import Tensor
 
 from tnlearn.compiler.bytecode import encode
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.printer import number, show_term
-from tnlearn.compiler.symbolic import to_number, to_sympy
 from tnlearn.ops.population import row_sums
 
 
@@ -66,5 +64,9 @@ class Formula(Model):
         return first + "".join(f" - {part[1:]}" if part[0] == "-" else f" + {part}" for part in rest)
 
     def to_sympy(self) -> Any:
+        import sympy
+
+        from tnlearn.compiler.symbolic import to_number, to_sympy
+
         products = (to_number(c) * to_sympy(node) for c, node in zip(self.coefficients, self.nodes))
         return sympy.Add(*products, to_number(self.intercept))

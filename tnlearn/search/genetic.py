@@ -99,7 +99,7 @@ class VecSymRegressor(Searcher):
                     1 - evolution.unexplained[0],
                     median_r2=1 - float(np.median(evolution.unexplained)),
                     candidates=(generation + 1) * self.pop_size,
-                    distinct_candidates=len(evolution.seen) - 1,
+                    distinct_candidates=evolution.seen.count - 1,
                     distinct_terms=len(evolution.library) - 1,
                 )
                 self._log(history[-1])

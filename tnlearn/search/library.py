@@ -5,6 +5,7 @@ import torch
 
 from tnlearn.compiler.bytecode import Floats, Integers, Programs
 from tnlearn.ops.population import torch_row_sums
+from tnlearn.search.numbering import Numbering
 from tnlearn.search.terms import LARGEST
 from tnlearn.search.trees import END, MAX_NODES, Nursery, lengths
 
@@ -21,41 +22,48 @@ class Library:
 
     Args:
         inputs: some values of the data, which join those points.
+
+    Attributes:
+        by_size: the terms, the shortest first.
     """
 
     def __init__(self, nursery: Nursery, inputs: Floats) -> None:
         self.nursery = nursery
         self.probes = torch.from_numpy(np.r_[_PROBES, inputs])[None]
-        self.trees = np.full((1, MAX_NODES), END, dtype=np.int16)
-        self.trees[0, 0] = 0  # variation of an empty place starts from x
-        self.sizes = np.zeros(1, dtype=np.int64)
-        self.by_codes: dict[bytes, int] = {}
-        self.by_values: dict[bytes, int] = {bytes(8 * self.probes.numel()): 0}
+        self.codes = np.full((MAX_NODES, 1), END, dtype=np.int16)
+        self.codes[0, 0] = 0  # variation of an empty place starts from x
+        self.sizes, self.by_size = np.zeros(1, dtype=np.int8), np.zeros(1, dtype=np.int32)
+        self.by_codes, self.by_values = Numbering(MAX_NODES), Numbering(self.probes.numel())
+        self.by_values(np.zeros(self.probes.shape, dtype=np.int64))
+        self.terms = np.zeros(0, dtype=np.int32)  # for each number of `by_codes`
 
     def __len__(self) -> int:
-        return len(self.trees)
+        return len(self.sizes)
+
+    def trees(self, terms: Integers) -> Integers:
+        return self.codes.take(terms, axis=1)
 
     def programs(self, terms: Integers) -> Programs:
-        return self.nursery.programs(self.trees[terms])
+        return self.nursery.programs(self.trees(terms))
 
     def number(self, trees: Integers) -> Integers:
         """The term of each tree."""
         trees = self.nursery.as_terms(trees)
-        keys = row_keys(trees)
-        if new := {key: row for row, key in enumerate(keys) if key not in self.by_codes}:
-            self.by_codes.update(zip(new, self._add(trees[list(new.values())]).tolist()))
-        return np.fromiter(map(self.by_codes.__getitem__, keys), np.int64, len(keys))
+        numbers, new = self.by_codes(trees.T)
+        if len(new):
+            self.terms = np.concatenate([self.terms, self._add(trees.take(new, axis=1))])
+        return self.terms[numbers]
 
     def _add(self, trees: Integers) -> Integers:
-        known = self.by_values
-        terms = np.array([known.setdefault(key, len(known)) for key in row_keys(self._signatures(trees))])
-        more, sizes = len(known) - len(self), lengths(trees)
-        self.trees = np.concatenate([self.trees, np.empty((more, MAX_NODES), dtype=np.int16)])
-        self.sizes = np.concatenate([self.sizes, np.full(more, MAX_NODES + 1)])
-        order = np.argsort(sizes, kind="stable")
-        shortest = order[np.unique(terms[order], return_index=True)[1]]
-        better = shortest[sizes[shortest] < self.sizes[terms[shortest]]]
-        self.trees[terms[better]], self.sizes[terms[better]] = trees[better], sizes[better]
+        terms, new = self.by_values(self._signatures(trees))
+        more, sizes = len(new), lengths(trees)
+        self.codes = np.hstack([self.codes, np.empty((MAX_NODES, more), dtype=np.int16)])
+        self.sizes = np.concatenate([self.sizes, np.full(more, MAX_NODES + 1, dtype=np.int8)])
+        before = self.sizes[terms]
+        np.minimum.at(self.sizes, terms, sizes)
+        better = np.flatnonzero((sizes < before) & (sizes == self.sizes[terms]))
+        self.codes[:, terms[better]] = trees[:, better]
+        self.by_size = np.argsort(self.sizes, kind="stable").astype(np.int32)
         return terms
 
     def _signatures(self, trees: Integers) -> Integers:
@@ -63,11 +71,7 @@ class Library:
         with np.errstate(all="ignore"):
             sizes = np.abs(values)
             values -= values[0].copy()
-            spreads = values[np.abs(values).argmax(0), np.arange(len(trees))]
-            usable = (sizes[: len(_PROBES)].max(0) < LARGEST) & (np.abs(spreads) > 1e-12 * sizes.max(0))
+            spreads = values[np.abs(values).argmax(0), np.arange(trees.shape[1])]
+            rounding = 1e-12 * sizes.max(0) + 1e-10  # all that is left of x + x + x - 3*x
+            usable = (sizes[: len(_PROBES)].max(0) < LARGEST) & (np.abs(spreads) > rounding)
             return np.where(usable, np.rint(values / spreads * _DIGITS), 0).astype(np.int64).T
-
-
-def row_keys(rows: np.ndarray) -> list[bytes]:
-    """Each row as a key for a dict."""
-    return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist()

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.bytecode import Floats
 from tnlearn.compiler.printer import number, show
-from tnlearn.compiler.symbolic import to_number
 from tnlearn.search.formula import Model
 from tnlearn.search.terms import power
 
@@ -50,6 +48,10 @@ class Polynomial(Model):
 
     def to_sympy(self) -> Any:
         """Each projection is a sum over the features j of `w1[j] * x[j]**n`."""
+        import sympy
+
+        from tnlearn.compiler.symbolic import to_number
+
         x, j, names = sympy.IndexedBase("x"), sympy.Symbol("j", integer=True), iter(self.weights)
 
         def projection(degree: int) -> Any:

@@ -1,6 +1,6 @@
 """Scores for many candidates at once: row sums cached by term, and least squares on their Gram matrices.
 
-A candidate is a row of term numbers, in which 0 is an empty place.
+A candidate is a column of term numbers, in which 0 is an empty place.
 """
 
 import math
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.bytecode import Floats, Integers, Programs
-from tnlearn.ops.population import row_sums
 from tnlearn.search.data import Data
+from tnlearn.search.interpolation import Interpolation
 
 NODE_COST = 0.05
 """What one node of a term costs, where its coefficient costs 1."""
 
-_MOST_DIRECTIONS = 32
+_NODES = 24  # of the interpolation that gives short columns
 _RESOLUTION = 1e-12  # the least share of a variance that a Gram matrix can tell from rounding
 _CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
 
@@ -51,10 +51,11 @@ def solve(gram: Floats) -> Floats:
     return solution
 
 
-def standardise(columns: Tensor) -> Tensor:
+def standardise(columns: Tensor, centre: bool = True) -> Tensor:
     """Give each of (columns, rows) mean 0 and norm 1, in place; or zeros, if it is constant or not finite."""
     columns /= torch.maximum(columns.amax(1, True), -columns.amin(1, True))  # so that no square overflows
-    columns -= columns.mean(1, True)
+    if centre:
+        columns -= columns.mean(1, True)
     norms = torch.linalg.vector_norm(columns, dim=1)
     columns /= norms[:, None]
     return columns.index_fill_(0, (~(norms > _RESOLUTION)).nonzero()[:, 0], 0)
@@ -63,44 +64,51 @@ def standardise(columns: Tensor) -> Tensor:
 class Scorer:
     """Fits candidates to `data`, all of which it holds. `programs` gives the programs for term numbers.
 
-    Thousands of terms often span few directions: all polynomials of degree 8 span eight. While they do,
-    a column is kept as its coordinates in an orthonormal basis, where a dot product is a few numbers long.
+    While a few nodes interpolate every term, as they do polynomials, all columns lie in one small space.
+    A column is then kept as its coordinates there, and no term is ever evaluated on the rows.
+
+    Attributes:
+        coordinates: (nodes, directions), from a term's values to its short column; or None.
     """
 
     def __init__(self, data: Data, programs: Callable[[Integers], Programs]) -> None:
-        self.x, y = data.tensors()
-        self.y = standardise(y[None])[0]
-        self.programs = programs
-        self.basis: Tensor | None = self.y[None]
-        self.columns = self.x.new_zeros((1, 1))
+        x, y = data.tensors()
+        self.data, self.programs, self.targets = data, programs, standardise(y[None])[0]
+        self.interpolation = Interpolation(x, _NODES)
+        weights = self.interpolation.weights
+        factor = torch.linalg.qr(torch.vstack([weights - weights.mean(1, True), self.targets]).T, "r").R.T
+        self.coordinates: Tensor | None = factor[:-1]
+        self.y = factor[-1]
+        self.columns = x.new_zeros((1, len(self.y)))
         self.used = 1
         self.places = np.zeros(1, dtype=np.int64)  # each term's column, or -1
         self.moments = np.zeros((2, 1))  # each term's product with itself, and with y
 
-    def unexplained(self, candidates: Integers) -> Floats:
-        """1 - R² for each candidate. Its terms must be in order."""
-        terms, k = candidates.T, candidates.shape[1]
+    def unexplained(self, terms: Integers) -> Floats:
+        """1 - R² for each candidate of (places, candidates). Its terms must be in order."""
+        k, count = terms.shape
         self._load(np.flatnonzero(np.bincount(terms.ravel())))
-        gram = np.empty((k + 1, k + 1, len(candidates)))
+        gram = np.empty((k + 1, k + 1, count))
         own, (first, second) = np.arange(k), np.triu_indices(k, 1)
-        gram[own, own], gram[own, k] = self.moments[:, terms]
-        gram[first, second] = self._products(terms[first], terms[second])
+        gram[own, own], gram[own, k] = self.moments.take(terms, axis=1)
+        places = self.places.take(terms)
+        gram[first, second] = self._products(places[first], places[second])
         gram[k, k] = 1
         eliminate(gram)
         # Well below zero, it is rounding that has won; such a candidate must not look exact.
         return np.maximum(np.abs(gram[k, k]), 100 * _RESOLUTION)
 
     def _products(self, first: Integers, second: Integers) -> Floats:
-        """The dot products of pairs of terms. Relatives share most of their pairs, so each is taken once."""
-        products, filled, used = np.zeros(first.shape), (first > 0) & (second > 0), self.used
-        keys = self.places[first[filled]] * used + self.places[second[filled]]
+        """The dot products of pairs of columns. Relatives share most of their pairs, so each is taken once."""
+        products, filled, used = np.zeros(first.shape), np.flatnonzero(first > 0), self.used
+        keys = first.take(filled) * used + second.take(filled)
         if len(keys):
             pairs, which = np.unique(keys, return_inverse=True)
             starts = np.searchsorted(pairs, used * np.arange(used + 1))
             # Only these entries of the whole Gram matrix are computed, and no column is copied for it.
-            columns, wanted = self.columns[:used], _pattern(starts, pairs % used, self.x)
+            columns, wanted = self.columns[:used], _pattern(starts, pairs % used, self.y)
             dots = torch.sparse.sampled_addmm(wanted, columns, columns.T).values()
-            products[filled] = dots.cpu().numpy()[which]
+            products.ravel()[filled] = dots.cpu().numpy()[which]
         return products
 
     def _load(self, terms: Integers) -> None:
@@ -114,42 +122,29 @@ class Scorer:
         step = max(1, _CACHED // 8 // len(self.y))
         for start in range(0, len(new), step):
             part = new[start : start + step]
-            columns = standardise(row_sums(self.programs(part), self.x))
-            if (stored := self._coordinates(columns)) is None:  # start again, with whole columns
-                self.basis, self.columns, self.used = None, self.x.new_zeros((1, len(self.y))), 1
+            if (columns := self._columns(self.programs(part))) is None:  # start again, with whole columns
+                self.coordinates, self.y, self.used = None, self.targets, 1
+                self.columns = self.y.new_zeros((1, len(self.y)))
                 self.places[1:] = -1
                 return self._load(terms)
-            self.columns[self.used : self.used + len(part)] = stored
+            self.columns[self.used : self.used + len(part)] = columns
             self.places[part] = self.used + np.arange(len(part))
             self.moments[0, part] = torch.linalg.vector_norm(columns, dim=1).square().cpu().numpy()
             self.moments[1, part] = (columns @ self.y).cpu().numpy()
             self.used += len(part)
 
-    def _coordinates(self, columns: Tensor) -> Tensor | None:
-        """`columns` as they are kept; None if the basis cannot grow to hold them."""
-        if self.basis is None:
-            return columns
-        rest = torch.addmm(columns, columns @ self.basis.T, self.basis, alpha=-1)
-        while (worst := torch.linalg.vector_norm(rest, dim=1).max(0)).values > 1e-10:
-            if len(self.basis) == _MOST_DIRECTIONS:
-                return None
-            direction = rest[worst.indices] - (self.basis @ rest[worst.indices]) @ self.basis
-            direction /= direction.norm()
-            self.basis = torch.cat([self.basis, direction[None]])
-            rest.addr_(rest @ direction, direction, alpha=-1)
-        if (more := len(self.basis) - self.columns.shape[1]) > 0:
-            self.columns = torch.nn.functional.pad(self.columns, (0, more))
-        return columns @ self.basis.T
+    def _columns(self, programs: Programs) -> Tensor | None:
+        """Their columns as they are kept; None if these are short, and one does not fit."""
+        if self.coordinates is None:
+            return standardise(self.data.row_sums(programs))
+        columns, smooth = self.interpolation.apply(programs, self.coordinates)
+        return standardise(columns, centre=False) if smooth.all() else None
 
     def _make_room(self, needed: Integers, more: int) -> None:
-        """Enlarge the cache for `more` columns. Past its limit, it forgets those that are not `needed`."""
-        limit = _CACHED // self.columns.shape[1]
-        terms = np.flatnonzero(self.places >= 0)
-        if self.used + more > limit:
-            terms = np.union1d(0, np.intersect1d(terms, needed))
-        kept = self.columns[torch.from_numpy(self.places[terms]).to(self.x.device)]
-        least = len(terms) + more
-        self.columns = self.x.new_empty((max(least, min(2 * least, limit)), kept.shape[1]))
+        """A new cache, with the columns that are still `needed` and room for `more`."""
+        limit, terms = _CACHED // len(self.y), np.union1d(0, needed[self.places[needed] >= 0])
+        kept = self.columns[torch.from_numpy(self.places[terms]).to(self.y.device)]
+        self.columns = self.y.new_empty((max(len(terms) + more, limit), kept.shape[1]))
         self.columns[: len(terms)] = kept
         self.places[:] = -1
         self.places[terms], self.used = np.arange(len(terms)), len(terms)

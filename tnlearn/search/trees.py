@@ -1,7 +1,10 @@
-"""Expression trees as rows of postfix codes, varied thousands at a time.
+"""Expression trees as columns of postfix codes, varied thousands at a time.
 
-A batch of trees is an array of (trees, MAX_NODES) codes, each row padded with END.
+A batch of trees is an array of (MAX_NODES, trees) codes, each column padded with END. NumPy is slow along
+a short last axis.
 """
+
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,28 +14,27 @@ from tnlearn.compiler.canonical import summands
 MAX_NODES = 16
 END = -1
 
-_PLACES = np.arange(MAX_NODES, dtype=np.int8)
+_PLACES = np.arange(MAX_NODES, dtype=np.int8)[:, None]
 
 
 def lengths(trees: Integers) -> Integers:
-    return np.count_nonzero(trees != END, axis=1)
+    return (trees != END).sum(0, dtype=np.int8)
 
 
 def splice(trees: Integers, start: Integers, stop: Integers, grafts: Integers) -> Integers:
     """Each tree with its codes from `start` to `stop` replaced by its graft, unless that is too long."""
     length = lengths(grafts)
     fits = lengths(trees) - (stop - start) + length <= MAX_NODES
-    start, stop, length = (
-        np.where(fits, value, 0).astype(np.int8)[:, None] for value in (start, stop, length)
-    )
-    after = np.minimum(_PLACES - length + (stop - start), MAX_NODES)
-    inside = MAX_NODES + 1 + _PLACES - start
-    sources = np.where(start > _PLACES, _PLACES, np.where(start + length > _PLACES, inside, after))
-    return _take(np.hstack([trees, np.full_like(trees[:, :1], END), grafts]), sources)
+    start, stop, length = start * fits, stop * fits, length * fits
+    inside = (start <= _PLACES) & (start + length > _PLACES)
+    sources = np.minimum(_PLACES + (stop - start - length) * (start <= _PLACES), MAX_NODES)
+    sources += inside * (MAX_NODES + 1 + _PLACES - start - sources)
+    return _take(np.vstack([trees, np.full_like(trees[:1], END), grafts]), sources)
 
 
-def _take(rows: Integers, places: Integers) -> Integers:
-    return rows.ravel().take(places + rows.shape[1] * np.arange(len(rows))[:, None])
+def _take(trees: Integers, places: Integers) -> Integers:
+    count = trees.shape[1]
+    return trees.ravel().take(np.multiply(places, count, dtype=np.intp) + np.arange(count))
 
 
 class Nursery:
@@ -42,34 +44,32 @@ class Nursery:
         self, operations: tuple[Operation, ...], constants: Floats, x_share: float, rng: np.random.Generator
     ) -> None:
         self.operations, self.constants, self.x_share, self.rng = operations, constants, x_share, rng
-        self.arities = np.r_[arities(operations, len(constants)), 0].astype(
-            np.int8
-        )  # the last is that of END
+        # The last entry of each is that of END.
+        self.arities = np.r_[arities(operations, len(constants)), 0].astype(np.int8)
         sums = [set(summands(operation.node)) <= set(OPERANDS) for operation in operations]
         self.is_sum = np.array([False, *sums, *[False] * len(constants), True])
 
     def programs(self, trees: Integers) -> Programs:
-        return Programs(
-            self.operations, self.constants, trees[trees != END], np.r_[0, lengths(trees).cumsum()]
-        )
+        offsets = np.concatenate([[0], lengths(trees).cumsum()])
+        return Programs(self.operations, self.constants, trees.T[trees.T != END], offsets)
 
     def random(self, count: int, most_operations: int) -> Integers:
         """Trees with each number of operations up to `most_operations` about equally often."""
-        trees = np.full((count, MAX_NODES), END, dtype=np.int16)
-        trees[:, 0] = self._leaves(count)
-        steps = self.rng.integers(most_operations + 1, size=count)
+        trees = np.full((MAX_NODES, count), END, dtype=np.int16)
+        trees[0] = self._leaves(count)
         for step in range(most_operations):
-            trees[steps > step] = self.wrap(trees[steps > step])
+            growing = trees[:, count * (step + 1) // (most_operations + 1) :]
+            growing[:] = self.wrap(growing)
         return trees
 
     def wrap(self, trees: Integers) -> Integers:
         """A random subtree becomes the first operand of a random operation, whose others are leaves."""
-        codes = 1 + self.rng.integers(len(self.operations), size=(len(trees), 1))
-        leaves, width = self.arities[codes] - 1, int(self.arities.max())
-        others = np.where(_PLACES[:width] < leaves, self._leaves((len(trees), width)), END)
-        grafts = np.where(_PLACES[:width] == leaves, codes, others).astype(np.int16)
+        count, places = trees.shape[1], _PLACES[: self.arities.max()]
+        codes = 1 + self.rng.integers(len(self.operations), size=count)
+        leaves = self.arities[codes] - 1
+        others = np.where(places < leaves, self._leaves((len(places), count)), END)
         after = self._points(trees) + 1
-        return splice(trees, after, after, grafts)
+        return splice(trees, after, after, np.where(places == leaves, codes, others).astype(np.int16))
 
     def replace(self, trees: Integers, grafts: Integers) -> Integers:
         """A random subtree gives way to the graft."""
@@ -79,30 +79,32 @@ class Nursery:
     def subtrees(self, trees: Integers, roots: Integers | None = None) -> Integers:
         """The subtree that ends at each of `roots`, or a random one."""
         roots = self._points(trees) if roots is None else roots
-        places = self._starts(trees, roots)[:, None] + _PLACES
-        return np.where(places <= roots[:, None], _take(trees, np.minimum(places, MAX_NODES - 1)), END)
+        places = self._starts(trees, roots) + _PLACES
+        return _take(trees, np.minimum(places, roots)) | END * (places > roots).view(np.int8)
 
     def alter(self, trees: Integers) -> Integers:
         """One random node becomes another of the same arity."""
-        trees, nodes = trees.copy(), (np.arange(len(trees)), self._points(trees))
+        count = trees.shape[1]
+        trees, nodes = trees.copy(), (self._points(trees), np.arange(count))
         arity, own = self.arities[trees[nodes]], self.arities[1 : 1 + len(self.operations)]
-        codes = 1 + (self.rng.random((len(trees), len(own))) + (own == arity[:, None])).argmax(1)
-        trees[nodes] = np.where(arity > 0, codes, self._leaves(len(trees)))
+        codes = 1 + (self.rng.random((count, len(own))) + (own == arity[:, None])).argmax(1)
+        trees[nodes] = np.where(arity > 0, codes, self._leaves(count))
         return trees
 
     def as_terms(self, trees: Integers) -> Integers:
         """Trees without the sums and signs at their roots, which are the job of the fitted coefficients."""
-        return self.subtrees(trees, MAX_NODES - 1 - (~self.is_sum[trees[:, ::-1]]).argmax(1))
+        return self.subtrees(trees, (_PLACES * ~self.is_sum.take(trees)).max(0))
 
     def _leaves(self, shape: int | tuple[int, int]) -> Integers:
         constants = 1 + len(self.operations) + self.rng.integers(len(self.constants), size=shape)
-        return np.where(self.rng.random(shape) < self.x_share, 0, constants)
+        return constants * (self.rng.random(shape) >= self.x_share)
 
     def _points(self, trees: Integers) -> Integers:
-        return (self.rng.random(len(trees)) * lengths(trees)).astype(np.int64)
+        return (self.rng.random(trees.shape[1]) * lengths(trees)).astype(np.int8)
 
     def _starts(self, trees: Integers, roots: Integers) -> Integers:
         """A subtree starts just after the last place before its root at which the stack was lower."""
-        heights = np.cumsum(1 - self.arities.take(trees), axis=1, dtype=np.int8)
-        lower = (heights < _take(heights, roots[:, None])) & (roots[:, None] > _PLACES)
-        return (lower * (_PLACES + 1)).max(1).astype(np.int64)
+        heights = 1 - self.arities.take(trees)
+        for below, above in pairwise(heights):  # cumsum would go tree by tree
+            above += below
+        return (((heights < _take(heights, roots)) & (roots > _PLACES)) * (_PLACES + 1)).max(0)
