@@ -8,6 +8,8 @@ import torch
 
 from bench.measure import captured
 
+NEEDS = {"grad_input": (True, False, False), "grad_weight": (False, True, True), "both": (True, True, True)}
+
 
 def gpu_microseconds(function, calls=4):
     """Device time for each call, from replays of a CUDA graph, so without the host's overhead."""
@@ -33,3 +35,9 @@ def sweep(prepare, jobs):
         errors = list(pool.map(_warm, [prepare] * len(jobs), jobs))
     for job, error in zip(jobs, errors):
         yield job, error or gpu_microseconds(prepare(*job))
+
+
+def show(prepare, jobs):
+    """Print a line for each job, whose first item is a tuple that describes the layer."""
+    for (layer, *variant), result in sweep(prepare, list(jobs)):
+        print(*layer, *variant, f"{result:.1f}" if isinstance(result, float) else repr(result), sep="\t")

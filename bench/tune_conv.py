@@ -3,6 +3,7 @@
 With a layer it tries the neighbours of that layer's tiles; without one, it compares the routes. It needs a GPU.
 """
 
+import contextlib
 import functools
 import sys
 from unittest import mock
@@ -10,11 +11,14 @@ from unittest import mock
 import torch
 
 import tnlearn
-from bench.sweep import sweep
+from bench.sweep import NEEDS, show
 from bench.test_conv import EXPRESSION, SHAPES, Shape
 from tnlearn.ops import conv, conv_native
 from tnlearn.runtime import conv_plans, conv_routes, conv_tiles
 from tnlearn.runtime.conv_geometry import Geometry
+from tnlearn.runtime.conv_layer import Layer
+from tnlearn.runtime.dispatch import is_fast
+from tnlearn.runtime.gpus import gpu_of
 
 LAYERS = {
     **SHAPES,
@@ -36,7 +40,6 @@ LAYERS = {
     "transposed to 3": Shape((0, 128), 64, 3, (64, 64), 4, 2, transposed=True),
     "patches": Shape((0, 128), 3, 192, (224, 224), 16, 16),
 }
-NEEDS = {"grad_input": (True, False, False), "grad_weight": (False, True, True), "both": (True, True, True)}
 KERNELS = ("forward", "grad_input", "grad_weight")
 
 
@@ -56,23 +59,30 @@ def tensors(name, precision, layout, device="cuda"):
     )
     x = conv_native.empty(weight, (shape.batches[1], shape.n_in, *shape.size), last).normal_()
     dy = conv_native.empty(weight, geometry.output_shape(x.shape, weight.shape), last).normal_()
-    return conv.describe(module.neuron.basis, geometry, last, x, weight), x, weight, module.bias.data, dy
+    fast, groups = is_fast(weight.dtype, conv=True), shape.groups
+    sizes = (
+        module.kernel_size,
+        shape.size,
+        shape.n_in // groups,
+        shape.n_out // groups,
+        module.neuron.blocks,
+    )
+    layer = Layer(gpu_of(x.device), geometry, *sizes, last, x.itemsize, x.itemsize, fast)
+    return layer, x, weight, module.bias.data, dy
 
 
 def prepare(case, what, route, choice=None):
     """One pass on one route. `choice` is a fused kernel's tile, or whether the expand route transposes."""
     (layer, x, weight, bias, dy), basis = tensors(*case), tnlearn.compile(EXPRESSION).basis
-
-    def run():
-        conv_plans.plan_of.cache_clear()
-        if what == "forward":
-            return [conv.forward(basis, route, layer, x, weight, bias)]
-        return conv.backward(basis, route, layer, NEEDS[what], dy, x, weight)
-
     module, chosen = conv_tiles, "depthwise" if layer.is_depthwise else what
     if route == "expand":
         module, chosen = conv_routes, "transposes"
-    return run if choice is None else mock.patch.object(module, chosen, lambda *_: choice)(run)
+    conv_plans.plan_of.cache_clear()
+    with contextlib.nullcontext() if choice is None else mock.patch.object(module, chosen, lambda *_: choice):
+        passes = conv.passes(basis, route, layer, len(x))
+    if what == "forward":
+        return lambda: passes.forward(x, weight, bias)
+    return lambda: passes.backward(NEEDS[what], dy, x, weight)
 
 
 def neighbours(tile, what, depthwise):
@@ -109,17 +119,12 @@ def route_jobs(*case):
             yield case, what, "expand", True
 
 
-def show(jobs):
-    for (case, *variant), result in sweep(prepare, list(jobs)):
-        print(
-            *case,
-            *map(str, variant),
-            f"{result:.1f}" if isinstance(result, float) else repr(result),
-            sep="\t",
-        )
-
-
 if __name__ == "__main__":
-    cases = [(name, dtype, "first") for name in LAYERS for dtype in ("bfloat16", "tf32", "float32")]
+    cases = [
+        (name, dtype, "first") for name in LAYERS for dtype in ("bfloat16", "tf32", "float32", "float64")
+    ]
     cases += [(name, "bfloat16", "last") for name, shape in LAYERS.items() if len(shape.size) > 1]
-    show(tile_jobs(*sys.argv[1:]) if sys.argv[1:] else [job for case in cases for job in route_jobs(*case)])
+    show(
+        prepare,
+        tile_jobs(*sys.argv[1:]) if sys.argv[1:] else [job for case in cases for job in route_jobs(*case)],
+    )

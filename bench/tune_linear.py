@@ -11,15 +11,14 @@ from unittest import mock
 import torch
 
 import tnlearn
-from bench.sweep import sweep
+from bench.sweep import NEEDS, show
 from bench.test_linear import BASES
-from tnlearn.ops import linear, linear_fused
+from tnlearn.ops import linear
 from tnlearn.runtime import tiles
-from tnlearn.runtime.tiles import Tile, cover
+from tnlearn.runtime.tiles import Shape, Tile, cover
 
 PRECISIONS = {"bf16": (torch.bfloat16, True), "tf32": (torch.float32, True), "fp32": (torch.float32, False)}
 PRECISIONS["fp64"] = (torch.float64, False)
-NEEDS = {"grad_input": (True, False, False), "grad_weight": (False, True, True), "both": (True, True, True)}
 
 
 @functools.lru_cache(1)
@@ -30,20 +29,22 @@ def tensors(dtype, terms, rows, n_in, n_out):
 
 def prepare(layer, what, tile=None, warps=tiles.WARPS):
     """`what` is a route, for all of forward and backward, or one fused pass to run with `tile`."""
-    (dtype, fast), basis = PRECISIONS[layer[0]], tnlearn.compile(BASES[layer[1]][0]).basis
+    precision, terms, rows, n_in, n_out = layer
+    (dtype, fast), basis = PRECISIONS[precision], tnlearn.compile(BASES[terms][0]).basis
     x, weight, bias, dy = tensors(dtype, *layer[1:])
-    route = "fused" if tile else what
     torch.set_float32_matmul_precision("high" if fast else "highest")
+    shape = Shape(basis.gpu(x.device), dtype.itemsize, dtype.itemsize, fast, terms, n_in, n_out)
+    chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
+    with mock.patch.multiple(tiles, WARPS=warps, **(chosen if tile else {})):
+        passes = linear.passes(basis, "fused" if tile else what, shape, torch.Size([rows]))
 
     def run():
-        linear_fused.plan.cache_clear()
         if what not in NEEDS:
-            linear.forward(basis, route, fast, x, weight, bias)
+            passes.forward(x, weight, bias)
         if what != "forward":
-            linear.backward(basis, route, fast, NEEDS.get(what, NEEDS["both"]), dy, x, weight)
+            passes.backward(NEEDS.get(what, NEEDS["both"]), dy, x, weight)
 
-    chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
-    return mock.patch.multiple(tiles, WARPS=warps, **chosen)(run) if tile else run
+    return run
 
 
 def tile_jobs(precision, rows, n_in, n_out):
@@ -67,16 +68,5 @@ def route_jobs():
     return [(layer, route) for layer in layers for route in ("fused", "expand")]
 
 
-def show(jobs):
-    for (layer, what, *variant), result in sweep(prepare, list(jobs)):
-        print(
-            *layer,
-            what,
-            *map(str, variant),
-            f"{result:.1f}" if isinstance(result, float) else repr(result),
-            sep="\t",
-        )
-
-
 if __name__ == "__main__":
-    show(tile_jobs(*sys.argv[1:]) if sys.argv[1:] else route_jobs())
+    show(prepare, tile_jobs(*sys.argv[1:]) if sys.argv[1:] else route_jobs())

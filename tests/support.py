@@ -6,6 +6,7 @@ import math
 import torch
 
 from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.launcher import Launcher
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUTES = ("fused", "expand", "torch")
@@ -45,7 +46,7 @@ def guarded_launches():
     A stray read spoils the result, and a stray write fails here. New tensors start as NaN, so an output
     that was not written shows too.
     """
-    launch, launched = Kernels.launch, []
+    launch, call, launched = Kernels.launch, Launcher.__call__, []
 
     def guarded(self, kernel, grid, *args, **options):
         launched.append(kernel)
@@ -72,10 +73,11 @@ def guarded_launches():
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)  # this fills torch.empty with NaN
     Kernels.launch = guarded
+    Launcher.__call__ = lambda self, *tensors: self._compiled.clear() or call(self, *tensors)
     try:
         yield launched
     finally:
-        Kernels.launch = launch
+        Kernels.launch, Launcher.__call__ = launch, call
         torch.use_deterministic_algorithms(before)
 
 

@@ -16,10 +16,11 @@ from tnlearn.errors import BackendError
 from tnlearn.ops import expand, linear
 from tnlearn.ops.linear_products import linear_products
 from tnlearn.ops.products import Products
+from tnlearn.ops.rehearsal import rehearse
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.dispatch import DTYPES, is_fast
-from tnlearn.runtime.resources import Recorder, Resources, compile_launches
+from tnlearn.runtime.resources import Resources, compile_launches
 
 
 class CompiledNeuron:
@@ -44,7 +45,7 @@ class CompiledNeuron:
     @property
     def source(self) -> str:
         """The Triton module that runs on a GPU. Reading it needs neither a GPU nor Triton."""
-        return self.basis.source
+        return (self.products or self.basis).source
 
     @property
     def torch_source(self) -> str:
@@ -62,9 +63,8 @@ class CompiledNeuron:
         e = expand.expand(self.basis, x)
         if self.products is None:
             return e
-        return e.unflatten(-1, (self.basis.size, x.shape[-1]))[..., self.products.block_functions, :].flatten(
-            -2
-        )
+        terms = e.unflatten(-1, (self.basis.size, x.shape[-1]))
+        return terms[..., self.products.block_terms, :].flatten(-2)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """(..., in) to (..., out), for a weight of (out, blocks * in) and a bias of (out,).
@@ -99,9 +99,9 @@ class CompiledNeuron:
             )
         if self.basis.missing:
             raise BackendError(f"there are no kernels: Triton has no {', '.join(self.basis.missing)}")
-        recorder = Recorder(self.basis, gpus.named(gpu))
-        linear.rehearse(recorder, route, is_fast(dtype), dtype, rows, in_features, out_features)
-        return {found.kernel: found for found in compile_launches(recorder.launches)}
+        sizes, kernels = (rows, in_features, out_features), self.products or self.basis
+        launches = rehearse(kernels, gpus.named(gpu), route, is_fast(dtype), dtype, *sizes)
+        return {found.kernel: found for found in compile_launches(launches)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return compile, (self.expression,)

@@ -1,11 +1,14 @@
 """Products of projections in TNLinear."""
 
+import random
+
 import pytest
 import torch
 
 import tnlearn
 from tests.modules.contract import LayerContract
-from tests.support import DEVICE, ROUTES, assert_same_function, guarded_launches, value_and_grads
+from tests.ops.test_linear import away_from_zero, strided
+from tests.support import DEVICE, ROUTES, assert_near, assert_same_function, guarded_launches, value_and_grads
 from tnlearn import TNLinear
 
 # Each is the neuron written by hand, given its blocks of weights in order.
@@ -47,10 +50,34 @@ def test_against_the_neuron_written_by_hand(expression, route):
     assert neuron.blocks == blocks and tnlearn.compile(neuron.expression) is neuron
     with tnlearn.backend(route), guarded_launches() as launched:
         assert_same_function(neuron.linear, lambda x, w, b: by_hand(x, *w.T.split(5)[:blocks]) + b, inputs)
-    forward = {"fused": ["linear_forward", "linear_grad_weight"], "expand": ["expand_forward"], "torch": []}[
-        route
-    ]
-    assert launched[: len(forward)] == forward or not blocks  # one call gives every projection
+    family = "products" if neuron.has_products else "linear"
+    assert launched[:1] == {"fused": [f"{family}_forward"], "expand": ["expand_forward"], "torch": []}[route]
+    assert len(launched) <= 4  # one call gives every projection
+
+
+SEVEN = "<a, 1/x>*<b, cos(x)>*<c, x> + <d, x>**2 + <x, cos(x)>*<e, log(abs(x))> + <a, x**2>"
+
+
+def seven(x, weight, bias=0):
+    a, b, c, d, e = weight.T.chunk(5)
+    unweighted = (x * x.cos()).sum(-1, True) * (x.abs().log() @ e)
+    return ((1 / x) @ a) * (x.cos() @ b) * (x @ c) + (x @ d) ** 2 + unweighted + x**2 @ a + bias
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "n_in", "n_out"),
+    [(torch.float32, 150, 70, 35), (torch.bfloat16, 300, 17, 3), (torch.float16, 3, 33, 50)],
+)
+def test_layers_of_several_tiles(route, dtype, rows, n_in, n_out):
+    inputs = [away_from_zero(rows, n_in), torch.randn(n_out, 5 * n_in) / n_in**0.5, torch.randn(n_out)]
+    inputs = [strided(tensor.to(DEVICE, dtype), random.Random(rows)) for tensor in inputs[: 2 + (rows > 3)]]
+    with tnlearn.backend(route), guarded_launches():
+        assert_same_function(tnlearn.compile(SEVEN).linear, seven, inputs)
+        with torch.no_grad():
+            assert_near(
+                tnlearn.compile(SEVEN).linear(*inputs), seven(*(tensor.double() for tensor in inputs))
+            )
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -18,8 +18,9 @@ from tests.support import (
     value_and_grads,
 )
 from tnlearn.errors import InputError
+from tnlearn.ops import conv as conv_op
 from tnlearn.ops import conv_blocks, conv_native, op
-from tnlearn.ops.conv import conv, describe
+from tnlearn.ops.conv import conv
 from tnlearn.runtime import conv_plans, conv_routes, conv_windows
 from tnlearn.runtime.conv_geometry import Geometry
 
@@ -107,8 +108,10 @@ def random_case(seed):
 def conv_settings(monkeypatch):
     """Strict float32, and the launchers even for small inputs."""
     monkeypatch.setattr(op, "SMALL", 0)
+    conv_op._plan.cache_clear()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
         yield
+    conv_op._plan.cache_clear()  # a test may have changed how plans are made
 
 
 def check(case, route, dtype=torch.float32, tolerance=None):
@@ -168,14 +171,14 @@ def test_the_expand_route_of_large_inputs(monkeypatch, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_torch_route_in_several_blocks(monkeypatch, seed):
-    monkeypatch.setattr(conv_blocks, "_count", lambda *_: 3)
+    monkeypatch.setattr(conv_blocks, "_cuts", lambda *_: [2, 4])
     chosen = random_case(seed)
     check(chosen._replace(x=(7, *chosen.x[1:])), "torch")
 
 
 @pytest.mark.parametrize("last", [False, True])
 def test_the_torch_route_with_a_convolution_for_each_term(last):
-    check(case((2, 16, 5, 4), 4, 3, padding=1, last=last), "torch")
+    check(case((2, 16, 5, 4), 4, 1, padding=1, last=last), "torch")
 
 
 @pytest.mark.parametrize("seed", [0, 1, 4])
@@ -204,10 +207,6 @@ def test_float32_is_exact_unless_cudnn_may_use_tf32(route, tf32):
     x = torch.full(identity.x, 1 + 2**-12, device=DEVICE)
     with tnlearn.backend(route):  # the setting for matrix products is not the one that counts
         assert torch.equal(identity.ours(x, torch.eye(32, 64, device=DEVICE)[..., None]), x)
-    layer = (tnlearn.compile("x").basis, identity.geometry, False, x, x)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        assert describe(*layer).fast
-    assert not describe(*layer).fast
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import tnlearn
-from tests.support import DEVICE, ROUTES, TOLERANCE, assert_same_function, guarded_launches
+from tests.support import DEVICE, ROUTES, TOLERANCE, assert_near, assert_same_function, guarded_launches
+from tnlearn.ops import sums
 
 # Among these, f(0) is 0, finite and infinite: the three cases of a tile's edge.
 TERMS = {
@@ -90,6 +91,17 @@ def test_a_batch_of_70000(route):
     if route == "fused" and DEVICE == "cpu":
         pytest.skip("too slow to interpret; test_grids_are_within_cuda_limits covers the grid")
     check_linear(route, ["x", "1/x"], torch.float64, 70_000, 2, 17, random.Random(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(1, 1), (70, 130), (4100, 3)])
+def test_the_bias_gradient_of_a_large_layer(dtype, shape, monkeypatch):
+    monkeypatch.setattr(sums, "_LARGE", 0)
+    dy = torch.randn(shape, device=DEVICE).to(dtype)
+    with guarded_launches() as launched:
+        db = sums.ColumnSums(tnlearn.compile("x").basis, dtype.itemsize, *shape)(dy)
+    assert launched == ["sum_parts"] * 2
+    assert_near(db, dy.double().sum(0))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,30 +7,31 @@ import tnlearn
 from tests.ops.test_conv import case
 from tnlearn.ops import conv
 from tnlearn.runtime import conv_routes
+from tnlearn.runtime.conv_layer import Layer
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.resources import Recorder, compile_launches
 
 THREE = "x + x**2 + sin(x)"
 
 
-def described(basis, layer, dtype=torch.bfloat16, fast=True):
-    """The layer's description, and its input and weight on the meta device."""
-    x = torch.empty(layer.x, dtype=dtype, device="meta")
-    weight = x.new_empty(layer.weight_shape(basis.size))
-    return conv.describe(basis, layer.geometry, layer.last, x, weight)._replace(fast=fast), x, weight
+def described(basis, layer, dtype=torch.bfloat16, fast=True, gpu=GPUS["sm_90"]):
+    geometry, (_, n_in, *size) = layer.geometry, layer.x
+    sizes = (layer.kernel, tuple(size), n_in // geometry.groups, layer.n_out // geometry.groups, basis.size)
+    return Layer(gpu, geometry, *sizes, layer.last, dtype.itemsize, dtype.itemsize, fast)
 
 
-def launches(layer, gpu=GPUS["sm_90"], route="fused", expression=THREE, **precision):
+def launches(layer, gpu=GPUS["sm_90"], route="fused", expression=THREE, dtype=torch.bfloat16, fast=True):
     recorder = Recorder(tnlearn.compile(expression).basis, gpu)
-    description, x, weight = described(recorder, layer, **precision)
-    y = conv.forward(recorder, route, description, x, weight, x.new_empty(layer.n_out))
-    conv.backward(recorder, route, description, (True, True, True), y, x, weight)
+    x = torch.empty(layer.x, dtype=dtype, device="meta")
+    weight = x.new_empty(layer.weight_shape(recorder.size))
+    passes = conv.passes(recorder, route, described(recorder, layer, dtype, fast, gpu), len(x))
+    passes.backward((True, True, True), passes.forward(x, weight, x.new_empty(layer.n_out)), x, weight)
     return [launch for launch in recorder.launches if launch.kernel != "sum_parts"]
 
 
 def routes(layer, expression=THREE, **precision):
     basis = tnlearn.compile(expression).basis
-    description = described(basis, layer, **precision)[0]
+    description = described(basis, layer, **precision)
     return tuple(conv_routes.route(description, basis.nodes, backward) for backward in (False, True))
 
 

@@ -7,10 +7,10 @@ import torch
 
 import tnlearn
 from tests.support import DEVICE, guarded_launches
-from tnlearn.ops import linear
+from tnlearn.ops.rehearsal import rehearse
 from tnlearn.runtime import dispatch
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.resources import Recorder
+from tnlearn.runtime.tiles import Shape
 
 NEURON = tnlearn.compile("x + x**2 + sin(x)")
 
@@ -72,7 +72,18 @@ def test_auto_leaves_to_torch_what_triton_lacks():
     ],
 )
 def test_narrow_layers_fuse_and_wide_ones_expand(dtype, fast, n_in, n_out, route):
-    assert dispatch.linear_route(dtype, fast, 1 << 20, n_in, n_out, 3) == route
+    assert (
+        dispatch.linear_route(
+            Shape(GPUS["sm_90"], dtype.itemsize, dtype.itemsize, fast, 3, n_in, n_out), 1 << 20
+        )
+        == route
+    )
+
+
+def test_convolutions_follow_cudnns_setting():
+    for allowed in (True, False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            assert dispatch.is_fast(torch.float32, conv=True) == allowed
 
 
 def test_float32_follows_both_of_torchs_settings(tf32):
@@ -82,9 +93,7 @@ def test_float32_follows_both_of_torchs_settings(tf32):
 
 
 def launches(route, rows, n_in=50, n_out=30):
-    recorder = Recorder(NEURON.basis, GPUS["sm_90"])
-    linear.rehearse(recorder, route, True, torch.bfloat16, rows, n_in, n_out)
-    return recorder.launches
+    return rehearse(NEURON.basis, GPUS["sm_90"], route, True, torch.bfloat16, rows, n_in, n_out)
 
 
 @pytest.mark.parametrize("route", ["fused", "expand"])

@@ -8,7 +8,8 @@ import torch
 import tnlearn
 from tests.ops.test_functions import case
 from tnlearn.compiler.functions import TABLE
-from tnlearn.ops import expand, linear
+from tnlearn.ops import expand
+from tnlearn.ops.rehearsal import rehearse
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.resources import Recorder, compile_launches
 
@@ -28,11 +29,11 @@ def compiled(gpu, layers):
     """(launch, resources) for each distinct tile of the layers (expression, precision, in, out, route)."""
     launches = {}
     for expression, precision, n_in, n_out, route in layers:
-        recorder, (dtype, fast) = Recorder(tnlearn.compile(expression).basis, gpu), PRECISIONS[precision]
-        linear.rehearse(recorder, route, fast, dtype, 1 << 20, n_in, n_out)
-        for (
-            launch
-        ) in recorder.launches:  # the widest layer of each tile stands, since it has the longest loops
+        neuron, (dtype, fast) = tnlearn.compile(expression), PRECISIONS[precision]
+        # The widest layer of each tile stands, since it has the longest loops.
+        for launch in rehearse(
+            neuron.products or neuron.basis, gpu, route, fast, dtype, 1 << 20, n_in, n_out
+        ):
             key = (launch.kernel, precision, launch.args[-3:], launch.warps, launch.args[3] is None)
             launches[(precision,) if launch.kernel == "sum_parts" else (expression, *key)] = launch
     return zip(launches.values(), compile_launches(list(launches.values())))
@@ -56,6 +57,17 @@ def test_every_tile(name, precision):
             assert "tf32" not in found.ptx and (found.tensor_cores or "linear" not in found.kernel), where
 
 
+@pytest.mark.parametrize("name", ["sm_80", "sm_90"])
+def test_products(name):
+    two, five = "<a, x**2> + <b, x>*<c, x>", "x + <a, x>*<b, sin(x)>*<c, x>*<x, x>"
+    layers = [(two, precision, 256, 256, "fused") for precision in ("bfloat16", "float32")]
+    layers += [(two, "bfloat16", 32, 32, "fused"), (five, "tf32", 64, 64, "fused")]
+    for launch, found in compiled(GPUS[name], layers):
+        assert found.shared <= GPUS[name].shared, found
+        if found.kernel != "sum_parts":
+            assert found.tensor_cores and not found.spills, (found, launch.args[-6:])
+
+
 def test_sixteen_terms_in_64_kilobytes():
     polynomial = " + ".join(f"x**{k}" for k in range(1, 17))
     small = GPUS["sm_86"]._replace(shared=64 * 1024)
@@ -75,7 +87,7 @@ def test_every_function(dtype):
                 patch.setattr(
                     "tnlearn.runtime.tiles.expand", lambda _: tnlearn.runtime.tiles.Tile(128, 1, 0, 4, 1)
                 )
-                expand.launch_backward(recorder, x, x, x, x, 1, dtype.itemsize == 2)
+                expand.launchers(recorder, 4096, 1, dtype.itemsize == 2)[1](x, x, x, x)
             launches += recorder.launches
     assert len(terms) > 70 and all(found.registers for found in compile_launches(launches))
 

@@ -13,9 +13,8 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv import conv
-from tnlearn.ops.conv_native import is_channels_last, to_last
-from tnlearn.ops.products import Products
-from tnlearn.runtime.basis import Basis
+from tnlearn.ops.conv_native import is_channels_last
+from tnlearn.ops.conv_products import conv_products
 from tnlearn.runtime.conv_geometry import Geometry, Sizes, same_padding
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -104,24 +103,14 @@ class _ConvNd(NeuronModule):
     def _convolve(self, input: Tensor, x: Tensor, padding: Sizes, extra: Sizes) -> Tensor:
         """The output for `input`, of which `x` is the batched form."""
         geometry = Geometry(self.stride, self.dilation, padding, extra, self.groups, self.transposed)
-        if self.neuron.products is None:
-            y = conv(self.neuron.basis, x, self.weight, self.bias, geometry)
+        products, weight = self.neuron.products, self.weight
+        if products is None:
+            y = conv(self.neuron.basis, x, weight, self.bias, geometry)
         else:
-            y = self._multiply(self.neuron.products, x, geometry)
+            ones = [weight.new_ones(self._weight_shape(1))] if products.unweighted else []
+            last = is_channels_last(x) or is_channels_last(weight)
+            y = conv_products(products, x, [*self.term_weights(), *ones], self.bias, geometry, last)
         return y if input.dim() == x.dim() else y.squeeze(0)
-
-    def _multiply(self, products: Products, x: Tensor, geometry: Geometry) -> Tensor:
-        """A neuron with products of projections. Each projection is a convolution."""
-        out_axis, last = int(self.transposed), is_channels_last(x) or is_channels_last(self.weight)
-
-        def project(basis: Basis, blocks: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-            weight = torch.cat(list(blocks), 1 - out_axis)
-            return conv(basis, x, to_last(weight) if last else weight, bias, geometry)
-
-        def ones() -> Tensor:
-            return self.weight.new_ones(self._weight_shape(1))
-
-        return products.apply(project, self.term_weights(), self.bias, ones, out_axis, -self.rank - 1)
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self.rank, (1,) * self.rank

@@ -1,23 +1,24 @@
 """The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.ops import conv_blocks, conv_expand, conv_fused, linear, op
+from tnlearn.ops import conv_blocks, linear, op
 from tnlearn.ops import conv_native as native
-from tnlearn.ops.op import Call, Grads, Op, match_parameters, takes_autograd
+from tnlearn.ops.conv_expand import Expanded
+from tnlearn.ops.conv_fused import Fused
+from tnlearn.ops.op import Call, Grads, Passes, WeightedOp, match_parameters, takes_autograd
 from tnlearn.runtime import conv_routes
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry
 from tnlearn.runtime.conv_layer import Layer
-from tnlearn.runtime.dispatch import forced_route, linear_route, resolve
-
-_ROUTES = {"fused": conv_fused, "expand": conv_expand, "torch": conv_blocks}
+from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
+from tnlearn.runtime.tiles import Shape
 
 
 def _options(geometry: Geometry, last: bool) -> tuple[int, ...]:
@@ -32,72 +33,71 @@ def _read(options: tuple[int, ...]) -> tuple[Geometry, bool]:
     return Geometry(stride, dilation, padding, extra, options[1], bool(options[2])), bool(options[0])
 
 
-def describe(basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor) -> Layer:
-    """What the routes need to know of a call."""
-    return _layer(basis, geometry, last, *_traits(x, weight))
+class _Pair(NamedTuple):
+    """Passes that are put together from two functions."""
+
+    forward: Any
+    backward: Any
 
 
-def _traits(x: Tensor, weight: Tensor) -> tuple[torch.device, torch.Size, int, torch.Size, torch.dtype, bool]:
-    dtype = weight.dtype
-    # torch has a setting of its own for convolutions, and unlike that for products it allows TF32 by default.
-    cudnn: Any = torch.backends.cudnn
-    fast = cudnn.conv.fp32_precision == "tf32" if dtype == torch.float32 else dtype.itemsize == 2
-    return x.device, x.shape, x.itemsize, weight.shape, dtype, fast
+class _AsLinear(NamedTuple):
+    """A channels-last 1x1 convolution, as the linear layer that it is."""
+
+    rows: Passes
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = self.rows.forward(x.movedim(1, -1), weight.flatten(1), bias)
+        return y.movedim(-1, 1).detach()  # autograd forbids a write to an output that is a view
+
+    def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
+        dx, dw, db = self.rows.backward(needs, dy.movedim(1, -1), x.movedim(1, -1), weight.flatten(1))
+        return None if dx is None else dx.movedim(-1, 1), None if dw is None else dw.view(weight.shape), db
 
 
-def _layer(basis: Basis, geometry: Geometry, last: bool, *traits: Any) -> Layer:
-    device, x_shape, x_itemsize, shape, dtype, fast = traits
-    n_in, n_out = (channels // geometry.groups for channels in geometry.channels(shape, basis.size))
-    sizes = (tuple(shape[2:]), tuple(x_shape[2:]), n_in, n_out, basis.size)
-    return Layer(basis.gpu(device), geometry, *sizes, last, dtype.itemsize, x_itemsize, fast)
-
-
-def _settle(call: Call, x: Tensor, weight: Tensor, backward: bool) -> tuple[str, Layer]:
-    return _choose(call, backward, *_traits(x, weight))
+def passes(basis: Basis, route: str, layer: Layer, batch: int) -> Passes:
+    """The passes over `batch` images on `route`, which may be "auto" if Triton can run."""
+    route = route if batch else "torch"
+    if layer.is_linear:
+        sizes = (layer.itemsize, layer.x_itemsize, layer.fast, layer.terms, layer.n_in, layer.n_out)
+        shape, pixels = Shape(layer.gpu, *sizes), torch.Size([batch, *layer.size])
+        route = linear_route(shape, pixels.numel()) if route == "auto" else route
+        if route != "expand":
+            return _AsLinear(linear.passes(basis, route, shape, pixels))
+    if route == "torch":
+        return _Pair(partial(conv_blocks.forward, basis, layer), partial(conv_blocks.backward, basis, layer))
+    routes = [
+        conv_routes.route(layer, basis.nodes, back) if route == "auto" else route for back in (False, True)
+    ]
+    made = {name: (Fused if name == "fused" else Expanded)(basis, layer, batch) for name in set(routes)}
+    return _Pair(made[routes[0]].forward, made[routes[1]].backward)
 
 
 @lru_cache(maxsize=1024)
-def _choose(call: Call, backward: bool, *traits: Any) -> tuple[str, Layer]:
-    device, x_shape, *_, dtype, fast = traits
-    layer = _layer(call.basis, *_read(call.options), *traits)
-    route = resolve(call.route, device, call.basis.missing)
-    if not x_shape.numel():
-        return "torch", layer
-    if route != "auto":
-        return route, layer
-    if layer.is_linear:
-        return linear_route(
-            dtype, fast, x_shape.numel() // layer.n_in, layer.n_in, layer.n_out, layer.terms
-        ), layer
-    return conv_routes.route(layer, call.basis.nodes, backward), layer
+def _plan(
+    call: Call,
+    device: torch.device,
+    size: torch.Size,
+    x_itemsize: int,
+    weight: torch.Size,
+    itemsize: int,
+    fast: bool,
+) -> Passes:
+    basis, (geometry, last) = call.basis, _read(call.options)
+    n_in, n_out = (channels // geometry.groups for channels in geometry.channels(weight, basis.size))
+    sizes = (tuple(weight[2:]), tuple(size[2:]), n_in, n_out, basis.size)
+    layer = Layer(basis.gpu(device), geometry, *sizes, last, itemsize, x_itemsize, fast)
+    return passes(basis, resolve(call.route, device, basis.missing), layer, size[0])
 
 
-def forward(basis: Basis, route: str, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if route == "expand" or not layer.is_linear:
-        return _ROUTES[route].forward(basis, layer, x, weight, bias)
-    y = linear.forward(basis, route, layer.fast, x.movedim(1, -1), weight.flatten(1), bias)
-    return y.movedim(-1, 1).detach()  # autograd forbids a write to an output that is a view
-
-
-def backward(
-    basis: Basis, route: str, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
-) -> Grads:
-    if route == "expand" or not layer.is_linear:
-        return _ROUTES[route].backward(basis, layer, needs, dy, x, weight)
-    rows = (dy.movedim(1, -1), x.movedim(1, -1), weight.flatten(1))
-    dx, dw, db = linear.backward(basis, route, layer.fast, needs, *rows)
-    return None if dx is None else dx.movedim(-1, 1), None if dw is None else dw.view(weight.shape), db
-
-
-class Conv(Op):
+class Conv(WeightedOp):
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         return [native.reference(call.basis, *_read(call.options), *tensors)]
 
-    def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        return [forward(call.basis, *_settle(call, tensors[0], tensors[1], False), *tensors)]
-
-    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
-        return backward(call.basis, *_settle(call, saved[0], saved[1], True), needs, grads[0], *saved[:2])
+    def plan(self, call: Call, *tensors: Any) -> Passes:
+        x, weight, dtype = tensors[0], tensors[1], tensors[1].dtype
+        return _plan(
+            call, x.device, x.shape, x.itemsize, weight.shape, dtype.itemsize, is_fast(dtype, conv=True)
+        )
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, weight, _), (geometry, last) = tensors, _read(call.options)

@@ -1,68 +1,77 @@
-"""Launchers of the fused convolution kernels."""
+"""The fused route of the convolutions."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from tnlearn.compiler.emit import GROUP
-from tnlearn.ops import conv_expand, linear_fused
 from tnlearn.ops import conv_native as native
+from tnlearn.ops.conv_copies import GradBias
 from tnlearn.ops.op import Grads
+from tnlearn.ops.sums import Parts
 from tnlearn.runtime import tiles
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.conv_layer import Layer
+from tnlearn.runtime.conv_layer import Layer, strides
 from tnlearn.runtime.conv_plans import Plan, plan_of, view_of
+from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
 
 
-def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    x, bias = native.dense(x, layer.last), None if bias is None else bias.contiguous()
-    y = native.empty(weight, layer.geometry.output_shape(x.shape, weight.shape), layer.last)
-    plan = plan_of(layer, "forward")
-    grid = (x.shape[0] * plan.row_blocks * plan.tiles,)
-    _launch(basis, plan, grid, x, _ordered(layer, plan, weight).contiguous(), bias, y)
-    return y
+class Fused:
+    """The passes of one layer, over `batch` images."""
 
+    def __init__(self, basis: Basis, layer: Layer, batch: int) -> None:
+        y, dx, dw = (plan_of(layer, job) for job in ("forward", "grad_input", "grad_weight"))
 
-def backward(
-    basis: Basis, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
-) -> Grads:
-    x, dy = native.dense(x, layer.last), native.dense(dy, layer.last)
-    dx = dw = db = None
-    if needs[0]:
-        dx, plan = native.empty(x, x.shape, layer.last), plan_of(layer, "grad_input")
-        grid = (x.shape[0] * plan.row_blocks * plan.tiles,)
-        _launch(basis, plan, grid, x, _ordered(layer, plan, weight).contiguous(), dy, dx)
-    if needs[1]:
-        dw, db = _grad_weight(basis, layer, needs[2], dy, x, weight)
-    if needs[2] and db is None:
-        db = conv_expand.grad_bias(basis, layer, dy)
-    return dx, dw, db
+        def launcher(plan: Plan, grid: tuple[int, ...], *numbers: int) -> Launcher:
+            return Launcher(
+                basis, plan.kernel, grid, *numbers, *plan.args, warps=plan.tile.warps, stages=plan.tile.stages
+            )
 
+        self.layer, self.orders, shape = layer, (y.order, dx.order, dw.order), layer.output_shape(batch)
+        self.y = shape, strides(shape, layer.last)
+        self.output, self.grad_input = (launcher(p, (batch * p.row_blocks * p.tiles,)) for p in (y, dx))
+        # The weight's gradient sums the bias's too, if it meets each pixel of dy once.
+        self.biases, self.grad_bias = 0 if dw.on_x else shape[1], GradBias(basis, layer, batch)
+        blocks, groups = batch * dw.row_blocks, cdiv(layer.terms, GROUP)
+        steps = tiles.steps(layer.gpu, blocks, dw.tiles * groups, dw.tile.warps)
+        count, weights = cdiv(blocks, steps), shape[1] * layer.terms * layer.n_in * math.prod(layer.kernel)
+        self.grad_weight = {
+            n: (
+                launcher(dw, (count * dw.tiles, groups), batch, steps, n),
+                Parts(basis, layer.itemsize, count, weights, n),
+            )
+            for n in (0, self.biases)
+        }
 
-def _grad_weight(
-    basis: Basis, layer: Layer, biased: bool, dy: Tensor, x: Tensor, weight: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """The weight's gradient; and the bias's, if it is wanted and the kernel meets each pixel of `dy` once."""
-    plan, batch, term_groups = plan_of(layer, "grad_weight"), x.shape[0], cdiv(basis.size, GROUP)
-    biases = dy.shape[1] if biased and not plan.on_x else 0
-    steps = tiles.steps(layer.gpu, batch * plan.row_blocks, plan.tiles * term_groups, plan.tile.warps)
-    count = cdiv(batch * plan.row_blocks, steps)
-    parts = linear_fused.empty_parts(weight, count, biases)
-    _launch(basis, plan, (count * plan.tiles, term_groups), x, dy, parts, batch, steps, biases)
-    dw, db = native.empty(weight, weight.shape, layer.last), weight.new_empty(biases) if biases else None
-    ordered = _ordered(layer, plan, dw)
-    sums = ordered if ordered.is_contiguous() else weight.new_empty(ordered.shape)
-    linear_fused.sum_parts(basis, parts, sums, db)
-    if sums is not ordered:
-        ordered.copy_(sums)
-    return dw, db
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y, ordered = weight.new_empty_strided(*self.y), self._ordered(weight, 0).contiguous()
+        self.output(native.dense(x, self.layer.last), ordered, None if bias is None else bias.contiguous(), y)
+        return y
 
+    def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
+        last = self.layer.last
+        x, dy = native.dense(x, last), native.dense(dy, last)
+        dx = dw = db = None
+        if needs[0]:
+            self.grad_input(
+                x, self._ordered(weight, 1).contiguous(), dy, dx := native.empty(x, x.shape, last)
+            )
+        if needs[1]:
+            biases = self.biases if needs[2] else 0
+            fill, parts = self.grad_weight[biases]
+            fill(x, dy, partial := parts.empty(x))
+            dw, db = native.empty(weight, weight.shape, last), weight.new_empty(biases) if biases else None
+            ordered = self._ordered(dw, 2)
+            sums = ordered if ordered.is_contiguous() else weight.new_empty(ordered.shape)
+            parts.add(partial, sums, db)
+            if sums is not ordered:
+                ordered.copy_(sums)
+        if needs[2] and db is None:
+            db = self.grad_bias(dy)
+        return dx, dw, db
 
-def _ordered(layer: Layer, plan: Plan, weight: Tensor) -> Tensor:
-    return weight.as_strided(*view_of(layer, plan.order, weight.stride()))
-
-
-def _launch(basis: Basis, plan: Plan, grid: tuple[int, ...], *first: Any) -> None:
-    basis.launch(plan.kernel, grid, *first, *plan.args, warps=plan.tile.warps, stages=plan.tile.stages)
+    def _ordered(self, weight: Tensor, kernel: int) -> Tensor:
+        """A view of `weight` with its axes in the order of one of the three kernels."""
+        return weight.as_strided(*view_of(self.layer, self.orders[kernel], weight.stride()))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -10,27 +10,24 @@ from torch import Tensor
 from tnlearn.errors import InputError
 from tnlearn.ops.op import Call, Grads, Op, cast, takes_autograd, widen
 from tnlearn.runtime import tiles
-from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.basis import Basis, Kernels
 from tnlearn.runtime.dispatch import DTYPES, forced_route, resolve
+from tnlearn.runtime.launcher import Launcher
 
 
-def launch_forward(basis: Basis, x: Tensor, e: Tensor, width: int, fast: bool) -> None:
-    """Fill `e`, whose memory is (rows, K, width), from `x`, whose memory is (rows, width)."""
-    _launch(basis, "expand_forward", (x, e), width, fast)
+@lru_cache(maxsize=1024)
+def launchers(kernels: Kernels, rows: int, width: int, fast: bool) -> tuple[Launcher, Launcher]:
+    """`expand(x, e)` and `contract(x, g, dx, e)`, where x's memory is (rows, width) and e's is (rows, K, width).
 
-
-def launch_backward(
-    basis: Basis, x: Tensor, g: Tensor, dx: Tensor, e: Tensor | None, width: int, fast: bool
-) -> None:
-    """Fill `dx` from `g`, the gradient of the expansion; and `e`, which may be `g` itself, with the expansion."""
-    _launch(basis, "expand_backward", (x, g, dx, e), width, fast)
-
-
-def _launch(basis: Basis, kernel: str, tensors: tuple[Any, ...], width: int, fast: bool) -> None:
-    rows, tile, unit = tensors[0].numel() // max(width, 1), tiles.expand(width), math.gcd(width, 16)
+    The first fills the expansion `e`. The second fills `dx` from `g`, the gradient of the expansion; and it
+    also fills `e`, which may be None or `g` itself.
+    """
+    tile, unit = tiles.expand(width), math.gcd(width, 16)
     grid = (tiles.cdiv(rows, tile.rows) * tiles.cdiv(width, tile.cols),)
-    basis.launch(
-        kernel, grid, *tensors, rows, width // unit, unit, fast, tile.rows, tile.cols, warps=tile.warps
+    numbers = (rows, width // unit, unit, fast, tile.rows, tile.cols)
+    return (
+        Launcher(kernels, "expand_forward", grid, *numbers, warps=tile.warps),
+        Launcher(kernels, "expand_backward", grid, *numbers, warps=tile.warps),
     )
 
 
@@ -50,7 +47,7 @@ class Expand(Op):
         if resolve(call.route, x.device, basis.missing) == "torch":
             torch.cat(basis.torch.terms(widen(x)), -1, out=e)
         else:
-            launch_forward(basis, x, e, x.shape[-1], x.itemsize == 2)
+            launchers(basis, x.shape[:-1].numel(), x.shape[-1], x.itemsize == 2)[0](x, e)
         return [e]
 
     def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Tensor) -> Grads:
@@ -59,7 +56,7 @@ class Expand(Op):
         if resolve(call.route, x.device, basis.missing) == "torch":
             dx.copy_(basis.torch.backward(widen(x), *widen(g).tensor_split(basis.size, -1)))
         else:
-            launch_backward(basis, x, g, dx, None, x.shape[-1], x.itemsize == 2)
+            launchers(basis, x.shape[:-1].numel(), x.shape[-1], x.itemsize == 2)[1](x, g, dx, None)
         return [dx]
 
 

@@ -1,102 +1,65 @@
-"""Launchers of the fused linear kernels. Every tensor is contiguous, and `x` and `dy` count as matrices."""
+"""The fused route of the linear layer. `x` and `dy` count as matrices, whatever their axes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.emit import GROUP
 from tnlearn.ops.op import Grads
+from tnlearn.ops.sums import Parts
 from tnlearn.runtime import tiles
-from tnlearn.runtime.basis import Basis, Kernels
+from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import Shape, Tile, cdiv
 
 
-class _Pass(NamedTuple):
-    """A launch, but for its tensors."""
+def launchers(
+    kernels: Kernels, family: str, shape: Shape, rows: int, y: Tile, dx: Tile, dw: Tile
+) -> tuple[Launcher, Launcher, Launcher, Parts]:
+    """A family's forward, input gradient and weight gradient, with these tiles; and the last one's partial sums."""
+    n_in, n_out = shape.n_in, shape.n_out
 
-    kernel: str
-    grid: tuple[int, ...]
-    numbers: tuple[int, ...]
-    tile: Tile
+    def make(job: str, tile: Tile, grid: tuple[int, ...], *steps: int) -> Launcher:
+        numbers = (rows, *steps, n_in, n_out, shape.fast, tile.rows, tile.cols, tile.outs)
+        return Launcher(kernels, f"{family}_{job}", grid, *numbers, warps=tile.warps, stages=tile.stages)
 
-    def run(self, basis: Basis, *tensors: Tensor | None) -> None:
-        basis.launch(
-            self.kernel, self.grid, *tensors, *self.numbers, warps=self.tile.warps, stages=self.tile.stages
-        )
-
-
-class _Plan(NamedTuple):
-    forward: _Pass
-    grad_input: _Pass
-    grad_weight: _Pass
-    parts: int  # partial sums of the weight gradient
-    shared: bool  # whether grad_weight also writes the input gradient
-
-
-@lru_cache(maxsize=1024)
-def plan(
-    basis: Basis,
-    device: torch.device,
-    itemsize: int,
-    x_itemsize: int,
-    fast: bool,
-    size: int,
-    n_out: int,
-    width: int,
-) -> _Plan:
-    """The launches for an x of `size` elements and a weight of (n_out, width). Most layers are host-bound."""
-    n_in = width // basis.size
-    rows, shape = size // n_in, Shape(basis.gpu(device), itemsize, x_itemsize, fast, basis.size, n_in, n_out)
-
-    def make(kernel: str, tile: Tile, grid: tuple[int, ...], *steps: int) -> _Pass:
-        return _Pass(kernel, grid, (rows, *steps, n_in, n_out, fast, tile.rows, tile.cols, tile.outs), tile)
-
-    y, dx, dw = tiles.forward(shape), tiles.grad_input(shape), tiles.grad_weight(shape)
-    groups, blocks = cdiv(basis.size, GROUP), cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs)
+    groups, blocks = max(1, cdiv(shape.terms, GROUP)), cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs)
     steps = tiles.steps(shape.gpu, cdiv(rows, dw.rows), blocks * groups, dw.warps)
-    parts = cdiv(rows, steps * dw.rows)
-    return _Plan(
-        make("linear_forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),)),
-        make("linear_grad_input", dx, (cdiv(rows, dx.rows) * cdiv(n_in, dx.cols),)),
-        make("linear_grad_weight", dw, (parts * blocks, groups), steps),
-        parts,
-        tiles.shares_pass(shape, dw),
+    count = cdiv(rows, steps * dw.rows)
+    return (
+        make("forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),)),
+        make("grad_input", dx, (cdiv(rows, dx.rows) * cdiv(n_in, dx.cols),)),
+        make("grad_weight", dw, (count * blocks, groups), steps),
+        Parts(kernels, shape.itemsize, count, n_out * shape.terms * n_in, n_out),
     )
 
 
-def _plan_for(basis: Basis, x: Tensor, weight: Tensor, fast: bool) -> _Plan:
-    return plan(basis, x.device, weight.itemsize, x.itemsize, fast, x.numel(), *weight.shape)
+class Fused:
+    """The passes of one layer, over inputs whose axes before the last are `batch`."""
 
+    def __init__(self, kernels: Kernels, shape: Shape, batch: torch.Size) -> None:
+        chosen = tiles.forward(shape), tiles.grad_input(shape), tiles.grad_weight(shape)
+        self.output, self.grad_input, self.grad_weight, self.parts = launchers(
+            kernels, "linear", shape, batch.numel(), *chosen
+        )
+        self.shared = tiles.shares_pass(shape, chosen[2])
+        self.y_shape, self.n_out = (*batch, shape.n_out), shape.n_out
 
-def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, fast: bool) -> None:
-    _plan_for(basis, x, weight, fast).forward.run(basis, x, weight, bias, y)
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = weight.new_empty(self.y_shape)
+        self.output(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), y)
+        return y
 
-
-def backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, fast: bool) -> Grads:
-    passes = _plan_for(basis, x, weight, fast)
-    dx = torch.empty_like(x) if needs[0] else None
-    dw = db = None
-    if needs[1] or needs[2]:
-        parts = empty_parts(weight, passes.parts, dy.shape[-1])
-        passes.grad_weight.run(basis, x, weight, dy, dx if passes.shared else None, parts)
-        dw, db = torch.empty_like(weight), weight.new_empty(dy.shape[-1]) if needs[2] else None
-        sum_parts(basis, parts, dw, db)
-    if needs[0] and (dw is None or not passes.shared):
-        passes.grad_input.run(basis, x, weight, dy, dx)
-    return dx, dw if needs[1] else None, db
-
-
-def empty_parts(weight: Tensor, count: int, biases: int) -> Tensor:
-    """Room for `count` partial sums of a weight gradient, each followed by its bias gradient."""
-    dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
-    return weight.new_empty((count, weight.numel() + biases), dtype=dtype)
-
-
-def sum_parts(kernels: Kernels, parts: Tensor, dw: Tensor, db: Tensor | None) -> None:
-    (count, size), weights = parts.shape, dw.numel()
-    block_parts, block = (128, 16) if size < 1 << 15 else (8, 256)
-    args = (parts, dw, db, count, weights, size - weights, block_parts, block)
-    kernels.launch("sum_parts", (cdiv(size, block),), *args)
+    def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
+        x, weight, dy = x.contiguous(), weight.contiguous(), dy.contiguous()
+        dx = torch.empty_like(x) if needs[0] else None
+        dw = db = None
+        if needs[1] or needs[2]:
+            parts = self.parts.empty(x)
+            self.grad_weight(x, weight, dy, dx if self.shared else None, parts)
+            dw, db = torch.empty_like(weight), weight.new_empty(self.n_out) if needs[2] else None
+            self.parts.add(parts, dw, db)
+        if needs[0] and (dw is None or not self.shared):
+            self.grad_input(x, weight, dy, dx)
+        return dx, dw if needs[1] else None, db

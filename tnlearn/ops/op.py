@@ -1,7 +1,7 @@
 """The one wrapper that makes a pair of launchers a full torch operation."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +32,11 @@ def widen(x: Tensor) -> Tensor:
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # the test is cheaper than a call that does nothing
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    axes = x.dim()
+    return x if axes == 2 else x.flatten(0, -2) if axes > 2 else x[None]
 
 
 def _exporting() -> bool:
@@ -72,7 +77,7 @@ def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Te
         raise InputError(f"the input is on {device}, but the weight and bias are not both there")
     if dtype not in DTYPES or x.dtype not in DTYPES:
         raise InputError(f"the input and weight must be real floating point, not {x.dtype} and {dtype}")
-    kind = device.type
+    kind = "cuda" if x.is_cuda else device.type  # the test is cheaper than the name
     if kind != "meta" and torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, x.dtype):
         dtype = torch.get_autocast_dtype(kind)
         return weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -92,6 +97,9 @@ class Op:
     """
 
     named: Any = staticmethod(basis_named)
+    takes_none = (
+        False  # whether `backward` takes None, in place of zeros, for the gradient of an unused output
+    )
 
     def hidden(self, call: Call) -> int:
         """How many of the last outputs of `forward` are only for `backward`, which gets them after the inputs."""
@@ -101,10 +109,14 @@ class Op:
         """The outputs in differentiable torch."""
         raise NotImplementedError
 
-    def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+    def plan(self, call: Call, *tensors: Any) -> Any:
+        """What `forward` and `backward` are given: the place for all that depends only on shapes and types."""
+        return call
+
+    def forward(self, plan: Any, *tensors: Any) -> Sequence[Tensor]:
         raise NotImplementedError
 
-    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+    def backward(self, plan: Any, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
         """A gradient for each input; one that `needs` does not ask for may be None."""
         raise NotImplementedError
 
@@ -118,11 +130,13 @@ class Op:
 
     def __init__(self, name: str, inputs: int) -> None:
         self.inputs = inputs
-        self._function: Any = type(f"TN{name.title()}", (_Function,), {})
+        function: Any = type(f"TN{name.title().replace('_', '')}", (_Function,), {})
+        # Function.apply only adds checks for torch.func, whose calls never come here.
+        self._apply = super(torch.autograd.Function, function).apply
         static = "str expression, str route, SymInt[] options"
         self._operator = torch.library.custom_op(
             f"tnlearn::{name}",
-            lambda *args: list(self.forward(self._call(*args[:3]), *args[3:])),
+            lambda *args: list(self.forward(self.plan(self._call(*args[:3]), *args[3:]), *args[3:])),
             mutates_args=(),
             schema=f"({static}, {', '.join(f'Tensor? t{i}' for i in range(inputs))}) -> Tensor[]",
         )
@@ -131,7 +145,7 @@ class Op:
         self._backward_operator = torch.library.custom_op(
             f"tnlearn::{name}_backward",
             lambda e, r, o, needs, grads, saved: _needed(
-                self.backward(self._call(e, r, o), needs, grads, *saved), needs
+                self.backward(self.plan(self._call(e, r, o), *saved[:inputs]), needs, grads, *saved), needs
             ),
             mutates_args=(),
             schema=f"({static}, bool[] needs, Tensor[] grads, Tensor?[] saved) -> Tensor[]",
@@ -146,8 +160,8 @@ class Op:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return self._operator(call.basis.expression, call.route, list(call.options), *tensors)
         if not torch.is_grad_enabled():
-            return self.forward(call, *tensors)
-        return self._function.apply(self, call, *tensors)
+            return self.forward(self.plan(call, *tensors), *tensors)
+        return self._apply((self, call, self.plan(call, *tensors)), *tensors)
 
     def _call(self, expression: str, route: str, options: Sequence[int]) -> Call:
         return Call(self.named(expression), route, tuple(options))
@@ -173,7 +187,11 @@ class Op:
             # Aliases give partial derivatives, even where one input was computed from another.
             inputs = [t.view_as(t) if need else t for t, need in zip(saved, needs)]
             outputs = self.reference(call, *inputs)
-        pairs = [(output, grad) for output, grad in zip(outputs, grads) if output.requires_grad]
+        pairs = [
+            (output, grad)
+            for output, grad in zip(outputs, grads)
+            if output.requires_grad and grad is not None
+        ]
         return torch.autograd.grad(
             [output for output, _ in pairs],
             _needed(inputs, needs),
@@ -183,25 +201,43 @@ class Op:
         )
 
 
+class Passes(Protocol):
+    """A layer's launchers, planned for one shape and type of input."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads: ...
+
+
+class WeightedOp(Op):
+    """An operation on x, a weight and a bias, whose `plan` gives `Passes`."""
+
+    def forward(self, plan: Passes, *tensors: Any) -> Sequence[Tensor]:
+        return (plan.forward(*tensors),)
+
+    def backward(self, plan: Passes, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+        return plan.backward(needs, grads[0], saved[0], saved[1])
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Op, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        outputs = tuple(op.forward(call, *tensors))
-        ctx.op, ctx.call, shown = op, call, len(outputs) - op.hidden(call)
+    def forward(ctx: Any, job: tuple[Op, Call, Any], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        op, call, plan = ctx.job = job
+        outputs = tuple(op.forward(plan, *tensors))
+        if op.takes_none:
+            ctx.set_materialize_grads(False)
+        shown = len(outputs) - op.hidden(call)
         ctx.save_for_backward(*tensors, *outputs[shown:])
         return outputs[:shown]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        op, needs = ctx.op, ctx.needs_input_grad[2:]
-        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads))  # is_grads_batched=True
+        (op, call, plan), needs = ctx.job, ctx.needs_input_grad[1:]
+        given = [grad for grad in grads if grad is not None] if op.takes_none else grads
+        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, given))  # is_grads_batched=True
         if torch.is_grad_enabled() or batched or needs_plain_torch():
-            return (
-                None,
-                None,
-                *_placed(op._reference_backward(ctx.call, needs, grads, ctx.saved_tensors), needs),
-            )
-        return None, None, *op.backward(ctx.call, needs, grads, *ctx.saved_tensors)
+            return None, *_placed(op._reference_backward(call, needs, grads, ctx.saved_tensors), needs)
+        return None, *op.backward(plan, needs, grads, *ctx.saved_tensors)
 
 
 def _needed(items: Sequence[Any], needs: Sequence[bool]) -> list[Any]:

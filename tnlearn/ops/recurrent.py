@@ -59,7 +59,7 @@ def _outputs(call: Call, layer: Layer) -> tuple[list[Tensor], Tensor | None]:
 
 
 def _through(call: Call, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-    return LINEAR.backward(call, needs, [dy], x, weight, None) if any(needs) else [None] * 3
+    return LINEAR.plan(call, x, weight).backward(needs, dy, x, weight) if any(needs) else [None] * 3
 
 
 class Recurrent(Op):
@@ -88,7 +88,7 @@ class Recurrent(Op):
     def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = layer = Layer(*tensors)
         scan, launchers = _scan(call, w_hh)
-        (gates,) = LINEAR.forward(call, x, w_ih, b_ih)
+        gates = LINEAR.plan(call, x, w_ih).forward(x, w_ih, b_ih)
         outputs, kept = _outputs(call, layer)
         finals = outputs if layer.is_step else outputs[1:]
         launchers.forward(scan, sizes, gates, w_hh, b_hh, (h, c), outputs[0], finals, kept)

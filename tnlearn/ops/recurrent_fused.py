@@ -1,5 +1,6 @@
 """Launchers of the whole-sequence kernels. They take what those of `recurrent_steps` take."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -7,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.ops.recurrent_steps import Scan
+from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
+
+_launcher = lru_cache(maxsize=1024)(Launcher)
 
 
 def forward(
@@ -58,5 +62,8 @@ def _launch(scan: Scan, kernel: str, sizes: Tensor | None, tensors: tuple[Any, .
         at_once = basis.gpu(gates.device).processors // (parts * directions)
     numbers = (steps, batch, rows, cell.mode, cell.gates, directions, width, fast, *tile[:3])
     for first in range(0, blocks, at_once):
-        grid, args = (min(at_once, blocks - first), parts, directions), (*tensors, starts, counts, first)
-        basis.launch(kernel, grid, *args, *numbers, warps=tile.warps, stages=tile.stages, together=parts > 1)
+        grid = (min(at_once, blocks - first), parts, directions)
+        launch = _launcher(
+            basis, kernel, grid, first, *numbers, warps=tile.warps, stages=tile.stages, together=parts > 1
+        )
+        launch(*tensors, starts, counts)

@@ -175,7 +175,7 @@ def _product(scan: Scan, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor
         if scan.route == "torch":
             torch.cat(basis.torch.terms(h), 1, out=e)
         else:
-            expand.launch_forward(basis, h, e, scan.width, scan.fast)
+            expand.launchers(basis, len(h), scan.width, scan.fast)[0](h, e)
         return sums.baddbmm_(by_gate, weight) if sums.dtype == e.dtype else sums.add_(by_gate @ weight)
 
     return add_product
@@ -195,7 +195,7 @@ def _product_back(scan: Scan, weight: Tensor, batch: int) -> Callable[[Tensor, T
 
     def in_triton(dsums: Tensor, h: Tensor) -> Tensor:
         torch.mm(cast(dsums[0], g.dtype), weight, out=g.view(batch, -1))
-        expand.launch_backward(basis, h, g, dh := torch.empty_like(h), None, scan.width, scan.fast)
+        expand.launchers(basis, len(h), scan.width, scan.fast)[1](h, g, dh := torch.empty_like(h), None)
         return dh
 
     return in_torch if scan.route == "torch" else in_triton

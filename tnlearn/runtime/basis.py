@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.emit import torch_source, triton_source
@@ -17,9 +16,6 @@ from tnlearn.runtime.dispatch import interpreting
 from tnlearn.runtime.gpus import Gpu, gpu_of
 from tnlearn.runtime.loader import load
 from tnlearn.runtime.offline import compiling
-
-_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_READY: dict[tuple[Any, ...], Any] = {}
 
 
 class Kernels:
@@ -42,36 +38,21 @@ class Kernels:
         warps: int = 4,
         stages: int = 1,
         together: bool = False,
-    ) -> None:
+    ) -> Any:
         """Run `kernel` on the device of its first argument. `args` are all of its parameters, in order.
 
         `together` makes all programs resident at once, as a barrier across them needs.
+        On a GPU this returns the compiled kernel, for a `Launcher`.
         """
         if 0 in grid:
-            return
-        device = args[0].get_device()
-        if device < 0:
+            return None
+        run, device = getattr(self.triton, kernel)[grid], args[0].device
+        if device.type != "cuda":
             with np.errstate(all="ignore"):  # the interpreter computes masked lanes too
-                getattr(self.triton, kernel)[grid](*args)
-            return
-        if device != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
-                return self.launch(kernel, grid, *args, warps=warps, stages=stages, together=together)
-        # Triton takes longer to find its compiled kernel than a small layer takes to run. So remember it,
-        # and call it as Inductor does.
-        traits = [(arg.dtype, arg.data_ptr() % 16) if type(arg) in _TENSORS else arg for arg in args]
-        key = (self, kernel, grid, device, warps, stages, *traits)
-        if ready := _READY.get(key):
-            run, sizes, handles = ready
-            return run(*sizes, torch._C._cuda_getCurrentRawStream(device), *handles, *args)
-        with compiling(gpu_of(args[0].device).capability, warps, stages) as options:
-            compiled = getattr(self.triton, kernel)[grid](*args, launch_cooperative_grid=together, **options)
-        if len(_READY) >= 4096:
-            _READY.clear()
-        # The interpreter compiles nothing, and a key must not keep a tensor of some other class alive.
-        if compiled and not any(isinstance(trait, Tensor) for trait in traits):
-            handles = (compiled.function, compiled.packed_metadata, None, None, None)
-            _READY[key] = (compiled.run, (*grid, 1, 1)[:3], handles)
+                run(*args)
+            return None
+        with torch.cuda.device(device), compiling(gpu_of(device).capability, warps, stages) as options:
+            return run(*args, launch_cooperative_grid=together, **options)
 
 
 class Basis(Kernels):

@@ -148,6 +148,11 @@ def window(
     return Window(kernel, stride, dilation, padding, divisor, step, *counts, axes is None, last, flat, huge)
 
 
+def whole(channels: int, pixels: int, last: bool) -> Window:
+    """The window in which each pixel sees all of its own channels."""
+    return window(None, 1, 1, channels, last, channels * pixels)
+
+
 def weights(order: str, sizes: dict[str, int], kernel: Sizes) -> Weights:
     """A dense weight whose axes lie in `order`: (g)roup, ter(m), (i)nput, (o)utput and (t)ap."""
     sizes = {**sizes, "t": math.prod(kernel)}

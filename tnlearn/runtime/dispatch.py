@@ -6,12 +6,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 
 from tnlearn.compiler.emit import GROUP
 from tnlearn.errors import BackendError
 from tnlearn.runtime.gpus import gpu_of
+from tnlearn.runtime.tiles import Shape
 
 ROUTES = ("auto", "fused", "expand", "torch")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -89,22 +91,29 @@ def resolve(route: str, device: torch.device, missing: list[str]) -> str:
     return "torch" if obstacle else route
 
 
-def is_fast(dtype: torch.dtype) -> bool:
-    """Whether matrix products of `dtype` are of reduced precision, and so run on tensor cores."""
+def is_fast(dtype: torch.dtype, conv: bool = False) -> bool:
+    """Whether products of `dtype` are of reduced precision. torch allows TF32 by default only in convolutions."""
     if dtype == torch.float32:
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+        backends: Any = torch.backends
+        return (backends.cudnn.conv if conv else backends.cuda.matmul).fp32_precision == "tf32"
     return dtype != torch.float64
 
 
-def linear_route(dtype: torch.dtype, fast: bool, rows: int, n_in: int, n_out: int, terms: int) -> str:
+def linear_route(shape: Shape, rows: int) -> str:
     """The faster Triton route for a linear layer. Fusing saves memory traffic; cuBLAS multiplies faster."""
     # Measured on an H100 with bench/tune_linear.py. A fused program walks all of a row's terms alone,
     # so long rows need many programs; and each block of outputs computes the terms again.
-    widest, longest = (
-        (256, 3072) if dtype.itemsize == 2 else (128, 768) if dtype == torch.float32 else (64, 768)
-    )
-    if terms > GROUP:
+    widest, longest = {2: (256, 3072), 4: (128, 768), 8: (64, 768)}[shape.itemsize]
+    if shape.terms > GROUP:
         widest //= 4
-    too_few_programs = terms * n_in > longest and rows < 4096
-    too_slow_to_compile = terms > (32 if fast else 16)
-    return "expand" if n_out > widest or too_few_programs or too_slow_to_compile else "fused"
+    too_few_programs = shape.terms * shape.n_in > longest and rows < 4096
+    too_slow_to_compile = shape.terms > (32 if shape.fast else 16)
+    return "expand" if shape.n_out > widest or too_few_programs or too_slow_to_compile else "fused"
+
+
+def products_route(shape: Shape, rows: int, uses: int) -> str:
+    """The same for a layer with products of projections, whose expand route makes three products for each use."""
+    host_bound = rows * shape.n_in * shape.n_out * uses <= 1 << 30 and shape.n_in * uses <= 3072
+    if uses <= 2 * GROUP and host_bound:
+        return "fused"
+    return linear_route(shape._replace(terms=uses), rows) if uses <= 2 * GROUP else "expand"

@@ -101,6 +101,20 @@ def grad_weight(shape: Shape) -> Tile:
     return fit(Tile(rows, cols, outs, max(cols // 16, outs // 32), 3), shape.gpu, shared)
 
 
+@cache
+def products(shape: Shape, projections: int, kept: int) -> tuple[Tile, Tile, Tile]:
+    """The three tiles with products. Registers hold every projection, and backward loads the `kept` ones with dy."""
+
+    def narrowed(most: int) -> Shape:
+        return shape._replace(n_out=min(shape.n_out, most), terms=max(shape.terms, 1))
+
+    def shallow(tile: Tile) -> Tile:
+        return tile._replace(stages=2 if kept > 2 else tile.stages)
+
+    outs = 64 if projections <= 2 else 32 if projections <= 4 else 16
+    return forward(narrowed(outs)), shallow(grad_input(narrowed(32))), shallow(grad_weight(narrowed(32)))
+
+
 def _staged(shape: Shape) -> int:
     """The bytes of shared memory that one element of a product's operand passes through."""
     return 6 if shape.itemsize == 4 and not shape.fast else shape.itemsize
