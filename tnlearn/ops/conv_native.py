@@ -70,34 +70,40 @@ def _swap(weight: Tensor, outer: int, inner: int) -> Tensor:
     return weight.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
-def filters(terms: int, geometry: Geometry, last: bool, weight: Tensor) -> Sequence[Tensor]:
+def filters(terms: int, geometry: Geometry, weight: Tensor) -> Sequence[Tensor]:
     """The weights of torch's convolutions: one for the whole expansion, or one for each term where that is quicker."""
     groups, transposed = geometry.groups, geometry.transposed
     n_in, n_out = geometry.channels(weight.shape, terms)
-    # Joined, a depthwise layer would be a grouped one, and far slower. Otherwise it is a copy of the terms against
-    # a sum of the outputs, which oneDNN also reorders unless they are channels-last.
+    # Joined, a depthwise layer would be a grouped one, and far slower. Otherwise joining is a copy of the terms
+    # against a sum of the outputs; it loses where there is little else to do, or oneDNN must reorder a huge weight.
     sums_cheaply = weight.is_cpu and weight.itemsize > 2 and groups == 1 and not transposed and n_in >= 16
-    if (groups > 1 and n_in == groups) or (sums_cheaply and n_out <= n_in):
+    joins_badly = (
+        sums_cheaply and n_out <= n_in and (weight.shape[2:].numel() == 1 or weight.numel() > 1 << 22)
+    )
+    if (groups > 1 and n_in == groups) or joins_badly:
         return weight.chunk(terms, 0 if transposed else 1)
     return [by_group(weight, terms, geometry)]
 
 
 def operands(
-    basis: Basis, geometry: Geometry, last: bool, x: Tensor, weights: Sequence[Tensor]
+    terms: Sequence[Tensor], geometry: Geometry, last: bool, weights: Sequence[Tensor]
 ) -> list[Tensor]:
     """What each of the `filters` is convolved with."""
-    terms = basis.torch.terms(widen(x))
     inputs = terms if len(weights) > 1 else [join(terms, geometry.groups, last)]
     return [cast(e, weights[0].dtype) for e in inputs]
 
 
 def total(
-    geometry: Geometry, inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None
+    geometry: Geometry,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    last: bool = False,
 ) -> Tensor:
     """The sum of the convolutions of `inputs` with `weights`, and the bias."""
-    y = convolve(geometry, inputs[0], weights[0], bias)
+    y = convolve(geometry, inputs[0], weights[0], bias, last)
     for e, weight in zip(inputs[1:], weights[1:]):
-        y = y + convolve(geometry, e, weight, None)
+        y += convolve(geometry, e, weight, None, last)
     return y
 
 
@@ -105,8 +111,8 @@ def reference(
     basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The whole layer, in differentiable torch."""
-    weights = filters(basis.size, geometry, last, weight)
-    y = total(geometry, operands(basis, geometry, last, x, weights), weights, bias)
+    weights = filters(basis.size, geometry, weight)
+    y = total(geometry, operands(basis.torch.terms(widen(x)), geometry, last, weights), weights, bias)
     # A slice of the weight may have lost its layout.
     return to_last(y) if last and not is_channels_last(y) else y
 

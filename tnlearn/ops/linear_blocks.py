@@ -1,69 +1,76 @@
 """The torch route of the linear layer: row blocks small enough that the terms never leave the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from tnlearn.ops.op import Grads, cast, widen
+from tnlearn.ops.pages import prepared
 from tnlearn.runtime.basis import Basis
 
-_CPU_BLOCK = 1 << 20  # expanded elements
-_OTHER_BLOCK = 1 << 26  # off the CPU, blocks only bound the memory
+_CPU_BLOCK = 1 << 22  # bytes of terms
+_OTHER_BLOCK = 1 << 28  # off the CPU, blocks only bound the memory
 _NARROW = 16  # below this width, a product for each term costs more than joining the terms
 
 
 def _block_rows(x: Tensor, weight: Tensor) -> int:
+    row = max(*weight.shape, 1) * max(x.itemsize, 4)
     # Each block reads the whole weight, so a wide layer needs enough rows to pay for that.
-    return max(2048, (_CPU_BLOCK if x.is_cpu else _OTHER_BLOCK) // max(*weight.shape, 1))
+    return max(2048, (_CPU_BLOCK if x.is_cpu else _OTHER_BLOCK) // row)
 
 
-def _blocks(rows: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return iter([tensors]) if len(tensors[0]) <= rows else zip(*(tensor.split(rows) for tensor in tensors))
+def _blocks(weight: Tensor, x: Tensor, *others: Tensor) -> Iterable[Sequence[Tensor]]:
+    count = -(-x.shape[0] // _block_rows(x, weight))
+    return zip(*(tensor.tensor_split(count) for tensor in (x, *others))) if count > 1 else [(x, *others)]
 
 
-def _joins(x: Tensor, weight: Tensor) -> bool:
-    """Whether the terms go through one product: where they are narrow, or sums would round to 16 bits."""
-    return x.shape[1] < _NARROW or weight.itemsize == 2
-
-
-def _operands(terms: Sequence[Tensor], weight: Tensor) -> Sequence[Tensor]:
-    return [cast(torch.cat(tuple(terms), 1), weight.dtype)] if _joins(terms[0], weight) else terms
+def _operands(terms: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    """What each of `weights` is multiplied by: a term, or all of them side by side."""
+    operands = terms if len(terms) == len(weights) else [torch.cat(tuple(terms), 1)]
+    return [cast(operand, weights[0].dtype) for operand in operands]
 
 
 def forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     """Fill `y`, (rows, out), from `x`, (rows, in)."""
-    w_first, *w_rest = weight.t().tensor_split(1 if _joins(x, weight) else basis.size)
-    for x_block, y_block in _blocks(_block_rows(x, weight), x, y):
-        first, *rest = _operands(basis.torch.terms(widen(x_block)), weight)
+    joins = x.shape[1] < _NARROW or weight.itemsize == 2  # a sum of products would round to 16 bits each time
+    weights = weight.t().tensor_split(1 if joins else basis.size)
+    for x_block, y_block in _blocks(weight, x, prepared(y)):
+        first, *rest = _operands(basis.torch.terms(widen(x_block)), weights)
         if bias is None:
-            torch.mm(first, w_first, out=y_block)
+            torch.mm(first, weights[0], out=y_block)
         else:
-            torch.addmm(bias, first, w_first, out=y_block)
-        for term, w in zip(rest, w_rest):
+            torch.addmm(bias, first, weights[0], out=y_block)
+        for term, w in zip(rest, weights[1:]):
             y_block.addmm_(term, w)
 
 
 def backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
     """The gradients of `x`, (rows, in), of the weight and of the bias."""
-    rows, wide = _block_rows(x, weight), torch.promote_types(weight.dtype, torch.float32)
-    dx = x.new_empty(x.shape) if needs[0] else x
-    dw = weight.new_zeros(weight.shape, dtype=wide)
-    dw_parts = dw.tensor_split(1 if _joins(x, weight) else basis.size, 1)
-    weights, sums = weight.tensor_split(basis.size, 1), []
-    for x_block, dy_block, dx_block in _blocks(rows, x, dy, dx):
+    # In other types than float32, a product for each term is slow at any width.
+    parts = 1 if x.shape[1] < _NARROW or weight.dtype != torch.float32 else basis.size
+    weights, wide = weight.tensor_split(parts, 1), torch.promote_types(weight.dtype, torch.float32)
+    dx = prepared(x.new_empty(x.shape)) if needs[0] else None
+    dw = weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None
+    db = weight.new_zeros(weight.shape[0], dtype=wide) if needs[2] else None
+    dw_parts = () if dw is None else dw.tensor_split(parts, 1)
+    for x_block, dy_block, dx_block in _blocks(weight, x, dy, x if dx is None else dx):
         x_block, dy_block = widen(x_block), dy_block.contiguous()
-        if needs[0]:
-            slope, *terms = basis.torch.both(x_block, *(widen(dy_block.mm(w)) for w in weights))
+        if dx is not None:
+            grads: Sequence[Tensor] = [widen(dy_block.mm(w)) for w in weights]
+            grads = grads if parts == basis.size else grads[0].tensor_split(basis.size, 1)
+            if dw is None:
+                slope = basis.torch.backward(x_block, *grads)
+            else:
+                slope, *terms = basis.torch.both(x_block, *grads)
             dx_block.copy_(slope)
-        elif needs[1]:
+        elif dw is not None:
             terms = basis.torch.terms(x_block)
-        if needs[1]:
-            _add_products(dw_parts, dy_block.t(), _operands(terms, weight))
-        if needs[2]:
-            sums.append(dy_block.sum(0, dtype=wide))
-    db = cast(sum(sums[1:], sums[0]), weight.dtype) if sums else None
-    return dx if needs[0] else None, cast(dw, weight.dtype) if needs[1] else None, db
+        if dw is not None:
+            _add_products(dw_parts, dy_block.t(), _operands(terms, weights))
+        if db is not None:
+            db += dy_block.sum(0, dtype=wide)
+    return dx, *(None if total is None else cast(total, weight.dtype) for total in (dw, db))
 
 
 def _add_products(totals: Sequence[Tensor], left: Tensor, terms: Sequence[Tensor]) -> None:
