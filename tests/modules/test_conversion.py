@@ -239,6 +239,29 @@ def test_what_would_break_is_left_alone_and_reported():
     assert all(name in str(caught[0].message) for name in reasons)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_weights_are_tied_where_their_memory_overlaps(device):
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("left", "right", "head", "mirrored")}).to(
+        device
+    )
+    model["embedding"] = nn.Embedding(6, 4, device=device)
+    for name, part in zip(("left", "right"), torch.zeros(2, 4, 4, device=device)):
+        model[name].weight = nn.Parameter(part)
+    model["head"].weight = nn.Parameter(model["embedding"].weight.data[2:])
+    model.last_column = model["mirrored"].weight.data.T[3]
+    assert left_alone(model) == {
+        "head": "its weight is tied to embedding.weight",
+        "mirrored": "its weight is tied to last_column",
+    }
+
+
+def test_a_weight_that_was_cut_down_by_hand_is_left_alone():
+    layer, x = nn.Linear(4, 3, bias=False), torch.randn(2, 4)
+    layer.weight = nn.Parameter(layer.weight[:1].clone())
+    with pytest.warns(UserWarning, match=r"its weight is \(1, 4\), but its settings say \(3, 4\)"):
+        assert convert(layer, EXPRESSION)(x).shape == (2, 1)
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_torchs_transformer_keeps_its_outputs_and_then_uses_the_terms_in_every_mode():
     old = nn.Transformer(8, 2, 2, 1, 12, 0.0, batch_first=True, device=DEVICE).eval()

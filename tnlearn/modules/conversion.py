@@ -5,11 +5,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from itertools import accumulate, chain, islice
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tnlearn.compiler.ir import X, walk
 from tnlearn.compiler.printer import show
@@ -19,6 +19,7 @@ from tnlearn.modules.finite import where_not_finite
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.transformer import TNTransformerEncoderLayer
 from tnlearn.modules.weight_reads import reads_of
+from tnlearn.modules.weight_ties import ties_of
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv_native import is_channels_last, to_last
 
@@ -95,17 +96,10 @@ def convert(
 
 def left_alone(model: nn.Module) -> dict[str, str]:
     """The linear and convolution layers of `model` that `convert` would not swap, each with the reason."""
-    holders: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for name, module in model.named_modules():
-        own = chain(module.named_parameters(name, recurse=False), module.named_buffers(name, recurse=False))
-        for key, tensor in own:
-            holders[_memory(tensor)].append((module, key))
-    reasons = {}
+    ties, reasons = ties_of(model), {}
     for layer, aliases in _layers(model).items():
-        weight = layer._parameters.get("weight")
-        sharers = [] if weight is None else holders[_memory(weight)]
-        if tied := [key for module, key in sharers if module is not layer]:
-            reasons[aliases[0]] = f"its weight is tied to {tied[0]}"
+        if layer in ties:
+            reasons[aliases[0]] = f"its weight is tied to {ties[layer]}"
         elif readers := [reader for name in aliases for reader in _readers(model, name)]:
             reasons[aliases[0]] = f"its weight is read directly by {type(readers[0]).__name__}"
         elif reason := _peculiarity(layer):
@@ -166,12 +160,6 @@ def _matching(wanted: Filter, names: list[str]) -> set[str]:
     return found
 
 
-def _memory(tensor: Tensor) -> object:
-    """The same for tensors that are tied, whether as one parameter or through `.data`."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return (tensor.device, tensor.data_ptr()) if plain and tensor.data_ptr() else id(tensor)
-
-
 def _readers(model: nn.Module, name: str) -> list[nn.Module]:
     """The modules above the layer `name` that read its weight, nearest first."""
     readers = []
@@ -197,15 +185,18 @@ def _peculiarity(layer: Any) -> str:
         return f"its weight is {layer.weight.dtype}"
     if layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks:
         return "its weight has hooks"
+    if layer.weight.shape != (shape := type(layer)(**_settings(layer)).weight.shape):
+        return f"its weight is {tuple(layer.weight.shape)}, but its settings say {tuple(shape)}"
     return ""
 
 
+def _settings(layer: nn.Module) -> dict[str, Any]:
+    """The arguments of a layer like this one. On no device, it draws no random numbers."""
+    return {"device": "meta", **{name: getattr(layer, name) for name in _TWINS[type(layer)][1]}}
+
+
 def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
-    kind, settings = _TWINS[type(layer)]
-    # On no device, it draws no random numbers.
-    twin = kind(
-        **{name: getattr(layer, name) for name in settings}, symbolic_expression=neuron, device="meta"
-    )
+    twin = _TWINS[type(layer)][0](**_settings(layer), symbolic_expression=neuron)
     old = layer.weight.detach()
     zeros = old.new_zeros(twin.weight.shape)
     twin.weight = nn.Parameter(to_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad)
