@@ -60,9 +60,16 @@ def encoder_layers(shape, dtype, device):
     layer = TNTransformerEncoderLayer(*sizes, batch_first=True, symbolic_expression=EXPRESSION, **factory)
     eager = copy.deepcopy(layer)
     eager.linear1, eager.linear2 = EagerLinear(eager.linear1), EagerLinear(eager.linear2)
+    alike = copy.deepcopy(eager)
+    eager.self_attn.__class__ = nn.MultiheadAttention
     plain = nn.TransformerEncoderLayer(*sizes, batch_first=True, **factory)
     x = torch.randn(shape, **factory, requires_grad=True)
-    return x, {"tnlearn": layer, "eager feed-forward": eager, "torch's plain layer": plain}
+    return x, {
+        "tnlearn": layer,
+        "eager feed-forward": eager,
+        "the same, with our attention": alike,
+        "torch's plain layer": plain,
+    }
 
 
 @pytest.mark.parametrize(("name", "shape", "dtype"), CASES)
@@ -88,7 +95,7 @@ def test_encoder_layer(race, device, name, shape, dtype):
         name,
         contenders,
         9,
-        agree=["eager feed-forward"],
+        agree=["eager feed-forward", "the same, with our attention"],
         **options(shape, dtype),
     )
 

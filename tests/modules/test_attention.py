@@ -9,6 +9,7 @@ from torch import nn
 from tests.modules import eager
 from tests.support import DEVICE, assert_near, value_and_grads
 from tnlearn import InputError, TNMultiheadAttention
+from tnlearn.modules.attention import PlainAttention
 
 BATCH, HEADS, L, S = 3, 2, 4, 5
 OPTIONS = [
@@ -43,9 +44,10 @@ def masks_of(kind, batched=True):
 
 @pytest.mark.parametrize("kind", ["none", "padding", "both", "each head", "float", "causal"])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_plain_x_is_the_twin(options, kind):
+@pytest.mark.parametrize("attention", [TNMultiheadAttention, PlainAttention])
+def test_plain_x_is_the_twin(attention, options, kind):
     twin = eager.randomised(nn.MultiheadAttention(8, HEADS, device=DEVICE, **options))
-    layer = TNMultiheadAttention(8, HEADS, device=DEVICE, **options)
+    layer = attention(8, HEADS, device=DEVICE, **options)
     layer.load_state_dict(twin.state_dict())
     assert list(layer.state_dict()) == list(twin.state_dict())
     for batched in (True, False):

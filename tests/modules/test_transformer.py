@@ -108,7 +108,7 @@ def attending(attention, keywords, name, memory=None):
 
     def block(x):
         other = x if memory is None else memory
-        return attention(x, other, other, padding, attn_mask=mask)[0]
+        return nn.MultiheadAttention.forward(attention, x, other, other, padding, attn_mask=mask)[0]
 
     return block
 

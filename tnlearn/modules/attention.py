@@ -1,6 +1,7 @@
 """Multi-head attention with task-based projections."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,159 @@ from tnlearn.modules.linear import TNLinear
 from tnlearn.neuron import CompiledNeuron, compile
 
 
-class TNMultiheadAttention(NeuronModule):
+class _Attention(nn.Module):
+    """The call of `nn.MultiheadAttention`, for a module with its attributes. `_linear` projects the inputs."""
+
+    embed_dim: int
+    kdim: int
+    vdim: int
+    num_heads: int
+    head_dim: int
+    dropout: float
+    in_proj_weight: Any
+    in_proj_bias: Any
+    bias_k: Any
+    bias_v: Any
+    out_proj: Any
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, in the query's shape, and the weights: (batch, L, S), or (batch, heads, L, S).
+
+        `key_padding_mask` is (batch, S), and `attn_mask` is (L, S) or (batch * heads, L, S). True hides a
+        key, and a float is added to its score. `need_weights=False` is faster, and returns None for them.
+        """
+        q, k, v = self._heads(query, key, value)
+        dropout, weights = self.dropout if self.training else 0.0, None
+        unmasked = key_padding_mask is None and (not self._extra_keys if is_causal else attn_mask is None)
+        if unmasked and not need_weights:
+            context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=bool(is_causal))
+        else:
+            mask = self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal)
+            if need_weights:
+                weights = F.dropout(_weights(q, k, mask), dropout)
+                context = weights @ v
+                weights = weights.mean(1) if average_attn_weights else weights
+            else:
+                context = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        if query.dim() == 2:
+            output = self.out_proj(context[0].transpose(0, 1).flatten(1))
+            return output, None if weights is None else weights[0]
+        context = context.transpose(1, 2) if self.batch_first else context.permute(2, 0, 1, 3)
+        return self.out_proj(context.flatten(2)), weights
+
+    def attention_maps(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """Each head's weights, (batch, heads, L, S), with no dropout. `key` is by default the query."""
+        q, k = self._heads(query, query if key is None else key)
+        maps = _weights(q, k, self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal))
+        return maps if query.dim() == 3 else maps[0]
+
+    @property
+    def _extra_keys(self) -> int:
+        return (self.bias_k is not None) + bool(self.add_zero_attn)
+
+    def _heads(self, *inputs: Tensor) -> list[Tensor]:
+        """The projections of a query, a key and perhaps a value, each as (batch, heads, length, head_dim)."""
+        self._check(inputs)
+        heads = self._project(inputs)
+        if inputs[0].dim() == 2:
+            heads = [x.transpose(0, 1)[None] for x in heads]
+        else:
+            heads = [x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3) for x in heads]
+        for i, extra in zip(range(1, len(heads)), (self.bias_k, self.bias_v)):
+            if extra is not None:
+                extra = extra.to(heads[i].dtype).view(self.num_heads, 1, self.head_dim)
+                heads[i] = torch.cat([heads[i], extra.expand(heads[i].shape[0], -1, -1, -1)], 2)
+            if self.add_zero_attn:
+                heads[i] = F.pad(heads[i], (0, 0, 0, 1))
+        return heads
+
+    def _project(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        """Each input as (..., heads, head_dim). Neighbours that are one tensor share an expansion and a product."""
+        packed, biases, projected = self.in_proj_weight, self.in_proj_bias, []
+        starts = [i for i in range(len(inputs)) if i == 0 or packed is None or inputs[i] is not inputs[i - 1]]
+        for start, stop in zip(starts, [*starts[1:], len(inputs)]):
+            count, rows = stop - start, slice(start * self.embed_dim, stop * self.embed_dim)
+            weight, bias = packed, biases
+            if count < 3:
+                weight = getattr(self, f"{'qkv'[start]}_proj_weight") if packed is None else packed[rows]
+                bias = None if biases is None else biases[rows]
+            y = torch.unflatten(self._linear(inputs[start], weight, bias), -1, (-1, self.head_dim))
+            projected += y.chunk(count, -2) if count > 1 else [y]
+        return projected
+
+    def _check(self, inputs: tuple[Tensor, ...]) -> None:
+        shapes: list[torch.Size] = []
+        for name, x, width in zip(("query", "key", "value"), inputs, (self.embed_dim, self.kdim, self.vdim)):
+            if x.is_nested:
+                raise InputError(
+                    "nested tensors are not supported; pad them, and pass key_padding_mask "
+                    "(an nn.TransformerEncoder makes them unless it is built with enable_nested_tensor=False)"
+                )
+            shapes.append(shape := x.shape)
+            if len(shape) not in (2, 3) or len(shape) != len(shapes[0]) or shape[-1] != width:
+                raise InputError(
+                    f"the {name} must have {width} features, and 2 or 3 axes like the others; it is {tuple(shape)}"
+                )
+        query, key, batch = *shapes[:2], 0 if self.batch_first else 1
+        if key[:-1] != shapes[-1][:-1] or (len(key) == 3 and key[batch] != query[batch]):
+            listed = ", ".join(str(tuple(shape)) for shape in shapes)
+            raise InputError(
+                f"the inputs must have one batch size, and the key and value one length: {listed}"
+            )
+
+    def _mask(
+        self,
+        q: Tensor,
+        k: Tensor,
+        batched: bool,
+        padding: Tensor | None,
+        mask: Tensor | None,
+        is_causal: bool,
+    ) -> Tensor | None:
+        """What is added to the scores, broadcast to (batch, heads, L, S)."""
+        batch, heads, length, keys = *q.shape[:3], k.shape[2] - self._extra_keys
+        if mask is None and is_causal:
+            mask = q.new_ones((length, keys), dtype=torch.bool).triu(1)
+        if mask is not None:
+            shape = (batch * heads, length, keys) if mask.dim() == 3 else (length, keys)
+            mask = _additive(mask, "attn_mask", shape, q.dtype)
+            mask = mask.unflatten(0, (batch, heads)) if mask.dim() == 3 else mask
+        if padding is not None:
+            padding = _additive(padding, "key_padding_mask", (batch, keys) if batched else (keys,), q.dtype)
+            padding = padding.reshape(batch, 1, 1, keys)
+            mask = padding if mask is None else mask + padding
+        return F.pad(mask, (0, self._extra_keys)) if mask is not None and self._extra_keys else mask
+
+
+class PlainAttention(_Attention, nn.MultiheadAttention):
+    """`nn.MultiheadAttention` in fewer operations: torch's call copies the projections, and pads their gradients."""
+
+    def forward(self, query: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        kind = nn.MultiheadAttention if query.is_nested else _Attention
+        return kind.forward(self, query, *args, **options)
+
+
+class TNMultiheadAttention(NeuronModule, _Attention):
     """`nn.MultiheadAttention` whose query, key, value and output projections are task-based.
 
     The arguments, the call and the parameters' names are torch's; each weight is K times as wide.
@@ -80,128 +233,8 @@ class TNMultiheadAttention(NeuronModule):
             if extra is not None:
                 nn.init.xavier_normal_(extra)
 
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        key_padding_mask: Tensor | None = None,
-        need_weights: bool = True,
-        attn_mask: Tensor | None = None,
-        average_attn_weights: bool = True,
-        is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output, in the query's shape, and the weights: (batch, L, S), or (batch, heads, L, S).
-
-        `key_padding_mask` is (batch, S), and `attn_mask` is (L, S) or (batch * heads, L, S). True hides a
-        key, and a float is added to its score. `need_weights=False` is faster, and returns None for them.
-        """
-        q, k, v = self._heads(query, key, value)
-        dropout, weights = self.dropout if self.training else 0.0, None
-        if is_causal and key_padding_mask is None and not need_weights and not self._extra_keys:
-            context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-        else:
-            mask = self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal)
-            if need_weights:
-                weights = F.dropout(_weights(q, k, mask), dropout)
-                context = weights @ v
-                weights = weights.mean(1) if average_attn_weights else weights
-            else:
-                context = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-        if query.dim() == 2:
-            output = self.out_proj(context[0].transpose(0, 1).flatten(1))
-            return output, None if weights is None else weights[0]
-        context = context.transpose(1, 2) if self.batch_first else context.permute(2, 0, 1, 3)
-        return self.out_proj(context.flatten(2)), weights
-
-    def attention_maps(
-        self,
-        query: Tensor,
-        key: Tensor | None = None,
-        key_padding_mask: Tensor | None = None,
-        attn_mask: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        """Each head's weights, (batch, heads, L, S), with no dropout. `key` is by default the query."""
-        q, k = self._heads(query, query if key is None else key)
-        maps = _weights(q, k, self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal))
-        return maps if query.dim() == 3 else maps[0]
-
-    @property
-    def _extra_keys(self) -> int:
-        return (self.bias_k is not None) + bool(self.add_zero_attn)
-
-    def _heads(self, *inputs: Tensor) -> list[Tensor]:
-        """The projections of a query, a key and perhaps a value, each as (batch, heads, length, head_dim)."""
-        self._check(inputs)
-        heads: list[Tensor] = []
-        for x, extra in zip(self._project(inputs), (None, self.bias_k, self.bias_v)):
-            x = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
-            if extra is not None:
-                x = torch.cat([x, extra.to(x.dtype).expand(x.shape[0], 1, -1)], 1)
-            if self.add_zero_attn and heads:
-                x = F.pad(x, (0, 0, 0, 1))
-            heads.append(x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2))
-        return heads
-
-    def _project(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
-        """Neighbours that are one tensor, as in self-attention, share one expansion and one product."""
-        packed, separate = self.in_proj_weight, (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        starts = [i for i in range(len(inputs)) if i == 0 or packed is None or inputs[i] is not inputs[i - 1]]
-        projected: list[Tensor] = []
-        for start, stop in zip(starts, [*starts[1:], len(inputs)]):
-            weight = separate[start] if packed is None else self._rows(packed, start, stop)
-            assert weight is not None
-            bias = None if self.in_proj_bias is None else self._rows(self.in_proj_bias, start, stop)
-            projected += self.neuron.linear(inputs[start], weight, bias).chunk(stop - start, -1)
-        return projected
-
-    def _rows(self, packed: Tensor, start: int, stop: int) -> Tensor:
-        return packed if stop - start == 3 else packed[start * self.embed_dim : stop * self.embed_dim]
-
-    def _check(self, inputs: tuple[Tensor, ...]) -> None:
-        query, key = inputs[:2]
-        if any(x.is_nested for x in inputs):
-            raise InputError(
-                "nested tensors are not supported; pad them, and pass key_padding_mask "
-                "(an nn.TransformerEncoder makes them unless it is built with enable_nested_tensor=False)"
-            )
-        for name, x, width in zip(("query", "key", "value"), inputs, (self.embed_dim, self.kdim, self.vdim)):
-            if x.dim() not in (2, 3) or x.dim() != query.dim() or x.shape[-1] != width:
-                raise InputError(
-                    f"the {name} must have {width} features, and 2 or 3 axes like the others; it is {tuple(x.shape)}"
-                )
-        batch = 0 if self.batch_first else 1
-        if key.shape[:-1] != inputs[-1].shape[:-1] or (
-            key.dim() == 3 and key.shape[batch] != query.shape[batch]
-        ):
-            shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
-            raise InputError(
-                f"the inputs must have one batch size, and the key and value one length: {shapes}"
-            )
-
-    def _mask(
-        self,
-        q: Tensor,
-        k: Tensor,
-        batched: bool,
-        padding: Tensor | None,
-        mask: Tensor | None,
-        is_causal: bool,
-    ) -> Tensor | None:
-        """What is added to the scores, broadcast to (batch, heads, L, S)."""
-        batch, heads, length, keys = *q.shape[:3], k.shape[2] - self._extra_keys
-        if mask is None and is_causal:
-            mask = q.new_ones((length, keys), dtype=torch.bool).triu(1)
-        if mask is not None:
-            shape = (batch * heads, length, keys) if mask.dim() == 3 else (length, keys)
-            mask = _additive(mask, "attn_mask", shape, q.dtype)
-            mask = mask.unflatten(0, (batch, heads)) if mask.dim() == 3 else mask
-        if padding is not None:
-            padding = _additive(padding, "key_padding_mask", (batch, keys) if batched else (keys,), q.dtype)
-            padding = padding.reshape(batch, 1, 1, keys)
-            mask = padding if mask is None else mask + padding
-        return F.pad(mask, (0, self._extra_keys)) if mask is not None and self._extra_keys else mask
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.neuron.linear(x, weight, bias)
 
     def extra_repr(self) -> str:
         sizes = f"embed_dim={self.embed_dim}, num_heads={self.num_heads}"

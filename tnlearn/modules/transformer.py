@@ -1,4 +1,4 @@
-"""Transformers whose feed-forward layers are task-based. Attention, masks and stacking are torch's own."""
+"""Transformers whose feed-forward layers are task-based. Attention keeps torch's plain weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlearn.modules.attention import PlainAttention
 from tnlearn.modules.linear import TNLinear
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.runtime.dispatch import forced_route
@@ -38,6 +39,9 @@ class _Layer(nn.Module):
         super().__init__(d_model, nhead, 1, *options)  # a feed-forward of width 1 costs nothing to discard
         self.linear1 = TNLinear(d_model, dim_feedforward, symbolic_expression, bias, device, dtype)
         self.linear2 = TNLinear(dim_feedforward, d_model, symbolic_expression, bias, device, dtype)
+        for child in self.children():
+            if isinstance(child, nn.MultiheadAttention) and self.symbolic_expression != "x":
+                child.__class__ = PlainAttention
 
     @property
     def symbolic_expression(self) -> str:
@@ -60,11 +64,14 @@ class TNTransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
     @property
     def activation_relu_or_gelu(self) -> int:
         """torch's leave to run its inference kernel, which takes the weights for those of plain layers."""
-        return vars(self)["activation_relu_or_gelu"] if _is_plain(self) else 0
+        for child in self._modules.values():
+            if isinstance(child, TNLinear) and child.neuron.expression != "x":
+                return 0
+        return self.__dict__["activation_relu_or_gelu"] if forced_route() in ("auto", "torch") else 0
 
     @activation_relu_or_gelu.setter
     def activation_relu_or_gelu(self, kind: int) -> None:
-        vars(self)["activation_relu_or_gelu"] = kind
+        self.__dict__["activation_relu_or_gelu"] = kind
 
     def _ff_block(self, x: Tensor) -> Tensor:
         if not x.is_nested:
@@ -73,12 +80,6 @@ class TNTransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
         sequences = x.unbind()
         rows = super()._ff_block(torch.cat(sequences))
         return torch.nested.as_nested_tensor(list(rows.split([len(s) for s in sequences])), layout=x.layout)
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether torch's own kernels compute what is asked of the task-based children of `layer`."""
-    neurons = [child.neuron for child in layer.children() if isinstance(child, TNLinear)]
-    return forced_route() in ("auto", "torch") and all(neuron.expression == "x" for neuron in neurons)
 
 
 class TNTransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
