@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tnlearn.compiler.emit import function_body, render
+from tnlearn.compiler.emit import render
+from tnlearn.compiler.emit_torch import function_body
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import Node, X, const, make, transform, var, walk
 from tnlearn.compiler.parser import substitute

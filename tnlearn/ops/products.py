@@ -4,7 +4,8 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from tnlearn.compiler.canonical import canonical_term, read_terms
-from tnlearn.compiler.emit import FAMILIES, GROUP, Terms, products_source, render
+from tnlearn.compiler.emit import FAMILIES, GROUP, Terms, render
+from tnlearn.compiler.emit_torch import products_source
 from tnlearn.compiler.products import UNWEIGHTED, Layout, layout_of
 from tnlearn.compiler.spell import spell
 from tnlearn.runtime.basis import Kernels, basis_of

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from tnlearn.compiler.canonical import read_terms
-from tnlearn.compiler.emit import torch_source, triton_source
+from tnlearn.compiler.emit import triton_source
+from tnlearn.compiler.emit_torch import torch_source
 from tnlearn.compiler.ir import Node, X
 from tnlearn.compiler.lower import missing_in_triton
 from tnlearn.compiler.printer import show_term
