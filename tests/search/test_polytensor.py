@@ -29,6 +29,12 @@ def test_planted_orders_in_nine_of_ten_seeds(orders):
     assert sum((searcher.power_orders_, searcher.product_orders_) == orders for searcher in found) >= 9
 
 
+def test_a_wide_table_keeps_the_orders_that_its_rows_can_pay_for():
+    for seed in range(3):
+        X, y = planted((1, 2), (), seed, rows=200, features=60)
+        assert PolyTensorRegressor(1, 3, num_epochs=10, verbose=False).fit(X, y).power_orders_ == (1, 2)
+
+
 def test_the_gates_alone_close_on_unused_orders():
     problem = Problem(Data.of(*planted((1,), (3,), 0), torch.device("cpu")), 4)
     model = GatedModel(problem, 1, 0.03, np.random.default_rng(0))

@@ -28,11 +28,10 @@ class GatedModel:
     def __init__(self, problem: Problem, rank: int, rate: float, rng: np.random.Generator) -> None:
         self.problem, self.rng = problem, rng
         order, features = problem.powers.shape[:2]
+        self.by_row = [values.T.contiguous() for values in (problem.x, problem.powers.flatten(0, 1))]
         factors = [random_factors(problem, rank, k, rng) for k in range(2, order + 1)]
         lengths = [1] * order + [k for k in range(2, order + 1) for _ in range(rank)]
-        self.prices = problem.x.new_tensor([problem.price(features)] * len(lengths)) * problem.x.new_tensor(
-            lengths
-        )
+        self.prices = problem.price(features) * problem.x.new_tensor(lengths)
         parts = [torch.ones_like(self.prices), problem.x.new_zeros((order, 1, features)), *factors]
         self.shapes = [part.shape for part in parts]
         self.optimizer = Adam(torch.cat([part.flatten() for part in parts]), rate)
@@ -46,16 +45,15 @@ class GatedModel:
         problem, flat = self.problem, self.optimizer.parameters.detach().requires_grad_()
         logits, linear, *factors = self._parts(flat)
         rows = torch.from_numpy(self.rng.integers(problem.rows, size=batch_size)).to(flat.device)
-        x = problem.x[:, rows]
+        x, powers = (values.index_select(0, rows).T for values in self.by_row)
         terms = torch.cat(
-            [(linear @ problem.powers[..., rows])[:, 0], *(multiply(part, x) for part in factors)]
+            [(linear @ powers.unflatten(0, (len(linear), -1)))[:, 0], *(multiply(part, x) for part in factors)]
         )
         gates, penalty = torch.ones_like(logits), flat.new_zeros(())
         if sparsity is not None:
             noise = torch.from_numpy(self.rng.logistic(size=len(logits))).to(flat)
-            gates = (torch.sigmoid((logits + noise) / _TEMPERATURE) * (1 + 2 * _STRETCH) - _STRETCH).clamp(
-                0, 1
-            )
+            opening = torch.sigmoid((logits + noise) / _TEMPERATURE)
+            gates = (opening * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1)
             penalty = sparsity * self.prices @ torch.sigmoid(logits + _AJAR)
         error = (gates @ terms - problem.y[rows]).var()  # the constant is free
         gradient = torch.autograd.grad((error + 1e-3).log() + penalty, flat)[0]

@@ -70,8 +70,9 @@ class Problem:
         self._spans: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def price(self, weights: int) -> float:
-        """What BIC charges for so many weights, for each row. It grows without bound as they near the rows."""
-        return weights * math.log(self.rows + 1) / max(self.rows - weights - 1, 1e-6)
+        """What BIC charges for so many weights, for each row, and AICc's correction as they near the rows."""
+        correction = 2 * (weights + 1) / max(self.rows - weights - 1, 1e-6)
+        return weights * (math.log(self.rows + 1) + correction) / self.rows
 
     def fit(self, structure: Structure, iterations: int) -> Fit:
         """The best factors near those of `structure`."""
