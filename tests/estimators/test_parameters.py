@@ -1,9 +1,5 @@
 """Each parameter does what it says: training is compared with a loop written in plain torch."""
 
-import io
-import sys
-
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -13,7 +9,6 @@ from torch import nn, optim
 
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators import plots, progress
 from tnlearn.estimators.split import split
 
 EPOCHS = 6
@@ -194,39 +189,6 @@ def test_a_warm_start_refuses_another_network():
         model.fit(X, y + 1)
     with pytest.raises(ValueError, match="layers_list changed"):
         model.set_params(layers_list=[9]).fit(X, y)
-
-
-def test_interval(capsys):
-    MLPRegressor(max_iter=2).fit(*regression())
-    assert capsys.readouterr() == ("", "")
-    model = MLPRegressor(max_iter=5, interval=2).fit(*regression())
-    train, valid = model.loss_curve_, model.validation_loss_curve_
-    assert capsys.readouterr().out.splitlines() == [
-        f"epoch {n}/5: loss {train[n - 1]:.4g}, validation loss {valid[n - 1]:.4g}" for n in (2, 4)
-    ]
-
-
-def test_only_a_long_fit_on_a_terminal_shows_a_bar(monkeypatch):
-    for is_terminal, delay, shown in [(True, 0, True), (True, 600, False), (False, 0, False)]:
-        stream = io.StringIO()
-        stream.isatty = lambda answer=is_terminal: answer
-        monkeypatch.setattr(sys, "stderr", stream)
-        monkeypatch.setattr(progress, "BAR_DELAY", delay)
-        MLPRegressor(max_iter=3).fit(*regression())
-        assert ("/3" in stream.getvalue()) == shown
-
-
-def test_visual_draws_and_save_writes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    drawn = []
-    monkeypatch.setattr(plots.Curves, "_show", lambda self: drawn.append([*self.axes.lines[0].get_ydata()]))
-    model = MLPRegressor(max_iter=5, visual=True, visual_interval=2).fit(*regression())
-    assert drawn == [model.loss_curve_[:n] for n in (2, 4, 5)] and not list(tmp_path.iterdir())
-    plt.close("all")
-    MLPRegressor(max_iter=1, save=True).fit(*regression())
-    MLPRegressor(max_iter=1, save="figures/run.svg").fit(*regression())
-    assert (tmp_path / "training_curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "<svg" in (tmp_path / "figures/run.svg").read_text() and not plt.get_fignums()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """The figures: training curves, and the members of a blend."""
 
+import io
+import math
+import os
+import sys
 import textwrap
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,18 +21,36 @@ class Curves:
     """Losses by epoch, in a window or a notebook cell if `live`, and in a file if there is a `path`."""
 
     def __init__(self, live: bool, path: Path | None) -> None:
-        self.live, self.path = live, path
-        self.figure = plt.figure("tnlearn training", clear=True) if live else Figure()
-        self.axes = self.figure.add_subplot()
+        self.figure, self.path, self.shown = Figure(), path, False
+        self.window: int | None = None
         self.cell: Any = None
-        if (
-            path
-            and path.suffix
-            and path.suffix[1:].lower() not in self.figure.canvas.get_supported_filetypes()
-        ):
-            raise ValueError(
-                f"save={str(path)!r} is where the training figure goes, so it must name an image file"
-            )
+        if path:  # a mistake in it must show before training, not after
+            if path.suffix[1:].lower() not in ("", *self.figure.canvas.get_supported_filetypes()):
+                raise ValueError(
+                    f"save={str(path)!r} is where the training figure goes, so it must name an image file"
+                )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise PermissionError(f"save={str(path)!r} cannot be written")
+        if live:
+            self._open()
+        self.figure.set_layout_engine("constrained")
+        self.axes = self.figure.add_subplot()
+
+    def _open(self) -> None:
+        figure, ipython = plt.figure("tnlearn training", clear=True), sys.modules.get("IPython")
+        if figure.canvas.required_interactive_framework:
+            self.figure, self.window = figure, figure.number
+            figure.show()
+            figure.canvas.flush_events()
+        elif ipython and hasattr(ipython.get_ipython(), "kernel"):
+            # A notebook's own figures appear or redraw only when the cell ends, so it is sent images.
+            plt.close(figure)
+            self.cell = ipython.display.DisplayHandle()
+        else:
+            self.figure = figure
+            message = f"visual=True has no window in matplotlib's {plt.get_backend()} backend; use save=True"
+            warnings.warn(message, stacklevel=6)
 
     def draw(self, train_loss: Sequence[float], valid_loss: Sequence[float]) -> None:
         self.axes.clear()
@@ -38,25 +60,16 @@ class Curves:
                 self.axes.plot(epochs, losses, label=label)
         self.axes.set(xlabel="epoch", ylabel="loss", yscale="log" if min(train_loss) > 0 else "linear")
         self.axes.legend()
-        if self.live:
-            self._show()
-
-    def _show(self) -> None:
-        if self.figure.canvas.required_interactive_framework:
-            plt.pause(0.001)
-        elif "inline" in matplotlib.get_backend():
-            from IPython.display import DisplayHandle
-
-            if self.cell is None:
-                plt.close(self.figure)  # or the notebook would show it once more when the cell ends
-                self.cell = DisplayHandle()
-                self.cell.display(self.figure)
-            else:
-                self.cell.update(self.figure)
+        if self.cell:
+            self.figure.savefig(image := io.BytesIO(), format="png")
+            self.cell.display({"image/png": image.getvalue()}, raw=True, update=self.shown)
+            self.shown = True
+        elif self.window is not None and plt.fignum_exists(self.window):
+            self.figure.canvas.draw()  # not plt.pause, which would raise every window each time
+            self.figure.canvas.flush_events()
 
     def save(self) -> None:
         if self.path:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             self.figure.savefig(self.path, dpi=150)
 
 
@@ -65,7 +78,7 @@ def plot_members(members: Sequence[Member], ax: Axes | None) -> Axes:
     bars = ax.barh(range(len(members)), [member.weight for member in members])
     ax.bar_label(
         bars,
-        [f"score {member.score:.3f}" if member.score == member.score else "" for member in members],
+        ["" if math.isnan(member.score) else f"score {member.score:.3f}" for member in members],
         padding=3,
     )
     ax.set_yticks(

@@ -17,6 +17,13 @@ FIGURE = "training_curves.png"
 BAR_DELAY = 2.0  # seconds; a shorter fit shows no bar
 
 
+def _figure_path(save: Any) -> Path | None:
+    if not isinstance(save, str | os.PathLike):
+        return Path(FIGURE) if flag("save", save) else None
+    path = Path(save).expanduser()
+    return path / FIGURE if path.is_dir() or os.fspath(save).endswith(("/", os.sep)) else path
+
+
 class Progress:
     """Keeps the loss curves, each the mean over the members that are still finite, and shows them."""
 
@@ -24,17 +31,10 @@ class Progress:
         self.epochs, self.done = epochs, 0
         self.train_loss = list(before.train_loss) if before else []
         self.valid_loss = list(before.valid_loss) if before else []
-        interval, save, chief = params["interval"], params["save"], is_chief()
+        interval, path, chief = params["interval"], _figure_path(params["save"]), is_chief()
         self.interval = count("interval", 0 if interval is None else interval, least=0) * chief
         self.visual_interval = count("visual_interval", params["visual_interval"])
         self.visual = flag("visual", params["visual"]) and chief
-        path = (
-            Path(save)
-            if isinstance(save, str | os.PathLike)
-            else Path(FIGURE)
-            if flag("save", save)
-            else None
-        )
         self.path = path if chief else None
         self.bar: Any = None
         self.curves: Any = None
@@ -69,6 +69,6 @@ class Progress:
             self.bar.close()
 
     def finish(self) -> None:
-        if self.curves:
+        if self.curves and self.train_loss:
             self.curves.draw(self.train_loss, self.valid_loss)
             self.curves.save()
