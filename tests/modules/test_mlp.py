@@ -53,6 +53,10 @@ def test_a_list_gives_each_layer_its_own():
     ]
 
 
+def test_an_activations_weights_get_the_dtype():
+    assert TNMLP((2, 4, 1), nn.PReLU, dtype=torch.float64)(torch.ones(2).double()).dtype == torch.float64
+
+
 def test_compiles_whole():
     mlp, x = TNMLP((3, 8, 2), "gelu", "x + x**2"), torch.randn(5, 3)
     assert_near(torch.compile(mlp, fullgraph=True, backend="eager")(x), mlp(x))

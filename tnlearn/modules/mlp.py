@@ -99,9 +99,8 @@ class TNMLP(nn.Module):
             TNLinear(n_in, n_out, expression, bias, device, dtype)
             for n_in, n_out, expression in zip(sizes, sizes[1:], expressions)
         )
-        self.activations = nn.ModuleList(
-            map(activation_module, _each(activation, len(sizes) - 2, "activation"))
-        )
+        activations = map(activation_module, _each(activation, len(sizes) - 2, "activation"))
+        self.activations = nn.ModuleList(activations).to(device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         for layer, activation in zip(self.layers, self.activations):
