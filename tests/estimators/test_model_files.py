@@ -143,6 +143,13 @@ def test_a_bad_file_leaves_the_estimator_as_it_was(saved, spoil, cause):
     assert not saved.with_name("ran").exists()
 
 
+def test_a_folder_needs_a_filename(tmp_path):
+    for folder in (tmp_path, f"{tmp_path}/new/"):
+        with pytest.raises(IsADirectoryError, match="give a filename too"):
+            MLPRegressor(max_iter=1).fit(X, Y).save(folder)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     def fill_the_disk(contents, file):
         file.write(b"half")
@@ -166,8 +173,9 @@ def test_ctrl_c_keeps_the_best_weights_so_far(neurons, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Step, "update", interrupted)
-    with pytest.warns(UserWarning, match="interrupted"):
+    with pytest.warns(UserWarning, match="interrupted") as caught:
         model = MLPRegressor(neurons).fit(X, Y)
+    assert caught[0].filename == __file__
     np.testing.assert_array_equal(model.predict(X), expected)
     with pytest.raises(KeyboardInterrupt):  # before the end of the first epoch, there is nothing to keep
         model.fit(X, -Y)

@@ -105,6 +105,22 @@ def test_any_labels(labels):
     np.testing.assert_allclose(probabilities.sum(1), 1)
 
 
+@pytest.mark.parametrize(("other", "kind"), [(None, "NoneType"), (1, "int")])
+def test_labels_of_mixed_kinds_are_refused(other, kind):
+    X, numbers = classification(2)
+    with pytest.raises(ValueError, match=f"objects of {kind}, str; make them all strings"):
+        MLPClassifier().fit(X, np.array(["a", other], dtype=object)[numbers])
+
+
+def test_any_view_of_an_array_is_predicted():
+    X, y = regression()
+    model = MLPRegressor(max_iter=1).fit(X, y)
+    records = np.zeros(1, dtype=[("features", "f8", 4), ("flag", "i1")])
+    records["features"] = X[-1]
+    for view in (X[::-1][:1], records["features"], np.broadcast_to(X[-1], (1, 4))):
+        assert model.predict(view) == model.predict([X[-1].tolist()])
+
+
 def test_the_split_keeps_each_class_in_proportion_and_a_row_of_the_rarest():
     y = np.repeat([0, 1, 2], [100, 10, 1])
     train, valid = split(np.zeros((111, 1)), y, np.ones(111), 0.6, stratify=True, batch_size=8, seed=0)
@@ -146,6 +162,17 @@ def test_the_network_is_a_public_module():
     np.testing.assert_allclose(logits.softmax(1).detach(), model.predict_proba(X), atol=1e-5)
 
 
+def test_predictions_follow_the_public_network_and_so_do_slopes():
+    X, y = regression()
+    model = MLPRegressor("x + x**2", max_iter=2).fit(X, y)
+    point = torch.tensor(X[:1] + np.r_[5, 0, 0, 0], requires_grad=True)  # in the compressed tail
+    network = model.network_.double()
+    assert torch.autograd.gradcheck(lambda x: network(model.scaling_(x)), point, eps=1e-8, atol=1e-4)
+    assert model.predict(X).std() > 0
+    torch.nn.init.zeros_(network.layers[-1].weight)
+    assert np.ptp(model.predict(X)) == 0
+
+
 def test_the_seed_decides_the_model_and_no_global_state_changes():
     X, y = regression()
 
@@ -167,7 +194,9 @@ def test_the_seed_decides_the_model_and_no_global_state_changes():
     assert states() == before and torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
 def test_the_callers_torch_modes_change_nothing(mode):
     X, y = regression()
     model = MLPRegressor("x**2", activation_funcs="tanh", max_iter=2)
@@ -213,7 +242,7 @@ def test_the_preprocessor():
     np.testing.assert_allclose(minmax.transform(frame.assign(colour="green"))[:, 1:], 0)
     assert minmax.get_feature_names_out().tolist() == ["size", "colour_blue", "colour_red"]
     np.testing.assert_allclose(
-        DataPreprocessor(["size"]).fit_transform(frame)[:, 0], np.sqrt(1.5) * np.r_[-1, 0, 1]
+        DataPreprocessor("size").fit_transform(frame)[:, 0], np.sqrt(1.5) * np.r_[-1, 0, 1]
     )
     with pytest.raises(ValueError, match="unknown num_scaler 'robust'"):
         DataPreprocessor(["size"], num_scaler="robust").fit(frame)

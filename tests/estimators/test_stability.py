@@ -86,11 +86,19 @@ def test_a_prediction_is_never_nan():
         model.predict([[1.5], [-3]])
 
 
-def test_predictions_do_not_depend_on_the_blocks(monkeypatch):
-    model = MLPRegressor(QUINTIC, max_iter=1).fit(*TRAIN)
-    expected = model.predict(TRAIN[0])
+@pytest.mark.parametrize("neurons", ["x", QUINTIC, "x**2", PRODUCT, ["x", "x + sin(x)"]], ids=str)
+def test_predictions_do_not_depend_on_the_blocks(neurons, monkeypatch):
+    model = MLPRegressor(neurons, [12, 9, 4], ["relu", "sigmoid", "relu"], max_iter=1).fit(*TRAIN)
+    X = regression(rows=1100)[0]  # enough for the form that centres the weights
+    expected = model.predict(X)
     monkeypatch.setitem(inference.BLOCK, "cpu", 1)
-    np.testing.assert_allclose(model.predict(TRAIN[0]), expected, rtol=1e-12)
+    np.testing.assert_allclose(model.predict(X), expected, rtol=1e-12)
+
+
+def test_a_feature_that_never_varied_is_ignored():
+    X, y = TRAIN
+    model = MLPRegressor("x + x**2", max_iter=2).fit(np.c_[X, np.full(len(X), 2024)], y)
+    np.testing.assert_array_equal(*(model.predict([[*X[0], year]]) for year in (2024, 2030)))
 
 
 @pytest.mark.parametrize(

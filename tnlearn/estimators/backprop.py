@@ -12,7 +12,7 @@ from tnlearn.estimators.stack import Stack
 from tnlearn.estimators.targets import Loss
 from tnlearn.runtime.dispatch import forced_route
 
-_relu_backward = torch.ops.aten.threshold_backward.default
+_relu_backward = torch.ops.aten.threshold_backward.grad_input
 _RESIDUAL_LOSSES = (Loss("mse", "identity"), Loss("bce", "sigmoid"), Loss("crossentropy", "softmax"))
 
 
@@ -40,41 +40,47 @@ class Backprop:
     def __init__(self, stack: Stack, loss: Loss, weights: Tensor, gradient: Tensor) -> None:
         self.stack, self.loss = stack, loss
         self.slope = {"mse": 2, "bce": 1, "crossentropy": stack.shapes[-1][0]}[loss.name]
-        views, slots = stack.views(weights), stack.views(gradient)
+        # bmm runs as one call only into contiguous memory, so a portfolio's gradients are joined afterwards.
+        views, slots = stack.views(weights), [slot.contiguous() for slot in stack.views(gradient)]
+        self.gradient, self.pieces = gradient, [slot.view(stack.members, -1) for slot in slots]
         self.weights, self.transposed = views[::2], [view.mT for view in views[::2]]
         self.biases = [view.unsqueeze(-1) for view in views[1::2]]
         self.weight_slots, self.bias_slots = slots[::2], slots[1::2]
-        self.bases = [None if neuron.basis.is_identity else neuron.basis for neuron in stack.later]
         # A product with one of these is the mean over a layer's width.
-        self.means = [torch.full_like(bias, 1 / bias.shape[-2]).mT.contiguous() for bias in self.biases]
+        means = [torch.full_like(bias, 1 / bias.shape[-2]).mT.contiguous() for bias in self.biases]
+        bases = [None if neuron.basis.is_identity else neuron.basis for neuron in stack.later]
+        # Each hidden layer keeps three buffers: a CPU takes longer to map new memory than to fill it.
+        self.hidden = [(*both, *(weights.new_empty(0) for _ in range(3))) for both in zip(means, bases)]
         self.epsilon = weights.new_tensor(NORM_EPSILON)
 
     def __call__(self, x: Tensor, y: Tensor, factors: Tensor) -> Tensor:
-        """Returns the loss of each output."""
+        """Returns the loss of each output. Every batch must have the same number of rows."""
         batched = self.stack.batched
         affine, product = (torch.baddbmm, torch.bmm) if batched else (torch.addmm, torch.mm)
         x = self.stack.by_member(x) if batched else x
-        z, saved = affine(self.biases[0], self.weights[0], x.mT), []
-        for mean, basis, weight, bias in zip(self.means, self.bases, self.weights[1:], self.biases[1:]):
+        terms, saved = x.mT, []
+        for (mean, basis, z, active, spare), weight, bias in zip(self.hidden, self.weights, self.biases):
+            affine(bias, weight, terms, out=z)
             z -= product(mean, z)
-            inverse_std = affine(self.epsilon, mean, z * z).rsqrt_()
-            hidden = z.mul_(inverse_std).relu()
-            terms = torch.cat(basis.torch.terms(hidden)) if basis else hidden
-            saved.append((mean, basis, inverse_std, z, hidden, terms))
-            z = affine(bias, weight, terms)
+            inverse_std = affine(self.epsilon, mean, torch.mul(z, z, out=spare)).rsqrt_()
+            torch.clamp_min(z.mul_(inverse_std), 0, out=active)
+            terms = torch.cat(basis.torch.terms(active)) if basis else active
+            saved.append((inverse_std, terms))
 
-        outputs = z.mT
+        outputs = affine(self.biases[-1], self.weights[-1], terms).mT
         grad = torch.sub(self.loss.predictions(outputs), y).mul_(factors * self.slope).mT
         for layer in range(len(saved), 0, -1):
-            mean, basis, inverse_std, z, hidden, terms = saved[layer - 1]
+            (mean, basis, z, active, spare), (inverse_std, terms) = self.hidden[layer - 1], saved[layer - 1]
             product(grad, terms.mT, out=self.weight_slots[layer])
             torch.sum(grad, -1, out=self.bias_slots[layer])
-            grad = product(self.transposed[layer], grad)
+            grad = product(self.transposed[layer], grad, out=None if basis else spare)
             if basis:
-                grad = basis.torch.backward(hidden, *grad.chunk(basis.size))
-            grad = _relu_backward(grad, hidden, 0)
-            along = product(mean, grad * z)
+                grad = basis.torch.backward(active, *grad.chunk(basis.size))
+            grad = _relu_backward(grad, active, 0, grad_input=spare)
+            along = product(mean, active.mul_(grad))
             grad.sub_(product(mean, grad)).addcmul_(z, along, value=-1).mul_(inverse_std)
         product(grad, x, out=self.weight_slots[0])
         torch.sum(grad, -1, out=self.bias_slots[0])
+        if batched:
+            torch.cat(self.pieces, 1, out=self.gradient)
         return self.loss.elements(outputs, y)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -33,16 +33,16 @@ FilePath = str | os.PathLike[str]
 _FLOATS = (np.float64, np.float32)
 
 
-@contextmanager
-def _own_modes() -> Iterator[None]:
-    """Set aside the caller's `no_grad`, `inference_mode` and `autocast`."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
-        yield
+def _own_modes() -> ExitStack:
+    """Set aside the caller's `inference_mode`, `autocast` and default device. Each costs time, if it is set."""
+    modes = ExitStack()
+    if torch.is_inference_mode_enabled():
+        modes.enter_context(torch.inference_mode(False))
+    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        modes.enter_context(torch.autocast(kind, enabled=False))
+    if torch.get_default_device().type != "cpu":
+        modes.enter_context(torch.device("cpu"))
+    return modes
 
 
 class _FlagAndMethod:
@@ -178,7 +178,7 @@ class BaseMLP(BaseEstimator):
         draft = copy.copy(self)  # validate_data records the features on what it is given
         X, y = validate_data(draft, X, y, reset=not start, dtype=_FLOATS, multi_output=True)
         y, weights = self._checked_y(y), read_weights(sample_weight, len(X))
-        with _own_modes():
+        with _own_modes(), torch.enable_grad():
             fit = Fit(
                 self.get_params(), X, y, weights, self._task, is_classifier(self) and y.ndim == 1, start
             )
@@ -204,8 +204,12 @@ class BaseMLP(BaseEstimator):
         self.best_validation_score_ = history.valid_score
 
     def _outputs(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        X = validate_data(self, X, reset=False, dtype=_FLOATS)
+        # For a few rows, scikit-learn's checks take longer than the network. A clean array needs none of them.
+        clean = type(X) is np.ndarray and X.dtype in _FLOATS and not hasattr(self, "feature_names_in_")
+        width = getattr(self, "n_features_in_", None)
+        if not (clean and X.shape[1:] == (width,) and X.size and np.isfinite(X).all()):
+            check_is_fitted(self)
+            X = validate_data(self, X, reset=False, dtype=_FLOATS)
         with _own_modes():
             return self._model.outputs(X, read_devices(self.gpu)[0])
 
@@ -268,6 +272,6 @@ class BaseMLP(BaseEstimator):
 
 def _file(path: FilePath, filename: FilePath | None) -> Path:
     file = Path(path, filename or "").expanduser()
-    if file.is_dir():
+    if file.is_dir() or os.fspath(filename or path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"{file} is a folder; give a filename too")
     return file

@@ -47,13 +47,19 @@ class Rows:
         )
         self.prepared = not stack.expands or 4 * self.count * stack.prepared_width < free
         if self.prepared and stack.expands:
-            prepared = self.x.new_empty((self.count, stack.prepared_width))
-            for target, block in zip(prepared.split(self.chunk), self.x.split(self.chunk)):
-                target.copy_(stack.prepare(block))
+            shape = (self.count, stack.prepared_width)
+            # NumPy asks for huge pages, which are much quicker to map.
+            prepared = torch.from_numpy(np.zeros(shape, "f4")) if self.x.is_cpu else self.x.new_zeros(shape)
+            for block, target in zip(self.x.split(self.chunk), prepared.split(self.chunk)):
+                stack.prepare(block, target)
             self.x = prepared
+        self.gathered = self.x.new_empty(0)  # kept, as a CPU takes longer to map new memory than to fill it
 
     def batches(self, order: np.ndarray, size: int) -> Iterator[Batch]:
-        """This process's share of each batch. All have one shape, so that one CUDA graph serves them."""
+        """This process's share of each batch. All have one shape, so that one CUDA graph serves them.
+
+        A batch is overwritten by those after it.
+        """
         steps = -(-self.count // size)
         index = np.full((steps, size), self.count)
         index.reshape(-1)[: self.count] = order
@@ -61,21 +67,21 @@ class Rows:
             index = np.pad(index, ((0, 0), (0, -size % self.world)), constant_values=self.count)
         own = torch.from_numpy(index[:, self.rank :: self.world].copy()).to(self.home)
         for chunk in own.split(max(1, self.chunk // own.shape[1])):
-            x, y, weights = self._gather(chunk.flatten())
-            yield from zip(*(tensor.split(own.shape[1]) for tensor in (x, y, weights / size)))
+            rows = chunk.flatten()
+            real = rows.clamp(max=self.count - 1)
+            x = torch.index_select(self.x, 0, real, out=self.gathered.resize_(0))
+            ready = self._ready(x, self.y.index_select(0, real), self.weights.index_select(0, rows) / size)
+            yield from zip(*(tensor.split(own.shape[1]) for tensor in ready))
 
     def blocks(self) -> Iterator[Batch]:
         """This process's share of the rows, with factors that make the sum of all losses their mean."""
         for start in range(self.rank, self.count, self.chunk * self.world):
-            stop = min(self.count, start + self.chunk * self.world)
-            x, y, weights = self._gather(torch.arange(start, stop, self.world, device=self.home))
-            yield x, y, weights / self.count
+            rows = slice(start, min(self.count, start + self.chunk * self.world), self.world)
+            yield self._ready(self.x[rows], self.y[rows], self.weights[rows] / self.count)
 
-    def _gather(self, index: Tensor) -> Batch:
+    def _ready(self, *tensors: Tensor) -> Batch:
         # A copy to the device waits for the steps before it, so the host runs one chunk ahead and no more.
-        real = index.clamp(max=self.count - 1)
-        x, y, weights = (
-            tensor.index_select(0, rows).to(self.device)
-            for tensor, rows in ((self.x, real), (self.y, real), (self.weights, index))
-        )
-        return x if self.prepared else self.stack.prepare(x), dense(y, self.n_out), weights
+        x, y, factors = (tensor.to(self.device) for tensor in tensors)
+        if not self.prepared:
+            x = self.stack.prepare(x, x.new_zeros((len(x), self.stack.prepared_width)))
+        return x, dense(y, self.n_out), factors

@@ -22,6 +22,7 @@ from tnlearn.estimators.split import Part, split
 from tnlearn.estimators.stack import Stack
 from tnlearn.estimators.targets import Labels, Loss, Values, dense
 from tnlearn.estimators.training import Epoch, Job
+from tnlearn.modules.mlp import TNMLP
 
 _SAMPLE = 1024  # rows on which the terms' sizes are measured
 _BLEND_ELEMENTS = 1 << 18  # of one member's validation outputs; more would not change the weights
@@ -126,30 +127,30 @@ class Fit:
         except KeyboardInterrupt:
             if last is None:
                 raise
-            warnings.warn("training was interrupted; the best weights so far are kept", stacklevel=4)
+            warnings.warn("training was interrupted; the best weights so far are kept", stacklevel=3)
         assert last
         best = last.best.cpu()
-        return self._model(job, last, best), Memory(
-            self.settings.optimizer, best, last.memory
-        ) if last.memory else None
+        memory = Memory(self.settings.optimizer, best, last.memory) if last.memory else None
+        return self._model(job, last, best), memory
+
+    def _report_failures(self, job: Job, networks: list[TNMLP], alive: np.ndarray) -> None:
+        """Name the term that stopped each member: in an error if none is left, and otherwise in a warning."""
+        rows = torch.cat([table.x for table in (job.train, job.valid) if table])
+        failures = [
+            f"the neuron '{expression}' did not stay finite: {blame(network, rows)}"
+            for expression, network, finite in zip(self.architecture.expressions, networks, alive)
+            if not finite
+        ]
+        if not alive.any():
+            raise ValueError("\n".join(failures))
+        for failure in failures:
+            warnings.warn(f"{failure}. It is left out of the blend.", RuntimeWarning, stacklevel=5)
 
     def _model(self, job: Job, last: Epoch, best: Tensor) -> Model:
         expressions = self.architecture.expressions
         networks = [self.architecture.network(m, self.stack.unpack(best, m)) for m in range(len(expressions))]
-        rows = (
-            torch.cat([table.x for table in (job.train, job.valid) if table])
-            if not last.alive.all()
-            else None
-        )
-        failures = [
-            f"the neuron '{expressions[m]}' did not stay finite: {blame(networks[m], rows)}"
-            for m in np.flatnonzero(~last.alive)
-            if rows is not None
-        ]
-        if not last.alive.any():
-            raise ValueError("\n".join(failures))
-        for failure in failures:
-            warnings.warn(f"{failure}. It is left out of the blend.", RuntimeWarning, stacklevel=5)
+        if not last.alive.all():
+            self._report_failures(job, networks, last.alive)
         weights, scores, score = last.alive / last.alive.sum(), np.full(len(networks), np.nan), None
         if job.valid:
             alive = np.flatnonzero(last.alive)
@@ -171,12 +172,12 @@ class Fit:
             history,
         )
 
-    def _validate(self, networks: list[Any], valid: Table) -> tuple[list[float], list[float], float]:
+    def _validate(self, networks: list[TNMLP], valid: Table) -> tuple[list[float], list[float], float]:
         """The weight and score of each network, and the score of their blend."""
         assert self.valid
         X, y, row_weights = self.X[self.valid.rows], self.y[self.valid.rows], self.valid.weights
         each = torch.stack(
-            [outputs([(network, 1.0)], self.scaling, X, self.devices[0]) for network in networks]
+            [outputs([network], [1.0], self.scaling, X, self.devices[0]) for network in networks]
         )
         scores = [self.targets.score(y, self.targets.decode(own, self.loss), row_weights) for own in each]
         if len(networks) == 1:

@@ -1,58 +1,83 @@
 """Fitted networks run in row blocks, and the term to blame when one is not finite."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tnlearn.estimators.scaling import Scaling
-from tnlearn.estimators.stabilizers import term_values, values_and_slopes
+from tnlearn.estimators.stabilizers import NARROW, Bounded, term_values, values_and_slopes
+from tnlearn.neuron import CompiledNeuron
 from tnlearn.runtime.dispatch import backend
 
-BLOCK = {"cpu": 1 << 17, "cuda": 1 << 25}  # elements of the widest layer of a block
-_LEAST_ROWS = 256
+BLOCK = {"cpu": 1 << 18, "cuda": 1 << 25}  # elements of the widest layer of a block
+_LEAST_ROWS, _MANY_ROWS = 256, 1024
 
 
-def _walk(network: Any, x: Tensor) -> Iterator[Tensor]:
-    """The input of each layer of a `TNMLP`, and then its output, in the type and on the device of `x`."""
+class _Layer(NamedTuple):
+    neuron: CompiledNeuron
+    weight: Tensor
+    bias: Tensor
+    activation: Callable[[Tensor], Tensor] | None
+
+    def run(self, x: Tensor) -> Tensor:
+        x = self.neuron.linear(x, self.weight, self.bias)
+        return self.activation(x) if self.activation else x
+
+
+def _layers(network: Any, like: Tensor) -> Iterator[_Layer]:
+    """The layers of a `TNMLP`, for blocks of the type, device and length of `like`."""
+    many = like.is_cpu and like.shape[0] >= _MANY_ROWS
     for layer, activation in zip(network.layers, [*network.activations, None]):
-        yield x
-        x = layer.neuron.linear(x, layer.weight.detach().to(x), layer.bias.detach().to(x))
-        x = activation(x) if activation else x
-    yield x
+        neuron, weight, bias = layer.neuron, layer.weight.to(like), layer.bias.to(like)
+        if many and isinstance(activation, Bounded) and len(bias) >= NARROW and not neuron.has_products:
+            # A CPU's layer_norm is slow on short rows. Centred weights do half of its work for all rows at once.
+            yield _Layer(neuron, weight - weight.mean(0), bias - bias.mean(), activation.on_centred)
+        else:
+            yield _Layer(neuron, weight, bias, activation and activation.forward)
 
 
+@torch.inference_mode()
 def outputs(
-    members: list[tuple[Any, float]], scaling: Scaling, X: np.ndarray, device: torch.device
+    networks: Sequence[Any], weights: Sequence[float], scaling: Scaling, X: np.ndarray, device: torch.device
 ) -> Tensor:
-    """The weighted sum of the outputs of (network, weight) pairs, in float64 on the CPU.
+    """The weighted sum of the outputs of `networks`, in float64 on the CPU. One of weight 0 does not run.
 
     A CPU computes in float64, so that a row's prediction does not depend on the rows beside it.
     """
-    sizes = members[0][0].layer_sizes
-    total = torch.zeros((len(X), sizes[-1]), dtype=torch.float64)
+    sizes, members = networks[0].layer_sizes, None
+    total = torch.from_numpy(np.zeros((len(X), sizes[-1])))
     rows = max(_LEAST_ROWS, BLOCK[device.type] // max(sizes))
     for start in range(0, len(X), rows):
-        x = scaling(torch.from_numpy(np.require(X[start : start + rows], requirements=["C", "W"])).to(device))
+        # A copy, since torch refuses some of NumPy's views.
+        x = scaling(torch.from_numpy(X[start : start + rows].copy()).to(device))
         x = x.float() if x.is_cuda else x
-        for network, weight in members:
-            *_, output = _walk(network, x)
-            if not output.isfinite().all():
-                row = int(output.isfinite().all(1).logical_not().nonzero()[0])
+        members = members or [
+            (own, [*_layers(own, x)], share) for own, share in zip(networks, weights) if share
+        ]
+        for network, layers, share in members:
+            output = x
+            for layer in layers:
+                output = layer.run(output)
+            output = output.cpu()
+            if not (finite := np.isfinite(output.numpy())).all():
+                row = int(finite.all(1).argmin())
                 raise ValueError(
                     f"row {start + row} of X has no finite prediction: {blame(network, x[row : row + 1])}"
                 )
-            total[start : start + rows].add_(output.cpu(), alpha=weight)
+            total[start : start + rows].add_(output, alpha=share)
     return total
 
 
 @backend("torch")
+@torch.no_grad()
 def blame(network: Any, x: Tensor) -> str:
     """Why `network` is not finite on the scaled rows `x`, or did not stay so while it trained on them."""
-    for block in x.split(4096):
-        for number, (layer, inputs) in enumerate(zip(network.layers, _walk(network, block)), 1):
+    for inputs in x.split(4096):
+        for number, layer in enumerate(_layers(network, inputs), 1):
             for term in layer.neuron.terms:
                 finite = term_values(term, inputs).isfinite()
                 if not finite.all():
@@ -60,8 +85,9 @@ def blame(network: Any, x: Tensor) -> str:
                     seen = "features, after any scaling" if number == 1 else "activations"
                     where = f"in layer {number}, whose inputs are {seen}"
                     return f"the term '{term}' is not finite at x = {value:.4g}, {where}"
+            inputs = layer.run(inputs)
     term = max(network.layers[0].neuron.terms, key=_size)
-    if _size(term) == np.inf:
+    if _size(term) == math.inf:
         return f"the term '{term}' or its slope is not finite for some x between -10 and 10"
     return (
         f"the values overflowed, and '{term}' is the largest term; use a lower lr, standardize and stabilize"
@@ -70,4 +96,4 @@ def blame(network: Any, x: Tensor) -> str:
 
 def _size(term: str) -> float:
     both = torch.cat(values_and_slopes(term, torch.arange(-40, 41, dtype=torch.float32) / 4))
-    return float(both.abs().max()) if both.isfinite().all() else np.inf
+    return float(both.abs().max()) if both.isfinite().all() else math.inf

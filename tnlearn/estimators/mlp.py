@@ -40,9 +40,8 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     def _task(self, y: np.ndarray, train: Part, start: Model | None) -> tuple[Values | Labels, Loss]:
         name = _loss_name(self.loss_function, "mse")
         loss = Loss(name, {"bce": "sigmoid", "crossentropy": "softmax"}.get(name, "identity"))
-        return start.targets if start else Values.of(
-            y, *train, self.standardize and loss.link == "identity"
-        ), loss
+        standardize = self.standardize and loss.link == "identity"
+        return start.targets if start else Values.of(y, *train, standardize), loss
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -63,6 +62,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     _targets = Labels
 
     def _checked_y(self, y: np.ndarray) -> np.ndarray:
+        if y.dtype == object and not all(isinstance(label, str) for label in y.flat):
+            kinds = ", ".join(sorted({type(label).__name__ for label in y.flat}))
+            raise ValueError(
+                f"Unknown label type: y holds objects of {kinds}; make them all strings, or use y.astype(int)"
+            )
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
         return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 

@@ -44,7 +44,4 @@ class Model:
         ]
 
     def outputs(self, X: np.ndarray, device: torch.device) -> Tensor:
-        used = [
-            (network, member.weight) for network, member in zip(self.networks, self.members) if member.weight
-        ]
-        return outputs(used, self.scaling, X, device)
+        return outputs(self.networks, [member.weight for member in self.members], self.scaling, X, device)

@@ -139,7 +139,7 @@ def read_architecture(params: Mapping[str, Any], n_in: int, n_out: int) -> Archi
 def architecture_params(architecture: Architecture) -> dict[str, Any]:
     """The parameters that `read_architecture` turns into `architecture`."""
     expressions, activations = architecture.expressions, architecture.activations
-    is_auto = expressions == tuple(compile(expression).expression for expression in AUTO)
+    is_auto = architecture.portfolio and expressions == tuple(compile(text).expression for text in AUTO)
     return {
         "neurons": "auto" if is_auto else list(expressions) if architecture.portfolio else expressions[0],
         "layers_list": list(architecture.sizes[1:-1]),

@@ -14,6 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 from tnlearn.estimators.options import choice
 
 
+def _columns(names: Any) -> list[Any]:
+    return [] if names is None else [names] if np.isscalar(names) else list(names)
+
+
 class DataPreprocessor(TransformerMixin, BaseEstimator):
     """Fills and scales `num_features`, one-hot encodes `cat_features`, and drops the other columns.
 
@@ -39,9 +43,7 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         scalers = {"standard": StandardScaler(), "minmax": MinMaxScaler(tuple(self.feature_range))}
         scaler = scalers[choice("num_scaler", self.num_scaler, scalers)]
-        numbers, categories = (
-            [] if names is None else list(names) for names in (self.num_features, self.cat_features)
-        )
+        numbers, categories = _columns(self.num_features), _columns(self.cat_features)
         if not numbers and not categories:
             raise ValueError("name at least one column, in num_features or cat_features")
         steps = [

@@ -53,12 +53,12 @@ class Scaling:
         z = (x - self.mean.to(x.device)).div_(torch.where(self.std > 0, self.std, 1).to(x.device))
         if self.compress:
             inner = z.clamp(-_KNEE, _KNEE)
-            z = z.sub_(inner).abs_().log1p_().clamp_(max=_LIMIT - _KNEE).copysign_(inner).add_(inner)
+            z = inner.add_((z - inner).abs_().log1p_().clamp_(max=_LIMIT - _KNEE).copysign_(inner))
         return z if self.lift is None else z.add_(self.lift.to(x.device))
 
     def invert(self, z: Tensor) -> Tensor:
         """Undo the mean and the standard deviation."""
-        return z * self.std + self.mean
+        return torch.addcmul(self.mean, z, self.std)
 
     def table(self, data: np.ndarray, rows: np.ndarray) -> Tensor:
         """`data[rows]` scaled, in float32."""

@@ -1,5 +1,7 @@
 """What keeps a deep polynomial trainable: bounded activations, and terms that start at a common size."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,7 +31,16 @@ class Bounded(nn.Module):
             input = _CAP * F.rms_norm(input, (self.width,), eps=_CAP**2)
         else:
             input = torch.layer_norm(input, (self.width,), eps=NORM_EPSILON)
-        output = self.activation.forward(input if self.gain == 1 else self.gain * input)
+        return self._activate(input, self.activation.forward)
+
+    def on_centred(self, rows: Tensor) -> Tensor:
+        """`forward` of a layer that is not narrow, for rows with a mean of 0, which it overwrites."""
+        norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+        rows *= norms.square_().div_(self.width).add_(NORM_EPSILON).rsqrt_()
+        return self._activate(rows, torch.relu_ if type(self.activation) is nn.ReLU else self.activation)
+
+    def _activate(self, input: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        output = function(input if self.gain == 1 else self.gain * input)
         return output + self.lift if self.lift else output
 
     def extra_repr(self) -> str:
@@ -43,6 +54,8 @@ def term_values(term: str, x: Tensor) -> Tensor:
     return neuron.linear(x.unsqueeze(-1), x.new_ones((1, neuron.blocks))).squeeze(-1)
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def values_and_slopes(term: str, points: Tensor) -> tuple[Tensor, Tensor]:
     x = points.clone().requires_grad_()
     values = term_values(term, x)

@@ -57,16 +57,11 @@ class Stack:
                 view.copy_(tensor)
         return flat
 
-    def prepare(self, x: Tensor) -> Tensor:
-        """The part of the work that needs no weights: (rows, in) to (rows, prepared_width)."""
-        if not self.expands:
-            return x
-        if not self.batched:
-            return self.firsts[0].expand(x)
-        terms = x.new_zeros((len(x), self.members, self.shapes[0][1]))
-        for member, neuron in enumerate(self.firsts):
-            terms[:, member, : neuron.blocks * self.n_in] = neuron.expand(x)
-        return terms.flatten(1)
+    def prepare(self, x: Tensor, out: Tensor) -> Tensor:
+        """Fill `out`, zeros of (rows, prepared_width), with each member's terms of `x`, which is (rows, in)."""
+        for neuron, terms in zip(self.firsts, self.by_member(out)):
+            terms[:, : neuron.blocks * self.n_in] = neuron.expand(x)
+        return out
 
     def forward(self, prepared: Tensor, views: Sequence[Tensor]) -> Tensor:
         """The outputs: (members, rows, out), without the first axis for one member."""
