@@ -18,9 +18,8 @@ from tests.support import (
     value_and_grads,
 )
 from tnlearn.errors import InputError
-from tnlearn.ops import conv as conv_op
 from tnlearn.ops import conv_blocks, conv_native, op
-from tnlearn.ops.conv import conv
+from tnlearn.ops.conv import CONV, conv
 from tnlearn.runtime import conv_plans, conv_routes, conv_windows
 from tnlearn.runtime.conv_geometry import Geometry
 
@@ -108,10 +107,10 @@ def random_case(seed):
 def conv_settings(monkeypatch):
     """Strict float32, and the launchers even for small inputs."""
     monkeypatch.setattr(op, "SMALL", 0)
-    conv_op._plan.cache_clear()
+    CONV.plans.cache_clear()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
         yield
-    conv_op._plan.cache_clear()  # a test may have changed how plans are made
+    CONV.plans.cache_clear()  # a test may have changed how plans are made
 
 
 def check(case, route, dtype=torch.float32, tolerance=None):

@@ -32,6 +32,14 @@ class Term(NamedTuple):
     gradient: Code
     at_zero: float | None  # f(0), or None where that may not be finite
 
+    def zero_outside(self, inside: str) -> str:
+        """The value, as 0 past an edge. There x loads as 0, but cos(0) is 1."""
+        return self.value.value if self.at_zero == 0 else f"tl.where({inside}, {self.value.value}, 0.0)"
+
+    def finite_outside(self, inside: str) -> str:
+        """The value, for where it meets a zero factor past an edge. That is not enough: log(0) * 0 is NaN."""
+        return self.value.value if self.at_zero is not None else self.zero_outside(inside)
+
 
 class Terms:
     """The `basis` of a template."""

@@ -1,7 +1,7 @@
 """The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,12 @@ from tnlearn.ops import conv_blocks, linear, op
 from tnlearn.ops import conv_native as native
 from tnlearn.ops.conv_expand import Expanded
 from tnlearn.ops.conv_fused import Fused
-from tnlearn.ops.op import Call, Grads, Passes, WeightedOp, match_parameters, takes_autograd
+from tnlearn.ops.op import Call, Grads, Passes, Traits, WeightedOp, match_parameters, takes_autograd
 from tnlearn.runtime import conv_routes
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.conv_geometry import Geometry
 from tnlearn.runtime.conv_layer import Layer
-from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
+from tnlearn.runtime.dispatch import forced_route, linear_route, resolve
 from tnlearn.runtime.tiles import Shape
 
 
@@ -72,32 +72,18 @@ def passes(basis: Basis, route: str, layer: Layer, batch: int) -> Passes:
     return _Pair(made[routes[0]].forward, made[routes[1]].backward)
 
 
-@lru_cache(maxsize=1024)
-def _plan(
-    call: Call,
-    device: torch.device,
-    size: torch.Size,
-    x_itemsize: int,
-    weight: torch.Size,
-    itemsize: int,
-    fast: bool,
-) -> Passes:
-    basis, (geometry, last) = call.basis, _read(call.options)
-    n_in, n_out = (channels // geometry.groups for channels in geometry.channels(weight, basis.size))
-    sizes = (tuple(weight[2:]), tuple(size[2:]), n_in, n_out, basis.size)
-    layer = Layer(basis.gpu(device), geometry, *sizes, last, itemsize, x_itemsize, fast)
-    return passes(basis, resolve(call.route, device, basis.missing), layer, size[0])
-
-
 class Conv(WeightedOp):
+    is_convolution = True
+
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         return [native.reference(call.basis, *_read(call.options), *tensors)]
 
-    def plan(self, call: Call, *tensors: Any) -> Passes:
-        x, weight, dtype = tensors[0], tensors[1], tensors[1].dtype
-        return _plan(
-            call, x.device, x.shape, x.itemsize, weight.shape, dtype.itemsize, is_fast(dtype, conv=True)
-        )
+    def passes(self, call: Call, traits: Traits) -> Passes:
+        basis, (geometry, last), (device, x, weight) = call.basis, _read(call.options), traits[:3]
+        n_in, n_out = (channels // geometry.groups for channels in geometry.channels(weight, basis.size))
+        sizes = (tuple(weight[2:]), tuple(x[2:]), n_in, n_out, basis.size)
+        layer = Layer(basis.gpu(device), geometry, *sizes, last, *traits[3:])
+        return passes(basis, resolve(call.route, device, basis.missing), layer, x[0])
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, weight, _), (geometry, last) = tensors, _read(call.options)
@@ -107,7 +93,7 @@ class Conv(WeightedOp):
         return native.empty(tensor, tensor.shape, _read(call.options)[1])
 
 
-_CONV = Conv("conv", inputs=3)
+CONV = Conv("conv")
 
 
 def conv(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -121,14 +107,14 @@ def conv(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, geometry:
     _check_shapes(basis.size, geometry, x, weight, bias)
     last = native.is_channels_last(x) or native.is_channels_last(weight)
     weight, bias = match_parameters(x, weight, bias)
-    if takes_autograd(basis, route, x, weight) or (route == "auto" and _is_middling(basis, x)):
+    if takes_autograd(basis, route, x, weight) or (route == "auto" and _is_middling(basis, geometry, x)):
         return native.reference(basis, geometry, last, x, weight, bias)
-    return _CONV(Call(basis, route, _options(geometry, last)), x, weight, bias)[0]
+    return CONV(Call(basis, route, _options(geometry, last)), x, weight, bias)[0]
 
 
-def _is_middling(basis: Basis, x: Tensor) -> bool:
+def _is_middling(basis: Basis, geometry: Geometry, x: Tensor) -> bool:
     """Whether blocks would save less on a CPU than it costs to compute the terms twice. Few channels gain sooner."""
-    return x.is_cpu and x.shape[1] >= 8 and x.numel() * basis.size < 4 * op.SMALL
+    return x.is_cpu and (x.shape[1] >= 8 or geometry.transposed) and x.numel() * basis.size < 4 * op.SMALL
 
 
 def _check_shapes(terms: int, geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -1,7 +1,6 @@
 """The linear operation, y = sum_k f_k(x) @ W_k.T + b, on its three routes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +11,18 @@ from tnlearn.errors import InputError
 from tnlearn.ops import expand, linear_blocks
 from tnlearn.ops.linear_expand import Expanded
 from tnlearn.ops.linear_fused import Fused
-from tnlearn.ops.op import Call, Grads, Passes, WeightedOp, as_matrix, match_parameters, takes_autograd
+from tnlearn.ops.op import (
+    Call,
+    Grads,
+    Passes,
+    Traits,
+    WeightedOp,
+    as_matrix,
+    match_parameters,
+    takes_autograd,
+)
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.dispatch import forced_route, is_fast, linear_route, resolve
+from tnlearn.runtime.dispatch import forced_route, linear_route, resolve
 from tnlearn.runtime.tiles import Shape
 
 
@@ -41,26 +49,18 @@ def passes(basis: Basis, route: str, shape: Shape, batch: torch.Size) -> Passes:
     return (Fused if route == "fused" else Expanded)(basis, shape, batch)
 
 
-@lru_cache(maxsize=1024)
-def _plan(
-    call: Call, device: torch.device, size: torch.Size, x_itemsize: int, n_out: int, itemsize: int, fast: bool
-) -> Passes:
-    basis = call.basis
-    shape = Shape(basis.gpu(device), itemsize, x_itemsize, fast, basis.size, size[-1], n_out)
-    return passes(basis, resolve(call.route, device, basis.missing), shape, size[:-1])
-
-
 class Linear(WeightedOp):
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, weight, bias = tensors
         return [F.linear(expand.torch_expand(call.basis, x, weight.dtype), weight, bias)]
 
-    def plan(self, call: Call, *tensors: Any) -> Passes:
-        x, weight, dtype = tensors[0], tensors[1], tensors[1].dtype
-        return _plan(call, x.device, x.shape, x.itemsize, weight.shape[0], dtype.itemsize, is_fast(dtype))
+    def passes(self, call: Call, traits: Traits) -> Passes:
+        basis, (device, x, weight) = call.basis, traits[:3]
+        shape = Shape(basis.gpu(device), *traits[3:], basis.size, x[-1], weight[0])
+        return passes(basis, resolve(call.route, device, basis.missing), shape, x[:-1])
 
 
-LINEAR = Linear("linear", inputs=3)
+LINEAR = Linear("linear")
 
 
 def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """A linear layer with products of projections, on its three routes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from tnlearn.ops import expand
 from tnlearn.ops.linear import check_shapes
-from tnlearn.ops.op import Call, Grads, Op, as_matrix, match_parameters, needs_plain_torch
+from tnlearn.ops.op import Call, Grads, Traits, WeightedOp, as_matrix, match_parameters, needs_plain_torch
 from tnlearn.ops.products import Products, products_named
 from tnlearn.ops.products_blocks import BlockProducts
 from tnlearn.ops.products_fused import FusedProducts
 from tnlearn.runtime.basis import Kernels
-from tnlearn.runtime.dispatch import forced_route, is_fast, products_route, resolve
+from tnlearn.runtime.dispatch import forced_route, products_route, resolve
 from tnlearn.runtime.tiles import Shape
 
 
@@ -29,17 +28,7 @@ def passes(
     return BlockProducts(products, keep, expand.launchers(kernels, rows, shape.n_in, shape.fast))
 
 
-@lru_cache(maxsize=1024)
-def _plan(
-    call: Call, device: torch.device, size: torch.Size, x_itemsize: int, n_out: int, itemsize: int, fast: bool
-) -> BlockProducts | FusedProducts:
-    products = call.basis
-    shape = Shape(products.gpu(device), itemsize, x_itemsize, fast, len(products.block_terms), size[1], n_out)
-    route = resolve(call.route, device, products.basis.missing)
-    return passes(products, products, route, shape, size[0], bool(call.options[0]))
-
-
-class LinearProducts(Op):
+class LinearProducts(WeightedOp):
     """From x, (rows, in), to (rows, out). Its call has a `Products`, and one option: whether backward may run."""
 
     named = staticmethod(products_named)
@@ -50,9 +39,11 @@ class LinearProducts(Op):
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         return BlockProducts(call.basis, call.options[0] == 1).forward(*tensors)
 
-    def plan(self, call: Call, *tensors: Any) -> BlockProducts | FusedProducts:
-        x, weight, dtype = tensors[0], tensors[1], tensors[1].dtype
-        return _plan(call, x.device, x.shape, x.itemsize, weight.shape[0], dtype.itemsize, is_fast(dtype))
+    def passes(self, call: Call, traits: Traits) -> BlockProducts | FusedProducts:
+        products, (device, x, weight) = call.basis, traits[:3]
+        shape = Shape(products.gpu(device), *traits[3:], len(products.block_terms), x[1], weight[0])
+        route = resolve(call.route, device, products.basis.missing)
+        return passes(products, products, route, shape, x[0], bool(call.options[0]))
 
     def forward(self, plan: Any, *tensors: Any) -> Sequence[Tensor]:
         return plan.forward(*tensors)
@@ -61,7 +52,7 @@ class LinearProducts(Op):
         return plan.backward(needs, grads[0], *saved[:2], *saved[3:])
 
 
-_LINEAR_PRODUCTS = LinearProducts("linear_products", inputs=3)
+_LINEAR_PRODUCTS = LinearProducts("linear_products")
 
 
 def linear_products(products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """The one wrapper that makes a pair of launchers a full torch operation."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from torch.autograd import forward_ad
 
 from tnlearn.errors import InputError
 from tnlearn.runtime.basis import Basis, basis_named
-from tnlearn.runtime.dispatch import DTYPES
+from tnlearn.runtime.dispatch import DTYPES, is_fast
 
 Grads = Sequence[Tensor | None]
 
@@ -64,7 +65,8 @@ def takes_autograd(basis: Basis, route: str, x: Tensor, weight: Tensor) -> bool:
     """Whether a call skips the launchers, and runs the generated torch under plain autograd."""
     if needs_plain_torch(x, weight):
         return True
-    return x.is_cpu and route in ("auto", "torch") and x.numel() * basis.size < SMALL
+    limit = SMALL if basis.size > 1 else 4 * SMALL  # one term leaves blocks no expansion to avoid
+    return x.is_cpu and route in ("auto", "torch") and x.numel() * basis.size < limit
 
 
 def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -132,7 +134,7 @@ class Op:
         self.inputs = inputs
         function: Any = type(f"TN{name.title().replace('_', '')}", (_Function,), {})
         # Function.apply only adds checks for torch.func, whose calls never come here.
-        self._apply = super(torch.autograd.Function, function).apply
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         static = "str expression, str route, SymInt[] options"
         self._operator = torch.library.custom_op(
             f"tnlearn::{name}",
@@ -209,8 +211,33 @@ class Passes(Protocol):
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads: ...
 
 
+class Traits(NamedTuple):
+    """All that the plan of a layer depends on, besides its call."""
+
+    device: torch.device
+    x: torch.Size
+    weight: torch.Size
+    itemsize: int  # of the weight
+    x_itemsize: int
+    fast: bool
+
+
 class WeightedOp(Op):
-    """An operation on x, a weight and a bias, whose `plan` gives `Passes`."""
+    """An operation on x, a weight and a bias. A subclass gives `reference` and `passes`."""
+
+    is_convolution = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, inputs=3)
+        self.plans = lru_cache(maxsize=1024)(lambda call, *traits: self.passes(call, Traits(*traits)))
+
+    def passes(self, call: Call, traits: Traits) -> Any:
+        raise NotImplementedError
+
+    def plan(self, call: Call, *tensors: Any) -> Passes:
+        x, weight = tensors[0], tensors[1]
+        fast = is_fast(dtype := weight.dtype, self.is_convolution)
+        return self.plans(call, x.device, x.shape, weight.shape, dtype.itemsize, x.itemsize, fast)
 
     def forward(self, plan: Passes, *tensors: Any) -> Sequence[Tensor]:
         return (plan.forward(*tensors),)

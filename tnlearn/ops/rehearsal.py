@@ -1,5 +1,7 @@
 """The launches of a linear layer for a GPU that need not be present, found by running it on meta tensors."""
 
+from typing import Any
+
 import torch
 
 from tnlearn.ops import linear, linear_products
@@ -31,12 +33,13 @@ def rehearse(
         torch.empty(size, dtype=dtype, device="meta")
         for size in [(rows, n_in), (n_out, blocks * n_in), (n_out,)]
     )
+    passes: Any
     if isinstance(kernels, Products):
-        products = linear_products.passes(recorder, kernels, route, shape, rows, keep=True)
-        (y, *kept), backward = products.forward(x, weight, bias), products.backward
+        passes = linear_products.passes(recorder, kernels, route, shape, rows, keep=True)
+        y, *kept = passes.forward(x, weight, bias)
     else:
-        plain = linear.passes(recorder, route, shape, x.shape[:1])
-        y, kept, backward = plain.forward(x, weight, bias), [], plain.backward
-    backward((True, False, False), y, x, weight, *kept)
-    backward((True, True, True), y, x, weight, *kept)
+        passes = linear.passes(recorder, route, shape, x.shape[:1])
+        y, kept = passes.forward(x, weight, bias), []
+    for needs in [(True, False, False), (True, True, True)]:
+        passes.backward(needs, y, x, weight, *kept)
     return recorder.launches
