@@ -144,6 +144,22 @@ def test_the_function_as_written(route, expression, x, value, slope):
 
 
 @pytest.mark.parametrize(
+    ("term", "x", "slope"),
+    [
+        ("cos(3*x)", 0.5, -3 * math.sin(1.5)),
+        ("exp(-x**2/2)", 2, -2 * math.exp(-2)),
+        ("(1e-25*x)**2", 1e37, 2e-13),  # its constants together are below the range of float32
+        ("(1e20*x)**2", 1e-30, 2e10),  # and these above it
+    ],
+)
+def test_constants_in_a_sum_of_gradients(term, x, slope):
+    x = torch.tensor([x], dtype=torch.float32)
+    with tnlearn.backend("torch"):
+        _, got = value_and_grads(tnlearn.compile(f"x + {term}").expand, [x], torch.tensor([0, 1]))
+    assert got.item() == pytest.approx(slope, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(
     "term", ["relu(x)", "clamp(x, 0, 1)", "maximum(x, 1)", "minimum(1, x)", "tanh(x)", "sin(x)"]
 )
 def test_nan_comes_through(term):

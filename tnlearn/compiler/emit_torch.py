@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from tnlearn.compiler.emit import docstring, listed
-from tnlearn.compiler.ir import ONE, ZERO, Node, const, make, var
+from tnlearn.compiler.ir import ZERO, Node, const, make, var
 from tnlearn.compiler.lower import gradient, lower
 from tnlearn.compiler.printer import show
 from tnlearn.compiler.products import UNWEIGHTED, Layout
@@ -76,13 +76,22 @@ def _sum(parts: Iterable[Node]) -> Node:
 
 
 def _accumulate(total: Node, part: Node) -> Node:
-    """total + part. Where part is g * (c * slope), that is one pass over memory in place of three."""
+    """total + part. Where part is a multiple of a product, that is one pass over memory in place of up to four."""
     if ZERO in (total, part):
         return part if total is ZERO else total
-    if part.op != "mul" or any(arg.is_const for arg in part.args):
-        return make("add", total, part)
-    g, slope = part.args
-    scale, slope = (const(-1), slope.args[0]) if slope.op == "neg" else (ONE, slope)
-    if slope.op == "mul" and slope.args[0].is_const:
-        scale, slope = const(scale.value * slope.args[0].value), slope.args[1]
-    return make("addcmul", total, g, slope, scale)
+    scale, product = _multiple(part)
+    if product.op == "mul":
+        (left_scale, left), (right_scale, right) = map(_multiple, product.args)
+        scale *= left_scale * right_scale
+        if 1e-4 < abs(scale) < 1e4:  # regrouped, a more extreme one could overflow or vanish
+            return make("addcmul", total, left, right, const(scale))
+    return make("add", total, part)
+
+
+def _multiple(node: Node) -> tuple[float, Node]:
+    """`node` as a number times the rest."""
+    scale = 1.0
+    while node.op == "neg" or (node.op == "mul" and any(arg.is_const for arg in node.args)):
+        *number, node = sorted(node.args, key=lambda arg: not arg.is_const)
+        scale *= number[0].value if number else -1
+    return scale, node
