@@ -15,7 +15,7 @@ from tnlearn.runtime.conv_layer import Layer
 from tnlearn.runtime.tiles import cdiv
 
 _CPU_BLOCK = 1 << 22  # elements of the expansion or the output; smaller blocks lose to the cost of each call
-_THIN_BLOCK = 1 << 20  # with few channels, when memory is the cost and the cache counts for more
+_THIN_BLOCK = 1 << 21  # with few channels, when memory is the cost and the cache counts for more
 _OTHER_BLOCK = 1 << 26  # off the CPU, blocks only bound the memory
 _LANES = 8  # oneDNN works on channels in vectors of at least this many
 
