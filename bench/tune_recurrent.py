@@ -8,8 +8,9 @@ import torch
 import tnlearn
 from bench.sweep import sweep
 from bench.test_linear import BASES
-from tnlearn.ops import recurrent_fused, recurrent_steps
 from tnlearn.ops.recurrent_cells import CELLS, MODES
+from tnlearn.ops.recurrent_fused import Fused
+from tnlearn.ops.recurrent_steps import Scan, Steps
 from tnlearn.runtime import recurrent
 from tnlearn.runtime.recurrent import Tile
 
@@ -22,7 +23,7 @@ def arguments(mode, precision, terms, width, batch, steps):
     """The scan, and the tensors of its forward and of its backward pass."""
     cell, dtype, rows = CELLS[MODES.index(mode)], PRECISIONS[precision], steps * batch
     basis = tnlearn.compile("x + sin(x)" if terms == 2 else BASES[terms][0]).basis
-    scan = recurrent_steps.Scan(basis, "expand", precision in ("bf16", "tf32"), cell, 1, width, batch, None)
+    scan = Scan(basis, precision in ("bf16", "tf32"), cell, 1, width, steps, batch, rows)
 
     def new(*shape, dtype=dtype):
         return torch.rand(shape, device="cuda" if torch.cuda.is_available() else "cpu", dtype=dtype)
@@ -36,7 +37,7 @@ def arguments(mode, precision, terms, width, batch, steps):
     )
     return scan, {
         "forward": (gates, weight, bias, (None, None), y, finals, kept),
-        "backward": (gates, kept, weight, y, finals, dp, dq, (None, None)),
+        "backward": (gates, weight, kept, y, finals, dp, dq, None, None),
     }
 
 
@@ -44,8 +45,9 @@ def prepare(layer, batch, what, tile=None, steps=STEPS):
     """One pass over a sequence: fused with `tile`, or without one, step by step."""
     scan, tensors = arguments(*layer, batch, steps)
     torch.set_float32_matmul_precision("high" if scan.fast else "highest")
-    launcher = getattr(recurrent_fused if tile else recurrent_steps, what)
-    return functools.partial(launcher, scan._replace(tile=tile), None, *tensors[what])
+    processors = scan.basis.gpu(tensors[what][0].device).processors
+    passes = Fused(scan, tile, processors) if tile else Steps(scan, in_triton=True)
+    return functools.partial(getattr(passes, what), None, *tensors[what])
 
 
 def variants():

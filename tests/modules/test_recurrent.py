@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import tnlearn
 from tests.modules.contract import LayerContract
-from tests.support import DEVICE, assert_near, guarded_launches
+from tests.support import DEVICE, ROUTES, assert_near, guarded_launches
 from tnlearn import TNGRU, TNLSTM, TNRNN, TNGRUCell, TNLSTMCell, TNRNNCell
 from tnlearn.errors import InputError
 from tnlearn.runtime.dispatch import forced_route
@@ -179,14 +179,32 @@ def test_a_cell_is_one_step_of_its_layer(kind, batch, expression):
     assert_all_near(everything(cell, x, call=stepped), everything(layer, x))
 
 
-def test_a_cell_on_the_fused_route():
-    cell = build("LSTM", 3, 4, cell=True, bias=False, symbolic_expression="x + cos(x)")
-    args = torch.randn(1, 3, **DOUBLE, requires_grad=True), state("LSTM", 1, 4)
-    with tnlearn.backend("fused"), guarded_launches() as launched:
+@pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU"])
+@pytest.mark.parametrize("route", ["fused", "expand"])
+def test_a_cell_on_the_triton_routes(route, kind):
+    cell = build(kind, 3, 4, cell=True, bias=kind != "LSTM", symbolic_expression="x + cos(x)")
+    args = torch.randn(2, 3, **DOUBLE, requires_grad=True), state(kind, 2, 4)
+    with tnlearn.backend(route), guarded_launches() as launched:
         got = everything(cell, *args)
     with tnlearn.backend("torch"):
         assert_all_near(got, everything(cell, *args))
-    assert "recurrent_backward" in launched
+    assert {"fused": "recurrent_backward", "expand": "expand_backward"}[route] in launched
+
+
+@pytest.mark.parametrize("route", ["fused", "expand"])
+def test_a_cell_on_the_triton_routes_compiles_and_has_second_derivatives(route):
+    torch.compiler.reset()
+    cell = build("LSTM", 3, 4, cell=True, symbolic_expression="x + cos(x)")
+    args = torch.randn(2, 3, **DOUBLE, requires_grad=True), state("LSTM", 2, 4)
+
+    def slope(x, hx):
+        return torch.autograd.grad(sum(cell(x, hx)).sin().sum(), x, create_graph=True)
+
+    with tnlearn.backend("torch"):
+        want = [*everything(cell, *args), *everything(cell, *args, call=slope)]
+    with tnlearn.backend(route):
+        compiled = torch.compile(cell, fullgraph=True, backend="aot_eager")
+        assert_all_near([*everything(cell, *args, call=compiled), *everything(cell, *args, call=slope)], want)
 
 
 @kinds
@@ -405,3 +423,11 @@ def test_a_vectorised_jacobian_of_a_final_state():
         torch.autograd.functional.jacobian(lambda x: layer(x)[1][0], x, vectorize=v) for v in (True, False)
     ]
     assert_near(*jacobians, 1e-5)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_loss_on_the_last_memory_alone(route):
+    layer, x = build("LSTM", 3, 4, symbolic_expression="x + cos(x)"), torch.randn(4, 1, 3, **DOUBLE)
+    with tnlearn.backend(route):
+        got = everything(layer, x.requires_grad_(), call=lambda x: layer(x)[1][1])
+    assert_near(got[1], torch.func.grad(lambda x: layer(x)[1][1].sin().sum())(x))

@@ -13,8 +13,7 @@ import tnlearn
 from tests.support import DEVICE, TOLERANCE, assert_near, guarded_launches, kept_for_backward
 from tnlearn.errors import BackendError
 from tnlearn.ops import recurrent_steps
-from tnlearn.ops.recurrent import joined, layer_of, recurrent
-from tnlearn.ops.recurrent import plan as cached_plan
+from tnlearn.ops.recurrent import joined, layer_of, plan_for, recurrent
 from tnlearn.runtime import recurrent as plans
 from tnlearn.runtime.basis import Kernels
 from tnlearn.runtime.gpus import GPUS
@@ -111,9 +110,9 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 
 @pytest.fixture(autouse=True)
 def _no_plan_outlives_its_patch():
-    cached_plan.cache_clear()
+    plan_for.cache_clear()
     yield
-    cached_plan.cache_clear()
+    plan_for.cache_clear()
 
 
 @pytest.fixture(params=PLANS)

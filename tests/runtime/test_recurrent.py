@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tnlearn
-from tnlearn.ops import recurrent_fused
 from tnlearn.ops.recurrent_cells import CELLS, MODES
+from tnlearn.ops.recurrent_fused import Fused
 from tnlearn.ops.recurrent_steps import Scan
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.recurrent import Shape, route, tile
@@ -27,14 +27,15 @@ def launches(gpu, mode, width, batch, precision, expression="x + sin(x)", packed
     recorder, cell = Recorder(tnlearn.compile(expression).basis, GPUS[gpu]), CELLS[MODES.index(mode)]
     sides, sizes, rows = 1 + packed, torch.tensor([batch] * steps) if packed else None, steps * batch
     shape = lstm(width, batch, precision, recorder.size, sides, gpu)._replace(gates=cell.gates)
-    scan = Scan(recorder, "fused", shape.fast, cell, sides, width, batch, tile(shape))
+    scan = Scan(recorder, shape.fast, cell, sides, width, steps, batch, rows)
+    fused = Fused(scan, tile(shape), shape.gpu.processors)
     y = torch.empty(rows, sides * width, dtype=PRECISIONS[precision], device="meta")
     gates = y.new_empty((rows, sides * cell.gates * width))
     weight, states = y.new_empty((gates.shape[1], recorder.size * width)), [y, y if cell.has_memory else None]
     kept = y.to(torch.promote_types(y.dtype, torch.float32))
-    recurrent_fused.forward(scan, sizes, gates, weight, weight[0], states, y, states, kept)
+    fused.forward(sizes, gates, weight, weight[0], states, y, states, kept)
     dq = gates if packed or cell.splits_last else None
-    recurrent_fused.backward(scan, sizes, gates, kept, weight, y, states, gates, dq, states)
+    fused.backward(sizes, gates, weight, kept, y, states, gates, dq, *states)
     return recorder.launches
 
 

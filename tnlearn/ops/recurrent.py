@@ -2,70 +2,75 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.errors import BackendError
-from tnlearn.ops import expand, recurrent_fused, recurrent_steps
-from tnlearn.ops.linear import LINEAR
-from tnlearn.ops.op import Call, Grads, Op, match_parameters, needs_plain_torch
+from tnlearn.ops.linear import LINEAR, passes
+from tnlearn.ops.op import Call, Grads, Op, Passes, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent_cells import CELLS, MODES
-from tnlearn.ops.recurrent_steps import Scan
+from tnlearn.ops.recurrent_fused import Fused
+from tnlearn.ops.recurrent_steps import Scan, Steps
 from tnlearn.ops.recurrent_unrolled import Layer, unrolled
 from tnlearn.runtime import recurrent as plans
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.dispatch import forced_route, is_fast, resolve
+from tnlearn.runtime.tiles import Shape
 
 _FEW_STEPS = 4  # below this, plain autograd is the fastest way on a CPU
 
 
-@lru_cache(maxsize=1024)
-def plan(call: Call, device: torch.device, itemsize: int, fast: bool, columns: int) -> Scan:
-    """The route and tile for a recurrent weight of that many `columns`."""
-    basis, (mode, directions, batch, _) = call.basis, call.options
-    cell, width, tile = CELLS[mode], columns // basis.size, None
-    route = resolve(call.route, device, basis.missing)
-    if route in ("auto", "fused"):
-        shape = plans.Shape(
-            basis.gpu(device), itemsize, fast, basis.size, cell.gates, width, directions, batch
-        )
-        route = plans.route(shape) if route == "auto" else route
-        if route == "fused" and (tile := plans.tile(shape)) is None:
-            raise BackendError(f"the 'fused' route cannot run: {width} hidden units do not fit on this GPU")
-    return Scan(basis, route, fast, cell, directions, width, batch, tile)
+class _Plan(NamedTuple):
+    scan: Scan
+    recurrence: Fused | Steps
+    inputs: Passes  # the input's projection
+    states: Passes  # one direction's projection of the state, for the gradient of its weight
+    shapes: Sequence[tuple[int, ...]]  # of the outputs
+    kept: tuple[int, ...] | None
 
 
-def _scan(call: Call, weight: Tensor) -> tuple[Scan, Any]:
-    """The plan, and the module of its launchers."""
-    scan = plan(call, weight.device, weight.itemsize, is_fast(weight.dtype), weight.shape[1])
-    return scan, recurrent_fused if scan.route == "fused" else recurrent_steps
-
-
-def _outputs(call: Call, layer: Layer) -> tuple[list[Tensor], Tensor | None]:
-    """Room for the output and the final states and, if backward may run, for the states of every step."""
+def _shapes(call: Call, x: torch.Size, columns: int, packed: bool) -> tuple[list[tuple[int, ...]], Any]:
+    """Those of the outputs; and, if backward may run, that of the states of every step."""
     mode, directions, batch, keep = call.options
-    cell, new, rows = CELLS[mode], layer.w_hh.new_empty, layer.x.shape[:-1]
-    width = layer.w_hh.shape[1] // call.basis.size
-    outputs = [new((*rows, directions * width))]
-    if not layer.is_step:
-        outputs.append(new((directions, batch, width)))
-    if cell.has_memory:
-        outputs.append(torch.empty_like(outputs[-1]))
-    wide = torch.float64 if layer.w_hh.dtype == torch.float64 else torch.float32
-    return outputs, new((directions, 1 + cell.has_extra, *rows, width), dtype=wide) if keep else None
+    cell, width, is_step = CELLS[mode], columns // call.basis.size, len(x) == 2 and not packed
+    finals = [(batch, width) if is_step else (directions, batch, width)] * (1 + cell.has_memory)
+    kept = (directions, 1 + cell.has_extra, *x[:-1], width) if keep else None
+    return finals if is_step else [(*x[:-1], directions * width), *finals], kept
 
 
-def _through(call: Call, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-    return LINEAR.plan(call, x, weight).backward(needs, dy, x, weight) if any(needs) else [None] * 3
+@lru_cache(maxsize=1024)
+def plan_for(
+    call: Call, device: torch.device, x: torch.Size, packed_steps: int, columns: int, *types: Any
+) -> _Plan:
+    """`columns` is the width of the recurrent weight. `types` are its itemsize, that of x, and `is_fast`."""
+    basis, (mode, directions, batch, _), (itemsize, x_itemsize, fast) = call.basis, call.options, types
+    cell, width, rows, gpu = CELLS[mode], columns // basis.size, x[:-1], basis.gpu(device)
+    scan = Scan(
+        basis, fast, cell, directions, width, packed_steps or rows.numel() // batch, batch, rows.numel()
+    )
+    shape = plans.Shape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
+    route = resolve(call.route, device, basis.missing)
+    recurrence: Fused | Steps = Steps(scan, route != "torch")
+    if (plans.route(shape) if route == "auto" else route) == "fused":
+        if (tile := plans.tile(shape)) is None:
+            raise BackendError(f"the 'fused' route cannot run: {width} hidden units do not fit on this GPU")
+        recurrence = Fused(scan, tile, gpu.processors)
+    inputs = Shape(gpu, itemsize, x_itemsize, fast, basis.size, x[-1], directions * cell.gates * width)
+    states = inputs._replace(x_itemsize=max(itemsize, 4), n_in=width, n_out=cell.gates * width)
+    projections = (passes(basis, route, inputs, rows), passes(basis, route, states, rows))
+    return _Plan(scan, recurrence, *projections, *_shapes(call, x, columns, packed_steps > 0))
+
+
+def _kept(shape: tuple[int, ...], weight: Tensor) -> Tensor:
+    return weight.new_empty(shape, dtype=torch.float64 if weight.dtype == torch.float64 else torch.float32)
 
 
 class Recurrent(Op):
     """Its tensors are a `Layer`; its options are the cell, directions, batch, and whether backward may run.
 
-    If it may, the output and the final states are followed by the gates and states of every step.
+    If it may, the outputs are followed by the gates and states of every step.
     """
 
     takes_none = True
@@ -75,45 +80,51 @@ class Recurrent(Op):
 
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return F.linear(expand.torch_expand(call.basis, x, weight.dtype), weight, bias)
+            return LINEAR.reference(call, x, weight, bias)[0]
 
         return unrolled(CELLS[call.options[0]], plain, call.options[1], Layer(*tensors))
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        layer = Layer(*tensors)
-        outputs, kept = _outputs(call, layer)
-        gates = layer.w_ih.new_empty((*layer.x.shape[:-1], layer.w_ih.shape[0]))
+        x, sizes, _, _, w_ih, w_hh, _, _ = tensors
+        shapes, kept = _shapes(call, x.shape, w_hh.shape[1], sizes is not None)
+        hidden = [] if kept is None else [w_ih.new_empty((*x.shape[:-1], w_ih.shape[0])), _kept(kept, w_hh)]
+        return [*map(w_hh.new_empty, shapes), *hidden]
+
+    def plan(self, call: Call, *tensors: Any) -> _Plan:
+        x, sizes, _, _, _, w_hh, _, _ = tensors
+        types = (w_hh.itemsize, x.itemsize, is_fast(w_hh.dtype))
+        return plan_for(call, x.device, x.shape, 0 if sizes is None else len(sizes), w_hh.shape[1], *types)
+
+    def forward(self, plan: _Plan, *tensors: Any) -> Sequence[Tensor]:
+        x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = tensors
+        gates, outputs = plan.inputs.forward(x, w_ih, b_ih), list(map(w_hh.new_empty, plan.shapes))
+        kept = None if plan.kept is None else _kept(plan.kept, w_hh)
+        finals = outputs[-1 - plan.scan.cell.has_memory :]
+        plan.recurrence.forward(sizes, gates, w_hh, b_hh, (h, c), outputs[0], finals, kept)
         return outputs if kept is None else [*outputs, gates, kept]
 
-    def forward(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = layer = Layer(*tensors)
-        scan, launchers = _scan(call, w_hh)
-        gates = LINEAR.plan(call, x, w_ih).forward(x, w_ih, b_ih)
-        outputs, kept = _outputs(call, layer)
-        finals = outputs if layer.is_step else outputs[1:]
-        launchers.forward(scan, sizes, gates, w_hh, b_hh, (h, c), outputs[0], finals, kept)
-        return outputs if kept is None else [*outputs, gates, kept]
-
-    def backward(self, call: Call, needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> Grads:
+    def backward(self, plan: _Plan, needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> Grads:
         x, sizes, h, c, w_ih, w_hh, _, _, gates, kept = saved
         need_x, _, need_h, need_c, need_w_ih, need_w_hh, need_b_ih, need_b_hh = needs
-        scan, launchers = _scan(call, w_hh)
-        directions, (dy, *dfinals) = scan.directions, grads
+        scan, (dy, *dfinals) = plan.scan, grads
         if dy is None:
-            dy = gates.new_zeros((*x.shape[:-1], directions * scan.width))
+            dy = gates.new_zeros(plan.shapes[0])
         if len(dfinals) == scan.cell.has_memory:  # one step, whose h is its output
             dfinals.insert(0, None)
         dstarts = (h.new_empty(h.shape) if need_h else None, c.new_empty(c.shape) if need_c else None)
-        dp, dq = torch.empty_like(gates), None
-        if directions > 1 or scan.cell.splits_last:
-            dq = dp.new_empty((directions, *x.shape[:-1], scan.cell.gates * scan.width))
-        launchers.backward(scan, sizes, gates, kept, w_hh, dy, dfinals, dp, dq, dstarts)
-        dx, dw_ih, db_ih = _through(call, (need_x, need_w_ih, need_b_ih), dp, x, w_ih)
-        hidden = [
-            _through(call, (False, need_w_hh, need_b_hh), dp if dq is None else dq[d], kept[d, 0], weight)
-            for d, weight in enumerate(w_hh.chunk(directions) if directions > 1 else [w_hh])
-        ]
-        _, dw_hh, db_hh = joined(hidden)
+        dp, dq = gates.new_empty(gates.shape), None
+        if scan.directions > 1 or scan.cell.splits_last:
+            dq = dp.new_empty((scan.directions, *x.shape[:-1], scan.cell.gates * scan.width))
+        plan.recurrence.backward(sizes, gates, w_hh, kept, dy, dfinals, dp, dq, *dstarts)
+        dx = dw_ih = db_ih = dw_hh = db_hh = None
+        if need_x or need_w_ih or need_b_ih:
+            dx, dw_ih, db_ih = plan.inputs.backward((need_x, need_w_ih, need_b_ih), dp, x, w_ih)
+        if need_w_hh or need_b_hh:
+            weights = enumerate(w_hh.chunk(2) if scan.directions > 1 else [w_hh])
+            wanted, back = (False, need_w_hh, need_b_hh), plan.states.backward
+            _, dw_hh, db_hh = joined(
+                [back(wanted, dp if dq is None else dq[d], kept[d, 0], w) for d, w in weights]
+            )
         return dx, None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
 

@@ -34,8 +34,8 @@ class Cell:
         """
         raise NotImplementedError
 
-    def back(self, dh: Tensor, dc: Any, *parts: Tensor) -> tuple[Tensor | None, Any]:
-        """Turn one step of `out` into q's gradient. Returns those of the old h, less q's share, and of c."""
+    def back(self, dh: Tensor, dc: Any, parts: Sequence[Tensor]) -> Tensor | None:
+        """Turn one step of `out` into q's gradient, and `dc` into the old c's. Returns the old h's, less q's share."""
         raise NotImplementedError
 
 
@@ -48,9 +48,9 @@ class Tanh(Cell):
     def slopes(self, out: Tensor, gates: Sequence[Tensor], h: Tensor, extra: Any) -> Sequence[Tensor]:
         return [_times_tanh_slope(h.new_ones(()), gates[0], grad_input=out[:, :, 0])]
 
-    def back(self, dh: Tensor, dc: Any, *parts: Tensor) -> tuple[Tensor | None, Any]:
+    def back(self, dh: Tensor, dc: Any, parts: Sequence[Tensor]) -> Tensor | None:
         parts[0].mul_(dh)
-        return None, None
+        return None
 
 
 class Relu(Cell):
@@ -62,10 +62,10 @@ class Relu(Cell):
     def slopes(self, out: Tensor, gates: Sequence[Tensor], h: Tensor, extra: Any) -> Sequence[Tensor]:
         return out[:, :, 0], gates[0]
 
-    def back(self, dh: Tensor, dc: Any, *parts: Tensor) -> tuple[Tensor | None, Any]:
+    def back(self, dh: Tensor, dc: Any, parts: Sequence[Tensor]) -> Tensor | None:
         # A mask, not a factor: where the unit is off, a term such as sqrt(x) hands back an infinite dh.
         torch.ops.aten.threshold_backward.grad_input(dh, parts[1], 0, grad_input=parts[0])
-        return None, None
+        return None
 
 
 class Lstm(Cell):
@@ -85,11 +85,12 @@ class Lstm(Cell):
         _times_sigmoid_slope(shown, o, grad_input=do)
         return out[:, :, :3].transpose(1, 2), do, _times_tanh_slope(o, shown, grad_input=shown), f
 
-    def back(self, dh: Tensor, dc: Any, *parts: Tensor) -> tuple[Tensor | None, Any]:
+    def back(self, dh: Tensor, dc: Any, parts: Sequence[Tensor]) -> Tensor | None:
         difg, do, through, f = parts
         difg.mul_(dc.addcmul_(dh, through))
         do.mul_(dh)
-        return None, dc.mul_(f)
+        dc.mul_(f)
+        return None
 
 
 class Gru(Cell):
@@ -109,11 +110,11 @@ class Gru(Cell):
         torch.mul(dn, r, out=dq)
         return out.transpose(1, 2), z, dn
 
-    def back(self, dh: Tensor, dc: Any, *parts: Tensor) -> tuple[Tensor | None, Any]:
+    def back(self, dh: Tensor, dc: Any, parts: Sequence[Tensor]) -> Tensor | None:
         dq, z, dn = parts
         dq.mul_(dh)
         dn.mul_(dh)
-        return dh.mul_(z), None
+        return dh.mul_(z)
 
 
 CELLS = (Tanh(), Relu(), Lstm(), Gru())

@@ -1,6 +1,6 @@
-"""Launchers of the whole-sequence kernels. They take what those of `recurrent_steps` take."""
+"""The "fused" route of a recurrence: one launch for the whole sequence."""
 
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,61 +9,56 @@ from torch import Tensor
 
 from tnlearn.ops.recurrent_steps import Scan
 from tnlearn.runtime.launcher import Launcher
+from tnlearn.runtime.recurrent import Tile
 from tnlearn.runtime.tiles import cdiv
 
-_launcher = lru_cache(maxsize=1024)(Launcher)
 
+class Fused:
+    """The two passes, on a chip with that many `processors`. They take what those of `Steps` take."""
 
-def forward(
-    scan: Scan,
-    sizes: Any,
-    gates: Tensor,
-    w: Tensor,
-    bias: Any,
-    starts: Any,
-    y: Tensor,
-    finals: Any,
-    kept: Any,
-) -> None:
-    terms = w.new_empty((2, scan.directions, scan.batch, w.shape[1])) if scan.tile.rows > 1 else None
-    tensors = (gates, *_dense(w, bias, *starts), y, *(*finals, None)[:2], kept, terms)
-    _launch(scan, "recurrent_forward", sizes, tensors)
+    def __init__(self, scan: Scan, tile: Tile, processors: int) -> None:
+        basis, fast, cell, directions, width, steps, batch, rows = scan
+        blocks, parts = cdiv(batch, tile.rows), cdiv(width, tile.units)
+        # Programs that share sequences wait for each other, so a launch has no more of them than run at once.
+        at_once = processors // (parts * directions) if parts > 1 else blocks
+        numbers = (steps, batch, rows, cell.mode, cell.gates, directions, width, fast, *tile[:3])
+        options = {"warps": tile.warps, "stages": tile.stages, "together": parts > 1}
+        self.forwards, self.backwards = (
+            [
+                Launcher(
+                    basis,
+                    kernel,
+                    (min(at_once, blocks - first), parts, directions),
+                    first,
+                    *numbers,
+                    **options,
+                )
+                for first in range(0, blocks, at_once)
+            ]
+            for kernel in ("recurrent_forward", "recurrent_backward")
+        )
+        self.counts = blocks * directions if parts > 1 else 0
+        self.terms_shape = (2, directions, batch, basis.size * width) if tile.rows > 1 else None
 
+    def forward(
+        self, sizes: Any, gates: Tensor, w: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
+    ) -> None:
+        terms = None if self.terms_shape is None else w.new_empty(self.terms_shape)
+        self._run(
+            self.forwards, sizes, gates, *_dense(w, bias, *starts), y, *(*finals, None)[:2], kept, terms
+        )
 
-def backward(
-    scan: Scan,
-    sizes: Tensor | None,
-    gates: Tensor,
-    kept: Tensor,
-    w: Tensor,
-    dy: Tensor,
-    dfinals: Any,
-    dp: Tensor,
-    dq: Tensor | None,
-    dstarts: Any,
-) -> None:
-    tensors = (*_dense(gates, w, kept, dy, *(*dfinals, None)[:2]), dp, dq, *dstarts)
-    _launch(scan, "recurrent_backward", sizes, tensors)
+    def backward(
+        self, sizes: Any, gates: Tensor, w: Tensor, kept: Tensor, dy: Tensor, dfinals: Any, *grads: Any
+    ) -> None:
+        self._run(self.backwards, sizes, *_dense(gates, w, kept, dy, *(*dfinals, None)[:2]), *grads)
+
+    def _run(self, launchers: Sequence[Launcher], sizes: Tensor | None, gates: Any, *tensors: Any) -> None:
+        starts = None if sizes is None else F.pad(sizes.cumsum(0), (1, 0)).to(gates.device, non_blocking=True)
+        counts = gates.new_zeros(self.counts, dtype=torch.int64) if self.counts else None
+        for launch in launchers:
+            launch(gates, *tensors, starts, counts)
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
     return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
-def _launch(scan: Scan, kernel: str, sizes: Tensor | None, tensors: tuple[Any, ...]) -> None:
-    basis, _, fast, cell, directions, width, batch, tile = scan
-    gates, blocks, parts = tensors[0], cdiv(batch, tile.rows), cdiv(width, tile.units)
-    rows = gates.numel() // gates.shape[-1]
-    steps, starts, counts, at_once = rows // batch, None, None, blocks
-    if sizes is not None:
-        steps, starts = sizes.shape[0], F.pad(sizes.cumsum(0), (1, 0)).to(gates.device, non_blocking=True)
-    if parts > 1:  # these programs wait for each other, so a launch has no more of them than run at once
-        counts = gates.new_zeros(blocks * directions, dtype=torch.int64)
-        at_once = basis.gpu(gates.device).processors // (parts * directions)
-    numbers = (steps, batch, rows, cell.mode, cell.gates, directions, width, fast, *tile[:3])
-    for first in range(0, blocks, at_once):
-        grid = (min(at_once, blocks - first), parts, directions)
-        launch = _launcher(
-            basis, kernel, grid, first, *numbers, warps=tile.warps, stages=tile.stages, together=parts > 1
-        )
-        launch(*tensors, starts, counts)
