@@ -163,6 +163,20 @@ def test_reinforcement(record, incumbent, quick, shape):
 
 
 @CPU
+@pytest.mark.parametrize("shape", [(1000, 10), (1000, 1), (1000, 300), (50, 10)], ids=str)
+def test_other_shapes(record, shape):
+    def measure():
+        X, y = table(*shape)
+        models = (
+            kind(device="cpu", verbose=False) for kind in (VecSymRegressor, RLRegressor, PolyTensorRegressor)
+        )
+        row = {type(m).__name__: median_seconds(lambda m=m: m.fit(X, y), "cpu", 3) for m in models}
+        return {f"{shape[0]}x{shape[1]}": row}
+
+    record("Searchers with default settings, seconds", measure)
+
+
+@CPU
 def test_recovery(record):
     def polynomial(seed):
         """Up to three terms, to degree 5, with 1% noise."""

@@ -20,10 +20,11 @@ from tnlearn.search import data as blocks
 from tnlearn.search import scoring
 from tnlearn.search.constants import Objective
 from tnlearn.search.finalists import Finalists
+from tnlearn.search.guards import protect, trainable
 from tnlearn.search.interpolation import RowSums
 from tnlearn.search.numbering import Numbering
 from tnlearn.search.refine import tidy
-from tnlearn.search.terms import pieces, protect, trainable
+from tnlearn.search.terms import pieces
 
 X = np.random.default_rng(0).uniform(-2, 2, (700, 3))
 Y = (np.sin(3 * X) + X**2).sum(1) + np.random.default_rng(1).normal(size=700)

@@ -13,8 +13,8 @@ from tnlearn.compiler.parser import parse
 from tnlearn.compiler.printer import show
 from tnlearn.search.data import Data
 from tnlearn.search.evolution import Evolution
+from tnlearn.search.guards import trainable
 from tnlearn.search.operations import ARITHMETIC, read_operations
-from tnlearn.search.terms import trainable
 from tnlearn.search.trees import END, Nursery, lengths
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -107,9 +107,7 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
         values, y = check_X_y(
             X, _from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self
         )
-        validate_data(
-            copy.copy(self), X, skip_check_array=True
-        )  # bad column names, before the search is paid for
+        validate_data(copy.copy(self), X, skip_check_array=True)  # refuses bad column names before the search
         try:
             y = np.asarray(y, dtype=np.float64)
         except ValueError:

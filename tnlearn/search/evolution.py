@@ -1,4 +1,4 @@
-"""Genetic programming on arrays: a candidate is a rising column of term numbers, and a generation varies at once."""
+"""Genetic programming on arrays: a candidate is a rising column of term numbers, and all vary at once."""
 
 import numpy as np
 
@@ -43,7 +43,8 @@ class Evolution:
         self.seen(np.zeros((1, width), dtype=np.int32))  # the candidate with no terms
         self.grafts = self.nursery.random(1024, 2)
         self.library.number(self.nursery.random(max(size, 256), 7))
-        first, counts = np.zeros((width, size), dtype=np.int32), rng.integers(width, size=size)
+        first: Integers = np.zeros((width, size), dtype=np.int32)
+        counts = rng.integers(width, size=size)
         for place in range(width):
             first = _put(first, np.zeros_like(counts), self._borrow(size) * (place <= counts))
         self._score(self._novel(first))
@@ -131,11 +132,9 @@ def _at(candidates: Integers, places: Integers) -> Integers:
 
 
 def _put(candidates: Integers, places: Integers, terms: Integers) -> Integers:
-    """Each candidate with a new term for that at its place, in order again. One that it has leaves a gap."""
-    rest = np.where(
-        np.arange(len(candidates) - 1, dtype=np.int8)[:, None] < places, candidates[:-1], candidates[1:]
-    )
-    result = np.empty_like(candidates)
+    """Each candidate with its term put at its place, and in order again. A term that it has counts as none."""
+    before = np.arange(len(candidates) - 1, dtype=np.int8)[:, None] < places
+    rest, result = np.where(before, candidates[:-1], candidates[1:]), np.empty_like(candidates)
     result[-1] = terms * (rest != terms).all(0)
     np.minimum(rest, result[-1], out=result[:-1])
     np.maximum(rest, result[1:], out=result[1:])

@@ -47,7 +47,10 @@ class GatedModel:
         rows = torch.from_numpy(self.rng.integers(problem.rows, size=batch_size)).to(flat.device)
         x, powers = (values.index_select(0, rows).T for values in self.by_row)
         terms = torch.cat(
-            [(linear @ powers.unflatten(0, (len(linear), -1)))[:, 0], *(multiply(part, x) for part in factors)]
+            [
+                (linear @ powers.unflatten(0, (len(linear), -1)))[:, 0],
+                *(multiply(part, x) for part in factors),
+            ]
         )
         gates, penalty = torch.ones_like(logits), flat.new_zeros(())
         if sparsity is not None:

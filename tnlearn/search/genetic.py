@@ -16,9 +16,10 @@ from tnlearn.search.data import Data
 from tnlearn.search.evolution import Evolution
 from tnlearn.search.finalists import Finalists
 from tnlearn.search.formula import Formula
+from tnlearn.search.guards import MOST_NODES, blunt, trainable
 from tnlearn.search.operations import read_operations
 from tnlearn.search.refine import tidy, tune
-from tnlearn.search.terms import MOST_NODES, blunt, degree_of, pieces, power, size_of, trainable
+from tnlearn.search.terms import degree_of, pieces, power, size_of
 
 _LEADERS = 24  # candidates whose terms reach the final
 _ROUNDS = 3

@@ -33,9 +33,8 @@ class Holdout:
         train, test = train[1:, 1:], test[:, 1:] - np.outer(test[:, 0], train[0, 1:] / train[0, 0])
         norms = np.linalg.norm(train, axis=0)
         norms[norms <= finalists.noise] = np.inf
-        train, test = (
-            np.pad(part / norms, ((0, 0), (1, 0))) for part in (train, test)
-        )  # column 0 is no term
+        # Column 0 is no term.
+        train, test = (np.pad(part / norms, ((0, 0), (1, 0))) for part in (train, test))
         self.train = train.T @ train + np.diag(np.r_[0, self.ridge / norms[:-1] ** 2, 0])
         self.test = test
         # One held-out row has no variance of its own.

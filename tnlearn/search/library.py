@@ -5,8 +5,8 @@ import torch
 
 from tnlearn.compiler.bytecode import Floats, Integers, Programs
 from tnlearn.ops.population import torch_row_sums
+from tnlearn.search.guards import LARGEST
 from tnlearn.search.numbering import Numbering
-from tnlearn.search.terms import LARGEST
 from tnlearn.search.trees import END, MAX_NODES, Nursery, lengths
 
 # A layer's inputs: zero, both signs, and enough digits that different functions differ.

@@ -9,7 +9,7 @@ from tnlearn.compiler.bytecode import OPERANDS, Operation
 from tnlearn.compiler.ir import walk
 from tnlearn.compiler.parser import parse, substitute
 from tnlearn.errors import ExpressionError
-from tnlearn.search.terms import protect
+from tnlearn.search.guards import protect
 
 ARITHMETIC = (
     {"arg_count": 2, "format_str": "({} + {})"},

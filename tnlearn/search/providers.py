@@ -143,7 +143,6 @@ def _request(config: Mapping[str, Any], model: str, is_openai: bool) -> dict[str
         value: Integral | Real | None = config.get(name, default)
         if value is not None:
             check_limit(value, name, limit)
-            request["max_completion_tokens" if is_openai and name == "max_tokens" else name] = type(default)(
-                value
-            )
+            key = "max_completion_tokens" if is_openai and name == "max_tokens" else name
+            request[key] = type(default)(value)
     return request

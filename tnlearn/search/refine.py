@@ -11,7 +11,8 @@ from tnlearn.compiler.ir import Node, X, const, make, transform, var
 from tnlearn.compiler.parser import substitute
 from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data
-from tnlearn.search.terms import OFFSET, is_inverse_guard, pieces, power
+from tnlearn.search.guards import is_inverse_guard
+from tnlearn.search.terms import OFFSET, pieces, power
 
 _ARITHMETIC = ("add", "mul", "div", "neg", "pow")
 _HIGHEST = 8  # the degree past which a polynomial is left as it is

@@ -17,7 +17,8 @@ from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data
 from tnlearn.search.finalists import Finalists
 from tnlearn.search.formula import Formula
-from tnlearn.search.terms import MOST_NODES, MOST_SLOPE_NODES, blunt, protect, size_of, trainable
+from tnlearn.search.guards import MOST_NODES, MOST_SLOPE_NODES, blunt, protect, trainable
+from tnlearn.search.terms import size_of
 
 _SAMPLE = 4096  # rows on which inner constants are fitted
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
@@ -94,7 +95,7 @@ def _bounded(node: Node) -> Node:
 
 def _times(index: int, term: Node) -> str:
     text = show(term)
-    bracket = term.op == "add" or term.op in ("lt", "le", "gt", "ge", "eq", "ne")
+    bracket = term.op in ("add", "lt", "le", "gt", "ge", "eq", "ne")
     return f"params[{index}]" + ("" if term is ONE else f"*({text})" if bracket else f"*{text}")
 
 
@@ -125,13 +126,9 @@ def _split(node: Node, outer: tuple[Node, ...] = ()) -> Iterator[tuple[Node, tup
         if part.op not in ("mul", "div"):
             return part
         left, right = map(strip, part.args)
-        return (
-            left
-            if right is ONE
-            else right
-            if left is ONE and part.op == "mul"
-            else make(part.op, left, right)
-        )
+        if right is ONE:
+            return left
+        return right if left is ONE and part.op == "mul" else make(part.op, left, right)
 
     core = strip(node)
     if core.op == "add":
