@@ -50,7 +50,8 @@ class Backprop:
         means = [torch.full_like(bias, 1 / bias.shape[-2]).mT.contiguous() for bias in self.biases]
         bases = [None if neuron.basis.is_identity else neuron.basis for neuron in stack.later]
         # Each hidden layer keeps three buffers: a CPU takes longer to map new memory than to fill it.
-        self.hidden = [(*both, *(weights.new_empty(0) for _ in range(3))) for both in zip(means, bases)]
+        empty = weights.new_empty
+        self.hidden = [(mean, basis, empty(0), empty(0), empty(0)) for mean, basis in zip(means, bases)]
         self.epsilon = weights.new_tensor(NORM_EPSILON)
 
     def __call__(self, x: Tensor, y: Tensor, factors: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class BaseMLP(BaseEstimator):
         valid_size: the share of rows held out to choose the best weights; 0 trains on all.
         lr: the learning rate.
         visual: draw the training curves while fitting, every `visual_interval` epochs.
-        save: write that figure, to "training_curves.png" or to the path given.
+        save: write that figure, to "training_curves.png" or to the file or folder given.
         gpu: None is the CPU, n is n GPUs, and a list names devices.
         interval: print the losses every so many epochs.
         scheduler: None, "cosine", or StepLR's {"step_size": 30, "gamma": 0.2}.

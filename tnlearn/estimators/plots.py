@@ -22,7 +22,7 @@ class Curves:
 
     def __init__(self, live: bool, path: Path | None) -> None:
         self.figure, self.path, self.shown = Figure(), path, False
-        self.window: int | None = None
+        self.window: int | str | None = None
         self.cell: Any = None
         if path:  # a mistake in it must show before training, not after
             if path.suffix[1:].lower() not in ("", *self.figure.canvas.get_supported_filetypes()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -53,7 +54,8 @@ class Scaling:
         z = (x - self.mean.to(x.device)).div_(torch.where(self.std > 0, self.std, 1).to(x.device))
         if self.compress:
             inner = z.clamp(-_KNEE, _KNEE)
-            z = inner.add_((z - inner).abs_().log1p_().clamp_(max=_LIMIT - _KNEE).copysign_(inner))
+            tail = z.abs().sub_(_KNEE - 1).clamp_(1, math.exp(_LIMIT - _KNEE)).log_()  # log1p is slower
+            z = inner.add_(tail.copysign_(inner))
         return z if self.lift is None else z.add_(self.lift.to(x.device))
 
     def invert(self, z: Tensor) -> Tensor:
