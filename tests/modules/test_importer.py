@@ -1,6 +1,7 @@
 """The importer, on files that tnlearn 0.2.0 wrote. tests/data/incumbent/write.py makes them."""
 
 import copy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import nn
 import tnlearn
 from tests.support import DEVICE, assert_near
 from tnlearn import TNLinear, import_state_dict
-from tnlearn.modules import old_terms
+from tnlearn.modules import old_base_terms
 from tnlearn.modules.importer import import_mlp, is_mlp_state
 
 FILES = Path(__file__).parents[1] / "data" / "incumbent"
@@ -118,7 +119,7 @@ def test_another_model_is_refused(name, changes, expression, cause):
 
 
 def test_simplifying_is_given_up_in_time(monkeypatch):
-    monkeypatch.setattr(old_terms, "_SECONDS", 0.2)
+    monkeypatch.setattr(old_base_terms, "_SECONDS", 0.2)
     functions, tracer = ["sin", "cos", "exp", "tanh"] * 4, sys.gettrace()
     slow = " + ".join(f"x**{k + 1}*{name}(x)/{10**15 + 7 * k}" for k, name in enumerate(functions))
     case = CASES["base linear"]
@@ -203,3 +204,11 @@ def test_an_estimator_refuses_what_it_cannot_reproduce():
         tnlearn.MLPClassifier().load(FILES, "mlp_default.pth")
     with pytest.raises(ValueError, match="input_dim=3"):
         tnlearn.MLPRegressor().load(FILES, "mlp_default.pth", 4, 1)
+
+
+def test_a_layer_does_not_wait_for_the_importers_sympy():
+    script = (
+        "import sys, torch, tnlearn; tnlearn.TNLinear(2, 2, 'x + x**2')(torch.ones(2)); print(*sys.modules)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "torch" in loaded.split() and "sympy" not in loaded.split()
