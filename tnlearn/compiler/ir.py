@@ -64,14 +64,20 @@ X, ZERO, ONE = var("x"), const(0), const(1)
 def walk(roots: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:
     """Each distinct node under `roots` once, arguments first. It does not recurse: gradients are deep."""
     done: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done[node] = None
-        elif node not in done and node not in skip:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+    parents: list[Node] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in done and node not in skip:
+                if node.args:
+                    parents.append(node)
+                    pending.append(iter(node.args))
+                    break
+                done[node] = None
+        else:
+            pending.pop()
+            if parents:
+                done[parents.pop()] = None
     return list(done)
 
 

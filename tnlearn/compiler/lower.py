@@ -1,6 +1,7 @@
 """From terms to what a backend can spell: gradients, then definitions, products for powers, and casts."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal
 
 from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
@@ -10,6 +11,7 @@ from tnlearn.compiler.parser import rule, substitute
 Backend = Literal["torch", "triton"]
 
 
+@lru_cache(maxsize=1024)  # each kernel asks for the same ones
 def gradient(term: Node, g: Node, of: Node = X, one_pass: bool = False) -> Node:
     """The gradient of `of`, given the gradient `g` of `term`.
 
