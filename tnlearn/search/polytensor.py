@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
 from tnlearn.search.base import COUNT, NOT_NEGATIVE, POSITIVE, Found, History, Limit, Searcher
 from tnlearn.search.data import Data
 from tnlearn.search.gates import GatedModel, random_factors
 from tnlearn.search.lowrank import Fit, Problem, Structure, multiply
+from tnlearn.search.threads import one_blas_thread
 
 _STEPS = 5  # in an epoch
 _WARM_UP = 0.3  # the share of the epochs in which the gates are held open
@@ -93,8 +93,7 @@ class PolyTensorRegressor(Searcher):
                 sparsity = self.sparsity if epoch >= _WARM_UP * self.num_epochs else None
                 r2 = np.mean([model.step(self.batch_size, sparsity) for _ in range(_STEPS)])
                 history.add(float(r2), open_gates=sum(map(len, model.structure())))
-            # Between L-BFGS's steps and torch's, each library's idle threads would spin on the other's cores.
-            with threadpool_limits(1, "blas"):
+            with one_blas_thread():
                 fits = self._flip_gates(problem, model.structure(), rng)
         x = problem.data.tensors()[0]
         # In the units of the data, a high power or its weight may be past the range of float64.

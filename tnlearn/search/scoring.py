@@ -15,6 +15,7 @@ from torch import Tensor
 from tnlearn.compiler.bytecode import Floats, Integers, Programs
 from tnlearn.search.data import Data
 from tnlearn.search.interpolation import Interpolation
+from tnlearn.search.threads import one_blas_thread
 
 NODE_COST = 0.05
 """What one node of a term costs, where its coefficient costs 1."""
@@ -76,7 +77,10 @@ class Scorer:
         self.data, self.programs, self.targets = data, programs, standardise(y[None])[0]
         self.interpolation = Interpolation(x, _NODES)
         weights = self.interpolation.weights
-        factor = torch.linalg.qr(torch.vstack([weights - weights.mean(1, True), self.targets]).T, "r").R.T
+        spanning = torch.vstack([weights - weights.mean(1, True), self.targets]).cpu().numpy()
+        # torch's QR rounds differently for each number of threads, and so would break a seed's ties differently.
+        with one_blas_thread():
+            factor = x.new_tensor(np.linalg.qr(spanning.T, "r")).T
         self.coordinates: Tensor | None = factor[:-1]
         self.y = factor[-1]
         self.columns = x.new_zeros((1, len(self.y)))
