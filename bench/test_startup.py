@@ -35,8 +35,6 @@ print(json.dumps(times))
 @pytest.mark.parametrize("name", FIRST_CALLS)
 def test_first_call(record, device, name, tmp_path):
     script = SCRIPT.format(expression=E, device=device, call=FIRST_CALLS[name])
-    if device != "cpu" and name not in ("nn.Linear", "TNLinear"):
-        pytest.skip("the other families' first calls would take a fifth of the whole GPU run")
 
     def measure():
         first, second = in_child(script, TRITON_CACHE_DIR=str(tmp_path))
