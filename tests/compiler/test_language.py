@@ -162,6 +162,13 @@ def test_every_spelling_of_every_function():
         assert len({tnlearn.compile(form) for form in forms + [f"x.{name}()" for name in names]}) == 1
 
 
+def test_capitals_do_not_change_a_method():
+    assert tnlearn.compile("x.Where(x > 0, x**2)").terms == tnlearn.compile("where(x > 0, x, x**2)").terms
+    assert tnlearn.compile("x.POLYGAMMA(2)").terms == tnlearn.compile("polygamma(2, x)").terms
+    with pytest.raises(tnlearn.ExpressionError, match="write maximum"):
+        tnlearn.compile("x.Max(1)")
+
+
 def test_an_expression_must_be_text():
     with pytest.raises(TypeError, match="not list"):
         tnlearn.compile(["x"])

@@ -1,11 +1,10 @@
 """From IR as written to its terms: one spelling for each function, with no coefficient.
 
-Only products and whole powers are collected. More algebra would change the function in floating point:
+SymPy collects products and whole powers. All else is opaque to it, since it would change the function:
 it moves the 100 of exp(x - 100) into the coefficient, and turns exp(log(x)) into x.
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial, reduce
 
@@ -145,14 +144,24 @@ def _is_product(node: Node) -> bool:
     return whole_power or node.op in ("mul", "div", "neg")
 
 
+def _collected(factors: list[tuple[Node, int]]) -> dict[Node, int]:
+    """The power of each base in a product."""
+    powers = dict(factors)
+    if len(powers) == len(factors):
+        return powers
+    import sympy  # only where a base repeats, since this takes as long as all the rest of a first layer
+
+    symbols = {base: sympy.Symbol(f"f{i}") for i, base in enumerate(powers)}
+    found = sympy.Mul(*(symbols[base] ** power for base, power in factors)).as_powers_dict()
+    return {base: int(found.get(symbol, 0)) for base, symbol in symbols.items()}
+
+
 class _Product:
     """A node as `above / below` times whole powers of opaque factors."""
 
     def __init__(self, node: Node) -> None:
         self.above = self.below = 1.0
-        powers: Counter[Node] = Counter()
-        for base, power in self._factors(node, 1):
-            powers[base] += power
+        powers = _collected(list(self._factors(node, 1)))
         if self.below == 0:
             raise ExpressionError("division by zero makes an infinite constant")
         self.powers = {base: power for base, power in powers.items() if power}

@@ -227,12 +227,12 @@ class Reader:
         return self.invoke(tree, name, list(arguments.children))
 
     def method(self, tree: Tree[Token], owner: Any, name: Token, arguments: Tree[Token]) -> Node:
-        given = list(arguments.children)
+        given, word = list(arguments.children), name.lower()
         if not _is_namespace(owner):
-            given.insert(int(name in ("where", "polygamma")), owner)  # x.where(c, y) is where(c, x, y)
+            given.insert(int(word in ("where", "polygamma")), owner)  # x.where(c, y) is where(c, x, y)
         node = self.invoke(tree, name, given)
-        if name in ("max", "min") and node.args and node.args[1].is_const:
-            self.fail(f"with a number, this '{name}' reduces over an axis; write {name}imum", name)
+        if word in ("max", "min") and node.args and node.args[1].is_const:
+            self.fail(f"with a number, this '{name}' reduces over an axis; write {word}imum", name)
         return node
 
     def invoke(self, tree: Tree[Token], token: Token, given: list[Any]) -> Node:
