@@ -101,7 +101,8 @@ class _Attention(nn.Module):
 
     def _project(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
         """Each input as (..., heads, head_dim). Neighbours that are one tensor share an expansion and a product."""
-        packed, biases, projected = self.in_proj_weight, self.in_proj_bias, []
+        packed, biases = self.in_proj_weight, self.in_proj_bias
+        projected: list[Tensor] = []
         starts = [i for i in range(len(inputs)) if i == 0 or packed is None or inputs[i] is not inputs[i - 1]]
         for start, stop in zip(starts, [*starts[1:], len(inputs)]):
             count, rows = stop - start, slice(start * self.embed_dim, stop * self.embed_dim)

@@ -13,7 +13,7 @@ from tnlearn.ops.recurrent_unrolled import bare_step
 from tnlearn.runtime.dispatch import forced_route
 
 
-def _needs_no_op(x: Tensor, weight: Tensor) -> bool:
+def _is_bare(x: Tensor, weight: Tensor) -> bool:
     """Whether a step is the commonest one on a CPU, with nothing to cast and no route to choose."""
     same = x.is_cpu and weight.is_cpu and x.dtype is weight.dtype in (torch.float32, torch.float64)
     return same and forced_route() in ("auto", "torch") and not torch.is_autocast_enabled("cpu")
@@ -54,7 +54,7 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
 
     def _step(self, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
         neuron, weights, twin = self.neuron, self._weights(), self._is_twin()
-        if not twin and (neuron.has_products or not _needs_no_op(x, weights[0])):
+        if not twin and (neuron.has_products or not _is_bare(x, weights[0])):
             return self._layer(neuron, x, None, states, [weights])
         cell = CELLS[MODES.index(self.mode)]
         states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + cell.has_memory)

@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
     kept: tuple[int, ...] | None
 
 
-def _shapes(call: Call, x: torch.Size, columns: int, packed: bool) -> tuple[list[tuple[int, ...]], Any]:
+def _shapes(call: Call, x: torch.Size, columns: int, packed: bool) -> tuple[list[Any], Any]:
     """Those of the outputs; and, if backward may run, that of the states of every step."""
     mode, directions, batch, keep = call.options
     cell, width, is_step = CELLS[mode], columns // call.basis.size, len(x) == 2 and not packed
@@ -47,9 +47,8 @@ def plan_for(
     """`columns` is the width of the recurrent weight. `types` are its itemsize, that of x, and `is_fast`."""
     basis, (mode, directions, batch, _), (itemsize, x_itemsize, fast) = call.basis, call.options, types
     cell, width, rows, gpu = CELLS[mode], columns // basis.size, x[:-1], basis.gpu(device)
-    scan = Scan(
-        basis, fast, cell, directions, width, packed_steps or rows.numel() // batch, batch, rows.numel()
-    )
+    steps = packed_steps or rows.numel() // batch
+    scan = Scan(basis, fast, cell, directions, width, steps, batch, rows.numel())
     shape = plans.Shape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
     route = resolve(call.route, device, basis.missing)
     recurrence: Fused | Steps = Steps(scan, route != "torch")
@@ -122,9 +121,8 @@ class Recurrent(Op):
         if need_w_hh or need_b_hh:
             weights = enumerate(w_hh.chunk(2) if scan.directions > 1 else [w_hh])
             wanted, back = (False, need_w_hh, need_b_hh), plan.states.backward
-            _, dw_hh, db_hh = joined(
-                [back(wanted, dp if dq is None else dq[d], kept[d, 0], w) for d, w in weights]
-            )
+            each = [back(wanted, dp if dq is None else dq[d], kept[d, 0], w) for d, w in weights]
+            _, dw_hh, db_hh = joined(each)
         return dx, None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
 
@@ -140,7 +138,8 @@ def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
 
 def layer_of(x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Sequence[Any]) -> Layer:
     """`states` may be empty. `weights` is (w_ih, w_hh, b_ih, b_hh), or the first two."""
-    return Layer(x, sizes, *(*states, None, None)[:2], *weights)
+    h, c = (*states, None, None)[:2]
+    return Layer(x, sizes, h, c, *weights)
 
 
 def recurrent(basis: Basis, mode: str, directions: int, layer: Layer) -> Sequence[Tensor]:

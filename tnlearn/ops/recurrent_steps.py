@@ -63,9 +63,8 @@ class Steps(NamedTuple):
                 torch.stack(hs[1:][order], out=cut(ys[direction]))
                 if kept is not None:
                     stored.copy_(block)
-                    for values, out in zip(
-                        (hs[:-1], cs[:-1] if cell.has_memory else cs[1:]), kept[direction]
-                    ):
+                    needed = (hs[:-1], cs[:-1] if cell.has_memory else cs[1:])
+                    for values, out in zip(needed, kept[direction]):
                         torch.stack(values[order], out=cut(as_matrix(out)))
                 for state, values in zip(states, (hs, cs)):
                     state[:batch] = values[-1]
@@ -75,17 +74,13 @@ class Steps(NamedTuple):
         self, order: slice, block: Tensor, extras: Any, weight: Tensor, hs: list, cs: list, keep: bool
     ) -> None:
         """Append each step's h and second value. `block`, (steps, G, batch, H), has the input's sums."""
-        inputs, product, step = (
-            block.unbind()[order],
-            self._product(weight, block.shape[2]),
-            self.scan.cell.step,
-        )
+        inputs, product = block.unbind()[order], self._product(weight, block.shape[2])
         places: Iterator[tuple[Tensor, Sequence[Tensor]]]
         if keep or block.shape[1] == 1:  # a lone gate is h itself
             places = zip(inputs, _steps(order, *block.unbind(1)))
         else:  # all steps share one place, and its views
             places = itertools.repeat((sums := torch.empty_like(inputs[0]), sums.unbind()))
-        h, c = hs[0], cs[0]
+        h, c, step = hs[0], cs[0], self.scan.cell.step
         extras = itertools.repeat(None) if extras is None else extras.unbind()[order]
         for p, (sums, gates), extra in zip(inputs, places, extras):
             product(p, h, sums)
@@ -97,8 +92,9 @@ class Steps(NamedTuple):
     def backward(
         self, sizes: Any, gates: Tensor, w: Tensor, kept: Tensor, dy: Tensor, dfinals: Any, *grads: Any
     ) -> None:
-        """Fill `grads`: that of `gates`; that of the state's sums, (D, rows, G * H), or None if it is the
-        same; and those of the first h and c, or None.
+        """Fill `grads`, those of `gates`, of the state's sums, (D, rows, G * H), and of the first h and c.
+
+        The second is None where it equals the first, and the last two where they are not needed.
         """
         scan, cell, (dp, dq, *dstarts) = self.scan, self.scan.cell, grads
         for direction, weight in enumerate(w.chunk(scan.directions)):
@@ -113,9 +109,7 @@ class Steps(NamedTuple):
                 parts = cell.slopes(slopes, widen(block).chunk(cell.gates, -1), before, extra)
                 dh, dc, product = states[0][:batch], states[-1][:batch], self._product_back(weight, batch)
                 by_term = sums[:, None].expand(-1, scan.basis.size, -1, -1)
-                for (dsums, h, dh_out), step in zip(
-                    _steps(order, by_term, before, dy_block), _steps(order, *parts)
-                ):
+                for dsums, h, dh_out, *step in _steps(order, by_term, before, dy_block, *parts):
                     direct = cell.back(dh.add_(dh_out), dc, step)
                     dh = product(dsums, h) if direct is None else direct.add_(product(dsums, h))
                 states[0][:batch] = dh  # dc was changed in place
@@ -163,11 +157,9 @@ class Steps(NamedTuple):
                 launch(h, e)
             else:
                 torch.cat(terms(h), 1, out=e)
-            return (
-                torch.baddbmm(p, by_gate, weight, out=out)
-                if is_wide
-                else torch.add(p, by_gate @ weight, out=out)
-            )
+            if is_wide:
+                return torch.baddbmm(p, by_gate, weight, out=out)
+            return torch.add(p, by_gate @ weight, out=out)
 
         return product
 

@@ -76,9 +76,9 @@ def bare_step(
     cell: Cell, terms: Callable[..., Any], x: Tensor, states: Sequence[Tensor], weights: Sequence[Any]
 ) -> Sequence[Tensor]:
     """One step of `unrolled` in the least Python, for tensors that need neither a cast nor a check."""
-    w_ih, w_hh, b_ih, b_hh = (*weights, None, None)[:4]
+    w_ih, w_hh, (b_ih, b_hh) = weights[0], weights[1], weights[2:] or (None, None)
     x, h = torch.cat(terms(x), 1), torch.cat(terms(states[0]), 1)
-    if cell.splits_last or b_ih is None:
+    if cell.splits_last or b_ih is None or b_hh is None:
         return _step(cell, F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh), states)
     return _step(cell, torch.addmm(F.linear(x, w_ih, b_ih + b_hh), h, w_hh.t()), None, states)
 
