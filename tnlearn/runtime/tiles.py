@@ -111,7 +111,8 @@ def products(shape: Shape, projections: int, kept: int) -> tuple[Tile, Tile, Til
     def shallow(tile: Tile) -> Tile:
         return tile._replace(stages=2 if kept > 2 else tile.stages)
 
-    outs = 64 if projections <= 2 else 32 if projections <= 4 else 16
+    roomy = shape.fast or shape.gpu.capability == 90
+    outs = cover((128 if roomy else 64) // cover(projections, 8, least=2), 64)
     return forward(narrowed(outs)), shallow(grad_input(narrowed(32))), shallow(grad_weight(narrowed(32)))
 
 
