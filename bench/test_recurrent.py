@@ -66,6 +66,7 @@ CASES = [
     case("LSTM", 128, 32, 256, GPU),
     case("LSTM", 32, 32, 256, CPU),
     case("LSTM", 32, 32, 512, CPU),
+    case("LSTM", 32, 1024, 64, CPU),
     case("LSTM", 128, 32, 512, GPU),
     case("GRU", 256, 32, 64),
     case("GRU", 128, 32, 128),

@@ -124,6 +124,15 @@ def plan(request, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", GATES)
+def test_large_batches_on_a_cpu(mode, monkeypatch):
+    monkeypatch.setattr("tnlearn.ops.recurrent._LARGE_STEP", 0)
+    with tnlearn.backend("torch"):
+        check(mode, batch=9, width=2, directions=2, lengths=[4] * 5 + [3, 3, 2, 1], given=False)
+        check(mode, batch=9, width=2, dtype=torch.bfloat16, bias=False)
+    assert DEVICE != "cpu" or not plan_for.cache_info().currsize
+
+
+@pytest.mark.parametrize("mode", GATES)
 def test_one_direction_from_zeros(plan, mode):
     launched = check(mode, given=False, bias=mode == "GRU")
     assert launched.count("recurrent_forward") == launched.count("recurrent_backward") == (plan == "fused")

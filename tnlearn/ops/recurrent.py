@@ -20,6 +20,9 @@ from tnlearn.runtime.dispatch import forced_route, is_fast, resolve
 from tnlearn.runtime.tiles import Shape
 
 _FEW_STEPS = 4  # below this, plain autograd is the fastest way on a CPU
+_LARGE_STEP = (
+    1 << 17
+)  # gate values; past this, a CPU gains more from taking each step whole than from fewer calls
 
 
 class _Plan(NamedTuple):
@@ -77,11 +80,11 @@ class Recurrent(Op):
     def hidden(self, call: Call) -> int:
         return 2 * call.options[3]
 
-    def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+    def reference(self, call: Call, *tensors: Any, by_step: bool = False) -> Sequence[Tensor]:
         def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return LINEAR.reference(call, x, weight, bias)[0]
 
-        return unrolled(CELLS[call.options[0]], plain, call.options[1], Layer(*tensors))
+        return unrolled(CELLS[call.options[0]], plain, call.options[1], Layer(*tensors), by_step)
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, sizes, _, _, w_ih, w_hh, _, _ = tensors
@@ -152,8 +155,11 @@ def recurrent(basis: Basis, mode: str, directions: int, layer: Layer) -> Sequenc
     keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])  # noqa: C419
     batch = x.shape[-2] if sizes is None else int(sizes[0])
     call = Call(basis, route, (MODES.index(mode), directions, batch, int(keep)))
-    short = x.is_cpu and route in ("auto", "torch") and layer.steps < _FEW_STEPS
-    if short or x.numel() == 0 or needs_plain_torch(*given):
+    on_cpu = x.is_cpu and route in ("auto", "torch")
+    if (on_cpu and layer.steps < _FEW_STEPS) or x.numel() == 0 or needs_plain_torch(*given):
         return _RECURRENT.reference(call, *tensors)
+    gates = w_hh.shape[0] // directions  # a wide layer would pay for a weight gradient in every step
+    if on_cpu and not torch.compiler.is_compiling() and gates < batch and gates * batch > _LARGE_STEP:
+        return _RECURRENT.reference(call, *tensors, by_step=True)
     outputs = _RECURRENT(call, *tensors)
     return outputs[: 1 + (not layer.is_step) + (mode == "LSTM")]

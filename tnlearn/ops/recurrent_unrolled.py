@@ -34,16 +34,21 @@ class Layer(NamedTuple):
         return 1 if self.is_step else (self.x if self.sizes is None else self.sizes).shape[0]
 
 
-def unrolled(cell: Cell, linear: Linear, directions: int, layer: Layer) -> list[Tensor]:
-    """The output, (..., D * H), then each final state, (D, batch, H). For one step, the new states alone."""
-    inputs, runs = linear(layer.x, layer.w_ih, layer.b_ih), []
+def unrolled(
+    cell: Cell, linear: Linear, directions: int, layer: Layer, by_step: bool = False
+) -> list[Tensor]:
+    """The output, (..., D * H), then each final state, (D, batch, H). For one step, the new states alone.
+
+    The input of all steps is projected first, unless `by_step`.
+    """
+    inputs, runs = layer.x if by_step else linear(layer.x, layer.w_ih, layer.b_ih), []
 
     def own(tensor: Any, direction: int, dim: int = 0) -> Any:
         return tensor if tensor is None or directions == 1 else tensor.chunk(directions, dim)[direction]
 
     def start(state: Tensor | None, direction: int, first: Tensor) -> Tensor:
         if state is None:
-            return widen(first.new_zeros((first.shape[0], first.shape[1] // cell.gates)))
+            return widen(first.new_zeros((first.shape[0], layer.w_hh.shape[0] // (directions * cell.gates))))
         return widen(state if layer.is_step else state[direction])
 
     def advance(p: Tensor, states: Sequence[Tensor], weight: Tensor, bias: Any) -> Sequence[Tensor]:
@@ -54,11 +59,13 @@ def unrolled(cell: Cell, linear: Linear, directions: int, layer: Layer) -> list[
         new = advance(inputs, [start(state, 0, inputs) for state in starts], layer.w_hh, layer.b_hh)
         return [cast(state, inputs.dtype) for state in new]
     for direction in range(directions):
-        p, weights = own(inputs, direction, -1), (own(layer.w_hh, direction), own(layer.b_hh, direction))
+        w_ih, w_hh, b_ih, b_hh = (own(tensor, direction) for tensor in layer[4:])
+        p, weights = inputs if by_step else own(inputs, direction, -1), (w_hh, b_hh)
         steps = p.unbind() if layer.sizes is None else p.split(layer.sizes.tolist())
         states: Sequence[Tensor] = [start(state, direction, steps[0]) for state in starts]
         outputs = []
         for step in steps[::-1] if direction else steps:
+            step = linear(step, w_ih, b_ih) if by_step else step
             if layer.sizes is None or len(step) == len(states[0]):
                 new = states = advance(step, states, *weights)
             else:  # the shorter sequences wait
@@ -69,7 +76,7 @@ def unrolled(cell: Cell, linear: Linear, directions: int, layer: Layer) -> list[
         runs.append([join(outputs[::-1] if direction else outputs), *states])
     y, *finals = zip(*runs)
     results = [torch.cat(y, -1) if directions > 1 else y[0], *(torch.stack(final) for final in finals)]
-    return [cast(result, inputs.dtype) for result in results]
+    return [cast(result, step.dtype) for result in results]
 
 
 def bare_step(
