@@ -103,7 +103,8 @@ def total(
     """The sum of the convolutions of `inputs` with `weights`, and the bias."""
     y = convolve(geometry, inputs[0], weights[0], bias, last)
     for e, weight in zip(inputs[1:], weights[1:]):
-        y += convolve(geometry, e, weight, None, last)
+        more = convolve(geometry, e, weight, None, last)
+        y = y + more if torch.is_grad_enabled() else y.add_(more)  # selective checkpointing may be keeping y
     return y
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import forward_ad
 
 from tnlearn.errors import InputError
@@ -133,7 +134,7 @@ class Op:
     def __init__(self, name: str, inputs: int) -> None:
         self.inputs = inputs
         function: Any = type(f"TN{name.title().replace('_', '')}", (_Function,), {})
-        # Function.apply only adds checks for torch.func, whose calls never come here.
+        # This skips the checks of Function.apply for torch.func, whose calls never come here.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         static = "str expression, str route, SymInt[] options"
         self._operator = torch.library.custom_op(
@@ -161,9 +162,12 @@ class Op:
     def __call__(self, call: Call, *tensors: Tensor | None) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return self._operator(call.basis.expression, call.route, list(call.options), *tensors)
+        # A tensor that outlived its torch.func transform has no address until it is unwrapped.
+        plain = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in tensors]
+        plan = self.plan(call, *plain)
         if not torch.is_grad_enabled():
-            return self.forward(self.plan(call, *tensors), *tensors)
-        return self._apply((self, call, self.plan(call, *tensors)), *tensors)
+            return self.forward(plan, *plain)
+        return self._apply((self, call, plan), *plain)
 
     def _call(self, expression: str, route: str, options: Sequence[int]) -> Call:
         return Call(self.named(expression), route, tuple(options))

@@ -85,16 +85,14 @@ def bare_step(
     """One step of `unrolled` in the least Python, for tensors that need neither a cast nor a check."""
     w_ih, w_hh, (b_ih, b_hh) = weights[0], weights[1], weights[2:] or (None, None)
     x, h = torch.cat(terms(x), 1), torch.cat(terms(states[0]), 1)
-    if cell.splits_last or b_ih is None or b_hh is None:
-        return _step(cell, F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh), states)
-    return _step(cell, torch.addmm(F.linear(x, w_ih, b_ih + b_hh), h, w_hh.t()), None, states)
+    return _step(cell, F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh), states)
 
 
-def _step(cell: Cell, p: Tensor, q: Any, states: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The next states, from the input's sums `p` and the state's, `q`, which is None if `p` includes it."""
+def _step(cell: Cell, p: Tensor, q: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The next states, from the input's sums `p` and the state's, `q`."""
     if cell.splits_last:
         (pr, pz, extra), (qr, qz, last) = p.chunk(3, 1), q.chunk(3, 1)
         return cell.step((pr + qr, pz + qz, last), states[0], extra)[:1]
-    sums = p if q is None else p + q
+    sums = p + q  # a new tensor: selective checkpointing keeps the result of a product, and reads it again
     gates = sums.unsafe_chunk(cell.gates, 1) if cell.gates > 1 else [sums]  # these parts may be overwritten
     return cell.step(gates, states[0], states[-1])[: len(states)]
