@@ -27,9 +27,10 @@ class GradBias:
 
     def __init__(self, basis: Basis, layer: Layer, batch: int) -> None:
         shape, self.is_large = layer.output_shape(batch), conv_routes.is_large(layer, batch)
-        self.fill = launcher(basis, shape, (layer.last, True), 8192)
-        rows = self.fill.numbers[-2]
-        self.parts = Parts(basis, layer.itemsize, batch * cdiv(math.prod(shape[2:]), rows), shape[1])
+        channels, pixels, elements = shape[1], math.prod(shape[2:]), 8192
+        self.fill = launcher(basis, shape, (layer.last, True), elements)
+        blocks = batch * cdiv(pixels, conv_tiles.copy(channels, pixels, elements).rows)
+        self.parts = Parts(basis, layer.itemsize, blocks, channels)
 
     def __call__(self, dy: Tensor, copy: Tensor | None = None) -> Tensor:
         if copy is None and not self.is_large:

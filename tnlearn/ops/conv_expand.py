@@ -26,10 +26,8 @@ class Expanded:
         e_shape = (batch, layer.terms * channels, *layer.size)
         self.e, self.dy = ((shape, strides(shape, self.last)) for shape in (e_shape, y_shape))
         if self.transposes:
-            tile, window = (
-                conv_tiles.copy(channels, pixels, 2048),
-                conv_windows.whole(channels, pixels, False),
-            )
+            tile = conv_tiles.copy(channels, pixels, 2048)
+            window = conv_windows.whole(channels, pixels, False)
             grid = (batch * cdiv(pixels, tile.rows) * cdiv(channels, tile.cols),)
             numbers = ((pixels,), window, layer.n_in, layer.fast, tile.rows, tile.cols)
             self.contract = both = Launcher(basis, "conv_expand", grid, *numbers, warps=tile.warps)

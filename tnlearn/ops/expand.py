@@ -31,10 +31,10 @@ def launchers(kernels: Kernels, rows: int, width: int, fast: bool) -> tuple[Laun
     )
 
 
-def torch_expand(basis: Basis, x: Tensor, dtype: torch.dtype, dim: int = -1) -> Tensor:
-    """The terms of `x`, joined on `dim`, in differentiable torch. For the basis `x` it may be `x` itself."""
+def torch_expand(basis: Basis, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The terms of `x`, side by side, in differentiable torch. For the basis `x` it may be `x` itself."""
     terms = basis.torch.terms(widen(x))
-    return cast(torch.cat(terms, dim) if basis.size > 1 else terms[0], dtype)
+    return cast(torch.cat(terms, -1) if basis.size > 1 else terms[0], dtype)
 
 
 class Expand(Op):

@@ -20,7 +20,10 @@ from tnlearn.runtime.tiles import Shape
 def passes(
     kernels: Kernels, products: Products, route: str, shape: Shape, rows: int, keep: bool
 ) -> BlockProducts | FusedProducts:
-    """The passes on `route`, which may be "auto" if Triton can run. `shape.terms` counts the blocks of weights."""
+    """The passes on `route`, which may be "auto" if Triton can run. `shape.terms` counts the blocks of weights.
+
+    `kernels` is `products` itself, or its `Recorder`.
+    """
     if route == "torch" or 0 in (rows, shape.n_in, shape.n_out):
         return BlockProducts(products, keep)
     if route == "fused" or (route == "auto" and products_route(shape, rows, len(products.uses)) == "fused"):

@@ -1,4 +1,4 @@
-"""The one wrapper that makes a pair of launchers a full torch operation."""
+"""The one wrapper that makes a forward and a backward pass a full torch operation."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -20,7 +20,7 @@ SMALL = 1 << 20
 
 
 class Call(NamedTuple):
-    """All of a call but its tensors. The launchers settle `route`, which may still be "auto"."""
+    """All of a call but its tensors. The plan settles `route`, which may still be "auto"."""
 
     basis: Any  # a Basis, or whatever else the operation's `named` gives for its `.expression`
     route: str
@@ -63,7 +63,7 @@ def needs_plain_torch(*tensors: Tensor) -> bool:
 
 
 def takes_autograd(basis: Basis, route: str, x: Tensor, weight: Tensor) -> bool:
-    """Whether a call skips the launchers, and runs the generated torch under plain autograd."""
+    """Whether a call skips the planned passes, and runs the generated torch under plain autograd."""
     if needs_plain_torch(x, weight):
         return True
     limit = SMALL if basis.size > 1 else 4 * SMALL  # one term leaves blocks no expansion to avoid
@@ -100,9 +100,7 @@ class Op:
     """
 
     named: Any = staticmethod(basis_named)
-    takes_none = (
-        False  # whether `backward` takes None, in place of zeros, for the gradient of an unused output
-    )
+    takes_none = False  # whether `backward` takes None, not zeros, for the gradient of an unused output
 
     def hidden(self, call: Call) -> int:
         """How many of the last outputs of `forward` are only for `backward`, which gets them after the inputs."""
@@ -132,7 +130,6 @@ class Op:
         return tensor.new_empty(tensor.shape)
 
     def __init__(self, name: str, inputs: int) -> None:
-        self.inputs = inputs
         function: Any = type(f"TN{name.title().replace('_', '')}", (_Function,), {})
         # This skips the checks of Function.apply for torch.func, whose calls never come here.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -208,7 +205,7 @@ class Op:
 
 
 class Passes(Protocol):
-    """A layer's launchers, planned for one shape and type of input."""
+    """A layer's two passes, planned for one shape and type of input."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 

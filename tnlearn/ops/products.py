@@ -36,9 +36,8 @@ class Products(Kernels):
         ]
         self.block_terms = [functions.index(function) for function in layout.blocks]
         self.kept = layout.kept
-        self.added = [
-            i for i, slope in enumerate(layout.slopes) if slope.op == "var"
-        ]  # a bias may join these
+        # A bias may join a projection that is only added.
+        self.added = [i for i, slope in enumerate(layout.slopes) if slope.op == "var"]
         self.unweighted = [use.projection for use in self.uses if use.block == UNWEIGHTED]
         self.torch_source = f"{self.basis.torch_source}\n\n{products_source(layout)}"
         self.torch = load(self.torch_source)

@@ -59,6 +59,7 @@ class BlockProducts:
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """dx, and the terms."""
         basis, (rows, width), axis = self.products.basis, x.shape, int(self.launchers is not None)
+        # The kernel wants a row's terms side by side, and torch wants each term dense.
         joined = weight.new_empty((rows, basis.size, width) if axis else (basis.size, rows, width))
         g, blocks, written = joined.unbind(axis), self._blocks(weight), set()
         for projection, k, block in self.products.uses:

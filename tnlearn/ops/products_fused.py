@@ -32,7 +32,8 @@ class FusedProducts:
         return outputs
 
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, *kept: Tensor) -> Grads:
-        x, weight, dy, *kept = (tensor.contiguous() for tensor in (x, weight, dy, *kept))  # type: ignore[assignment]
+        x, weight, dy = x.contiguous(), weight.contiguous(), dy.contiguous()
+        kept = tuple(map(Tensor.contiguous, kept))
         dx = dw = db = None
         if needs[0]:
             self.grad_input(x, weight, dy, *kept, dx := torch.empty_like(x))

@@ -24,10 +24,8 @@ def rehearse(
     n_out: int,
 ) -> list[Launch]:
     """The launches of forward, of backward for the input alone, and of backward for everything."""
-    recorder, blocks = (
-        Recorder(kernels, gpu),
-        kernels.size if isinstance(kernels, Basis) else len(kernels.block_terms),
-    )
+    recorder = Recorder(kernels, gpu)
+    blocks = kernels.size if isinstance(kernels, Basis) else len(kernels.block_terms)
     shape = Shape(gpu, dtype.itemsize, dtype.itemsize, fast, blocks, n_in, n_out)
     x, weight, bias = (
         torch.empty(size, dtype=dtype, device="meta")

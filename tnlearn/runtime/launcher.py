@@ -19,13 +19,8 @@ class Launcher:
         self, kernels: Kernels, kernel: str, grid: tuple[int, ...], *numbers: Any, **options: Any
     ) -> None:
         """`options` are those of `Kernels.launch`."""
-        self.kernels, self.kernel, self.grid, self.numbers, self.options = (
-            kernels,
-            kernel,
-            grid,
-            numbers,
-            options,
-        )
+        self.kernels, self.kernel, self.grid = kernels, kernel, grid
+        self.numbers, self.options = numbers, options
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, first: Tensor, *rest: Tensor | None) -> None:

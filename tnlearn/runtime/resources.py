@@ -31,7 +31,7 @@ class Resources:
 
 
 class Recorder(Basis):
-    """Stands in for `kernels` on `gpu`. Give it to a launcher, with meta tensors, to list its `launches`."""
+    """Stands in for `kernels` on `gpu`. Plan passes with it, and run them on meta tensors, to list its `launches`."""
 
     def __init__(self, kernels: Kernels, gpu: Gpu) -> None:
         vars(self).update(vars(kernels), source=kernels.source)
