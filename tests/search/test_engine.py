@@ -75,6 +75,9 @@ SPREADS = {
     "a large constant feature": np.column_stack([X, np.full(len(X), 1e6)]),
     "binary": 1.0 * (X > 0),
     "constant": 0 * X,
+    "sparse": X * (X[::-1] > 0),
+    "whole numbers": np.round(10 * X),
+    "a sentinel": np.vstack([X, [[1e12, 0, 0]]]),
 }
 TERMS = {
     "x**5": lambda x: x**5,
@@ -86,6 +89,10 @@ TERMS = {
     "x + exp(-400*x**2)": lambda x: x + np.exp(-400 * x**2),
     "exp(400*x)": lambda x: np.exp(400 * x),
     "log(x)": np.log,
+    # These differ from a smooth term only between the nodes.
+    "sin(x)*x/clamp_min(x**2, 1e-8)": lambda x: np.sin(x) * x / np.maximum(x**2, 1e-8),
+    "x*(x != 1)": lambda x: x * (x != 1),
+    "x*(abs(x) > 0.005)": lambda x: x * (abs(x) > 0.005),
 }
 
 
@@ -101,6 +108,14 @@ def test_interpolation_stands_in_only_where_it_is_right(spread):
     if spread == "uniform":
         smooth = sums._interpolation.apply(programs, sums._interpolation.weights)[1]
         assert smooth[:4].tolist() == [True, True, True, False]
+
+
+def test_the_true_constant_of_a_guarded_term_explains_sparse_data():
+    inputs = np.tile(SPREADS["sparse"], (10, 1))
+    values = np.sin(2 * inputs) * inputs / np.maximum(inputs**2, 1e-8)
+    data = blocks.Data.of(inputs, values.sum(1), torch.device(DEVICE))
+    objective = Objective([protect(parse("sin(params[0]*x)/x", 1)), INPUT], [var("params[0]")], data)
+    assert objective.fit(np.array([2.0]))[0] < 1e-20
 
 
 def test_numbering_agrees_with_a_dict():

@@ -4,19 +4,26 @@ Such a term equals its Chebyshev interpolant, whose row sums are one fixed matri
 """
 
 import math
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Programs
+from tnlearn.compiler.bytecode import Operation, Programs
+from tnlearn.compiler.ir import walk
 from tnlearn.ops.population import row_sums
 
 _CHECKS = 16  # values of the data, its extremes among them, at which an interpolant must be right
 _TOLERANCE = 1e-10  # its error there, as a share of the range of its row sums
 _NODES = 240
 _WORTHWHILE = 1 << 15  # values to compute, below which interpolation saves nothing
+# Any other function may have cases, and no check is sure to meet each: x*(x != 1) is x at every node.
+_ANALYTIC = (
+    "add mul div neg pow sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinc "
+    "sinh cosh tanh asinh acosh atanh erf erfc ndtr sigmoid logsigmoid silu gelu gelu_tanh tanhshrink"
+)
 
 
 class Interpolation:
@@ -40,11 +47,12 @@ class Interpolation:
             for part in (x, checks[None])
         )
 
-    def apply(self, programs: Programs, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def apply(self, programs: Programs, weights: Tensor) -> tuple[Tensor, NDArray[np.bool_]]:
         """Each program's values at the nodes times `weights`, and whether those values stand for it."""
         values, checks = row_sums(programs, self.points).split([len(weights), _CHECKS], 1)
         sums, errors = values @ weights, (values @ self.at_checks - checks).abs().amax(1)
-        return sums, (errors < _TOLERANCE * (sums.amax(1) - sums.amin(1)).nan_to_num(0, 0))
+        close = errors < _TOLERANCE * (sums.amax(1) - sums.amin(1)).nan_to_num(0, 0)
+        return sums, close.cpu().numpy() & _analytic(programs)
 
 
 class RowSums:
@@ -58,13 +66,25 @@ class RowSums:
         return Interpolation(self.x, _NODES)
 
     def __call__(self, programs: Programs) -> Tensor:
-        if self.x.numel() < 4 * _NODES or len(programs) * self.x.numel() < _WORTHWHILE:
+        if self.x.numel() < 4 * _NODES or _analytic(programs).sum() * self.x.numel() < _WORTHWHILE:
             return row_sums(programs, self.x)
         sums, smooth = self._interpolation.apply(programs, self._interpolation.weights)
-        rough = (~smooth).nonzero()[:, 0]
-        if len(rough):
-            sums[rough] = row_sums(programs.take(rough.cpu().numpy()), self.x)
+        if len(rough := np.flatnonzero(~smooth)):
+            sums[torch.from_numpy(rough).to(sums.device)] = row_sums(programs.take(rough), self.x)
         return sums
+
+
+def _analytic(programs: Programs) -> NDArray[np.bool_]:
+    """Whether each program is made of analytic functions alone."""
+    each = _analytic_codes(programs.operations).take(programs.codes, mode="clip")
+    return np.logical_and.reduceat(each, programs.offsets[:-1])
+
+
+@cache
+def _analytic_codes(operations: tuple[Operation, ...]) -> NDArray[np.bool_]:
+    """For x, each operation, and then any constant."""
+    used = ({node.op for node in walk([operation.node]) if node.args} for operation in operations)
+    return np.array([True, *map(set(_ANALYTIC.split()).issuperset, used), True])
 
 
 def _chebyshev_sums(t: Tensor, count: int) -> Tensor:
