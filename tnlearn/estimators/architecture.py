@@ -76,7 +76,7 @@ class Architecture:
                 weight = sample.new_empty(scale.shape).uniform_(-bound, bound, generator=generator) * scale
                 bias = sample.new_empty(n_out).uniform_(-bound, bound, generator=generator)
                 if self.stabilize and not layer:
-                    # A feature that never varies gives no gradient, so random weights on it would stay.
+                    # A feature that is always 0 gives no gradient, so random weights on it would stay.
                     weight *= sample.any(0).repeat(neuron.blocks)
                 if self.stabilize and (n_out < NARROW or "x" not in neuron.terms):
                     # Centred on the data, no unit starts dead, which a narrow layer would not survive.
