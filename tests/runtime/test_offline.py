@@ -68,6 +68,12 @@ def test_products(name):
             assert found.tensor_cores and not found.spills, (found, launch.args[-6:])
 
 
+def test_a_product_of_twelve_factors_fits_a_small_card():
+    twelve = "*".join(f"<w{k}, x>" for k in range(12))
+    for _, found in compiled(GPUS["sm_86"], [(twelve, "tf32", 64, 64, "fused")]):
+        assert found.shared <= GPUS["sm_86"].shared, found
+
+
 def test_sixteen_terms_in_64_kilobytes():
     polynomial = " + ".join(f"x**{k}" for k in range(1, 17))
     small = GPUS["sm_86"]._replace(shared=64 * 1024)

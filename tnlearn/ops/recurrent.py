@@ -20,9 +20,7 @@ from tnlearn.runtime.dispatch import forced_route, is_fast, resolve
 from tnlearn.runtime.tiles import Shape
 
 _FEW_STEPS = 4  # below this, plain autograd is the fastest way on a CPU
-_LARGE_STEP = (
-    1 << 17
-)  # gate values; past this, a CPU gains more from taking each step whole than from fewer calls
+_LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the cache of a CPU
 
 
 class _Plan(NamedTuple):

@@ -109,7 +109,7 @@ def products(shape: Shape, projections: int, kept: int) -> tuple[Tile, Tile, Til
         return shape._replace(n_out=min(shape.n_out, most), terms=max(shape.terms, 1))
 
     def shallow(tile: Tile) -> Tile:
-        return tile._replace(stages=2 if kept > 2 else tile.stages)
+        return tile._replace(stages=1 if kept > 4 else 2 if kept > 2 else tile.stages)
 
     roomy = shape.fast or shape.gpu.capability == 90
     outs = cover((128 if roomy else 64) // cover(projections, 8, least=2), 64)
