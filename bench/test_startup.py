@@ -12,6 +12,7 @@ FIRST_CALLS = {
     "TNLinear": "tnlearn.TNLinear(64, 64, E).to(device)(sample(4096, 64)).sum().backward()",
     "TNConv2d": "tnlearn.TNConv2d(8, 8, 3, symbolic_expression=E).to(device)(sample(8, 8, 32, 32)).sum().backward()",
     "TNLSTM": "tnlearn.TNLSTM(32, 32, symbolic_expression=E).to(device)(sample(32, 8, 32))[0].sum().backward()",
+    "scikit-learn's MLP, one epoch": "from sklearn import neural_network; neural_network.MLPRegressor(max_iter=1).fit(X, y)",
     "MLPRegressor, one epoch": "tnlearn.MLPRegressor(E, max_iter=1, gpu=1 if device != 'cpu' else None).fit(X, y)",
     "VecSymRegressor": "tnlearn.VecSymRegressor(device=device).fit(X, y)",
 }

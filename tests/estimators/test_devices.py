@@ -14,7 +14,7 @@ import tnlearn
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
 from tnlearn.estimators import backprop, batches, graphs, progress, training
-from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.launcher import Launcher
 
 X, Y = regression(rows=403)
 NEURONS = ["x", "x + x**2 + sin(x)", ["x", "x + x**2", "x + tanh(5*x)"], "x + <w1,x>*<w2,x>"]
@@ -95,8 +95,8 @@ def test_training_runs_the_kernels(gpu, route, monkeypatch):
         pytest.skip("Triton's interpreter is off")
     model = MLPRegressor("x + x**2", [8, 8], max_iter=1, batch_size=200)
     expected = MLPRegressor(**model.get_params()).fit(X, Y)
-    launched, launch = [], Kernels.launch
-    monkeypatch.setattr(Kernels, "launch", lambda *a, **k: launched.append(a[1]) or launch(*a, **k))
+    launched, launch = [], Launcher.__call__
+    monkeypatch.setattr(Launcher, "__call__", lambda *a: launched.append(a[0].kernel) or launch(*a))
     with tnlearn.backend(route):
         model.set_params(gpu=gpu).fit(X, Y)
     assert {"fused": "linear_grad_input", "expand": "expand_backward"}[route] in launched
