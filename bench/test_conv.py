@@ -77,6 +77,7 @@ CASES = [
     *(case(name, "bfloat16", GPU) for name in SHAPES if name != "1x1"),
     *(case(name, "bfloat16", GPU, last=True) for name in ("ResNet early", "depthwise")),
     case("few channels", "float32", GPU),
+    case("few channels", "float64", GPU, compiled=False),
 ]
 
 

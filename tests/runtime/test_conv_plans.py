@@ -55,10 +55,24 @@ def test_routes(layer, forward, backward):
     assert routes(layer) == (forward, backward)
 
 
-def test_dear_terms_and_precisions_fuse_less():
+def test_dear_terms_fuse_less():
     layer, waves = case((128, 32, 56, 56), 32, 3, last=True), " + ".join(f"sin({k}*x)" for k in range(1, 9))
     assert routes(layer) == ("fused", "fused")
-    assert routes(layer, waves) == routes(layer, dtype=torch.float64, fast=False) == ("expand", "expand")
+    assert routes(layer, waves) == ("expand", "expand")
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "forward", "backward"),  # the faster of each, on an H200
+    [
+        (case((32, 4, 32, 32, 32), 8, 3, padding=1), torch.float32, "fused", "fused"),
+        (case((128, 32, 56, 56), 32, 3, padding=1), torch.float32, "fused", "fused"),
+        (case((128, 512, 28, 28), 128, 1), torch.float32, "expand", "fused"),
+        (case((512, 16, 32, 32), 16, 3, padding=1), torch.float64, "fused", "fused"),
+        (case((128, 16, 56, 56), 96, 1), torch.float64, "fused", "expand"),
+    ],
+)
+def test_routes_at_full_precision(layer, dtype, forward, backward):
+    assert routes(layer, dtype=dtype, fast=False) == (forward, backward)
 
 
 @pytest.mark.parametrize("groups", [1, 4])

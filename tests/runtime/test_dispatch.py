@@ -80,6 +80,20 @@ def test_narrow_layers_fuse_and_wide_ones_expand(dtype, fast, n_in, n_out, route
     )
 
 
+@pytest.mark.parametrize(
+    ("itemsize", "rows", "width", "uses", "route"),
+    [
+        (4, 128, 256, 3, "fused"),
+        (4, 65536, 128, 3, "fused"),
+        (4, 32768, 256, 3, "expand"),
+        (2, 128, 16, 9, "expand"),
+    ],
+)
+def test_products_fuse_when_narrow_or_small(itemsize, rows, width, uses, route):
+    shape = Shape(GPUS["sm_90"], itemsize, itemsize, itemsize == 2, uses, width, width)
+    assert dispatch.products_route(shape, rows, uses) == route
+
+
 def test_convolutions_follow_cudnns_setting():
     for allowed in (True, False):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):

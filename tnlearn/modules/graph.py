@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tnlearn.errors import InputError
 from tnlearn.modules.mlp import TNMLP, Activation
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.edges import gather, scatter
 from tnlearn.ops.op import cast, widen
 
 AGGREGATIONS = ("sum", "mean", "max", "attention")
@@ -57,13 +58,18 @@ class TNMessagePassing(nn.Module):
         if h.dim() != 2 or h.shape[1] != self.dim_node:
             raise InputError(f"the states must be (nodes, {self.dim_node}), not {tuple(h.shape)}")
         nodes = h.shape[0]
-        senders, receivers = _ends(edge_index, h)
+        ends = _ends(edge_index, h)
+        receivers = ends[1]
         # Sums are in float32 at least: bfloat16 cannot count past 256.
-        messages = widen(_on_edges(self.message_mlp, h, senders, receivers))
+        messages = widen(_on_edges(self.message_mlp, h, ends))
         if self.score_mlp is not None:
-            scores = widen(_on_edges(self.score_mlp, h, senders, receivers))
+            scores = widen(_on_edges(self.score_mlp, h, ends))
             messages = messages * _softmax(scores, receivers, nodes)
-        received = (_max if self.aggregation == "max" else _sum)(messages, receivers, nodes)
+        received = (
+            _max(messages, receivers, nodes)
+            if self.aggregation == "max"
+            else scatter(messages, ends[1:], nodes)
+        )
         if self.aggregation == "mean":
             degrees = _sum(torch.ones_like(receivers), receivers, nodes)
             received = received / degrees.clamp_min(1)[:, None]
@@ -73,8 +79,8 @@ class TNMessagePassing(nn.Module):
         return f"aggregation={self.aggregation!r}"
 
 
-def _ends(edge_index: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-    """The senders and the receivers, once they are known to be nodes."""
+def _ends(edge_index: Tensor, h: Tensor) -> Tensor:
+    """The senders above the receivers, once they are known to be nodes."""
     if not isinstance(edge_index, Tensor):
         raise TypeError(f"edge_index must be a tensor of (2, edges), not {type(edge_index).__name__}")
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
@@ -99,10 +105,10 @@ def _ends(edge_index: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
             for end in torch.stack([low, high]).tolist():
                 if not 0 <= end < h.shape[0]:
                     raise InputError(f"edge_index holds {end}, which is out of range for {h.shape[0]} nodes")
-    return edge_index[0], edge_index[1]
+    return edge_index
 
 
-def _on_edges(mlp: TNMLP, h: Tensor, senders: Tensor, receivers: Tensor) -> Tensor:
+def _on_edges(mlp: TNMLP, h: Tensor, ends: Tensor) -> Tensor:
     """`mlp([h_sender, h_receiver])` for each edge.
 
     The first layer is a sum over features, so it is the sender's share plus the receiver's. Each node is
@@ -111,12 +117,10 @@ def _on_edges(mlp: TNMLP, h: Tensor, senders: Tensor, receivers: Tensor) -> Tens
     first: Any = mlp.layers[0]
     neuron, bias = first.neuron, first.bias
     if neuron.has_products:  # a product mixes the two ends
-        return mlp(torch.cat([h.index_select(0, senders), h.index_select(0, receivers)], 1))
+        return mlp(h.index_select(0, ends.T.flatten()).view(-1, 2 * h.shape[1]))
     weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).reshape(2 * len(bias), -1)
     shares = neuron.linear(h, weight, F.pad(bias, (len(bias), 0)))
-    sent, taken = widen(shares).chunk(2, 1)
-    hidden = sent.index_select(0, senders).add_(taken.index_select(0, receivers))
-    return mlp.layers[1](mlp.activations[0](cast(hidden, shares.dtype)))
+    return mlp.layers[1](mlp.activations[0](cast(gather(widen(shares), ends), shares.dtype)))
 
 
 def _sum(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which Triton route a pass of a convolution takes: pure functions, set from bench/tune_conv.py on an H100."""
+"""Which Triton route a pass of a convolution takes: pure functions, set from bench/tune_conv.py on Hopper GPUs."""
 
 import math
 from collections.abc import Sequence
@@ -37,8 +37,10 @@ def route(layer: Layer, nodes: Sequence[Node], backward: bool) -> str:
 
 def _limit(layer: Layer, backward: bool) -> int:
     """The most products for each element, and term, at which fusing won."""
+    if not layer.fast and layer.is_pointwise:  # cuDNN hands these to cuBLAS
+        return (160 if backward else 96) if layer.itemsize == 4 else (0 if backward else 48)
     if not layer.fast:
-        return 64 if layer.itemsize == 4 else 0
+        return 192 if layer.itemsize == 4 else 320
     if min(layer.n_in, layer.n_out) < 8:  # cuDNN has no good kernel for so few channels
         return 256
     if backward:

@@ -113,7 +113,8 @@ def linear_route(shape: Shape, rows: int) -> str:
 
 def products_route(shape: Shape, rows: int, uses: int) -> str:
     """The same for a layer with products of projections, whose expand route makes three products for each use."""
-    host_bound = rows * shape.n_in * shape.n_out * uses <= 1 << 30 and shape.n_in * uses <= 3072
-    if uses <= 2 * GROUP and host_bound:
-        return "fused"
-    return linear_route(shape._replace(terms=uses), rows) if uses <= 2 * GROUP else "expand"
+    if uses > 2 * GROUP:  # the projections would not fit in registers
+        return "expand"
+    products, most = rows * shape.n_in * shape.n_out * uses, 1 << (32 if shape.itemsize == 2 else 30)
+    host_bound = products <= most and shape.n_in * uses <= 3072
+    return "fused" if host_bound else linear_route(shape._replace(terms=uses), rows)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tnlearn.compiler.emit import GROUP
 from tnlearn.runtime.gpus import Gpu
 
-WARPS = 16
-"""The warps of a weight gradient for each processor: enough to hide latency, with few partial sums."""
+WARPS = 12
+"""The warps of a weight gradient for each processor: as many as its registers hold at once, so none waits."""
 
 
 class Tile(NamedTuple):
@@ -58,7 +58,9 @@ def fit(tile: Tile, gpu: Gpu, shared: Callable[[Tile], int]) -> Tile:
 def forward(shape: Shape) -> Tile:
     outs = cover(shape.n_out, 128 if shape.fast else 64)
     if not shape.fast:
-        tile = Tile(64, cover(shape.n_in, 32 if shape.itemsize == 4 else 16), outs, 4, 2)
+        tile = (
+            Tile(64, cover(shape.n_in, 32), outs, 4, 2) if shape.itemsize == 4 else Tile(64, 16, outs, 4, 3)
+        )
     else:
         cols = cover(shape.n_in, 64 if shape.n_in <= 64 and shape.n_in % 32 and outs <= 32 else 32)
         tile = Tile(128, cols, outs, 4 if max(cols, outs) <= 32 and shape.itemsize == 2 else 8, 3)
@@ -73,7 +75,7 @@ def forward(shape: Shape) -> Tile:
 
 @cache
 def grad_input(shape: Shape) -> Tile:
-    outs = 16 if shape.itemsize == 8 else 64 if shape.gpu.capability == 90 else 32
+    outs = 64 if shape.gpu.capability == 90 and shape.itemsize < 8 else 32
     crowded = shape.n_out > outs and (shape.terms >= GROUP or shape.gpu.capability != 90)
     cols = {2: 32 if crowded else 64, 4: 32, 8: 16}[shape.itemsize]
 
@@ -81,14 +83,18 @@ def grad_input(shape: Shape) -> Tile:
         operands = (t.rows + t.cols) * t.outs
         return operands * (t.stages * shape.itemsize + _staged(shape)) + t.rows * t.cols * 8
 
-    return fit(Tile(64, cover(shape.n_in, cols), cover(shape.n_out, outs), 4, 3), shape.gpu, shared)
+    stages = 2 if shape.itemsize == 8 else 3
+    return fit(Tile(64, cover(shape.n_in, cols), cover(shape.n_out, outs), 4, stages), shape.gpu, shared)
 
 
 @cache
 def grad_weight(shape: Shape) -> Tile:
     # A warp takes 16 inputs. Its registers hold one accumulator for each term, and any spill is ruinous.
     roomy = shape.terms < GROUP and (shape.fast or shape.n_in > 32)
-    outs = cover(shape.n_out, 16 if shape.itemsize == 8 else 64 if roomy else 32)
+    outs = 64 if roomy else 32
+    if shape.itemsize == 8:
+        outs = 32 if shape.terms < GROUP and shape.n_in > 16 and shape.gpu.capability == 90 else 16
+    outs = cover(shape.n_out, outs)
     cols = cover(shape.n_in, 64)
     crowded = (cols, outs) == (32, 64) or shape.gpu.capability > 90
     rows = 32 if shape.itemsize == 2 and not crowded else 16
@@ -113,7 +119,11 @@ def products(shape: Shape, projections: int, kept: int) -> tuple[Tile, Tile, Til
 
     roomy = shape.fast or shape.gpu.capability == 90
     outs = cover((128 if roomy else 64) // cover(projections, 8, least=2), 64)
-    return forward(narrowed(outs)), shallow(grad_input(narrowed(32))), shallow(grad_weight(narrowed(32)))
+    return (
+        forward(narrowed(outs)),
+        shallow(grad_input(narrowed(32 if shape.itemsize < 8 else 16))),
+        shallow(grad_weight(narrowed(32 if shape.itemsize < 8 else 16))),
+    )
 
 
 def _staged(shape: Shape) -> int:
@@ -127,9 +137,10 @@ def shares_pass(shape: Shape, tile: Tile) -> bool:
 
 
 def steps(gpu: Gpu, row_blocks: int, tiles: int, warps: int = 4) -> int:
-    """The row blocks that one program of a weight gradient sums: a power of two, to bound the compiles."""
-    parts = max(1, WARPS * gpu.processors // (tiles * warps))
-    return cover(cdiv(row_blocks, parts), most=1 << 30, least=1)
+    """The row blocks that one program of a weight gradient sums: 2**n or 3 * 2**n, to bound the compiles."""
+    least = cdiv(row_blocks, max(1, WARPS * gpu.processors // (tiles * warps)))
+    power = cover(least, most=1 << 30, least=1)
+    return power // 4 * 3 if power >= 16 and least <= power // 4 * 3 else power
 
 
 @cache
