@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tnlearn.runtime.dispatch import backend  # noqa: F401
     from tnlearn.search import *  # noqa: F403
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 _EXPORTS = {
     "neuron": "compile CompiledNeuron",
