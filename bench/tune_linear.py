@@ -35,7 +35,7 @@ def prepare(layer, what, tile=None, warps=tiles.WARPS):
     torch.set_float32_matmul_precision("high" if fast else "highest")
     shape = Shape(basis.gpu(x.device), dtype.itemsize, dtype.itemsize, fast, terms, n_in, n_out)
     chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
-    with mock.patch.multiple(tiles, WARPS=warps, **(chosen if tile else {})):
+    with mock.patch.multiple(tiles, WARPS=warps, SHARED_WARPS=warps, **(chosen if tile else {})):
         passes = linear.passes(basis, "fused" if tile else what, shape, torch.Size([rows]))
 
     def run():

@@ -15,7 +15,7 @@ from tnlearn.runtime.tiles import Shape, Tile, cdiv
 
 
 def launchers(
-    kernels: Kernels, family: str, shape: Shape, rows: int, y: Tile, dx: Tile, dw: Tile
+    kernels: Kernels, family: str, shape: Shape, rows: int, y: Tile, dx: Tile, dw: Tile, shared: bool = False
 ) -> tuple[Launcher, Launcher, Launcher, Parts]:
     """A family's forward, input gradient and weight gradient, with these tiles; and the last one's partial sums."""
     n_in, n_out = shape.n_in, shape.n_out
@@ -25,7 +25,7 @@ def launchers(
         return Launcher(kernels, f"{family}_{job}", grid, *numbers, warps=tile.warps, stages=tile.stages)
 
     groups, blocks = max(1, cdiv(shape.terms, GROUP)), cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs)
-    steps = tiles.steps(shape.gpu, cdiv(rows, dw.rows), blocks * groups, dw.warps)
+    steps = tiles.steps(shape.gpu, cdiv(rows, dw.rows), blocks * groups, dw.warps, shared)
     count = cdiv(rows, steps * dw.rows)
     return (
         make("forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),)),
@@ -40,10 +40,10 @@ class Fused:
 
     def __init__(self, kernels: Kernels, shape: Shape, batch: torch.Size) -> None:
         chosen = tiles.forward(shape), tiles.grad_input(shape), tiles.grad_weight(shape)
-        self.output, self.grad_input, self.grad_weight, self.parts = launchers(
-            kernels, "linear", shape, batch.numel(), *chosen
-        )
         self.shared = tiles.shares_pass(shape, chosen[2])
+        self.output, self.grad_input, self.grad_weight, self.parts = launchers(
+            kernels, "linear", shape, batch.numel(), *chosen, self.shared
+        )
         self.y_shape, self.n_out = (*batch, shape.n_out), shape.n_out
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

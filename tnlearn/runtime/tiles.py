@@ -7,8 +7,11 @@ from typing import NamedTuple
 from tnlearn.compiler.emit import GROUP
 from tnlearn.runtime.gpus import Gpu
 
-WARPS = 12
-"""The warps of a weight gradient for each processor: as many as its registers hold at once, so none waits."""
+WARPS, SHARED_WARPS = 16, 12
+"""The warps of a weight gradient for each processor: enough to hide latency, with few partial sums.
+
+One that also writes the input gradient takes more registers, so fewer fit at once.
+"""
 
 
 class Tile(NamedTuple):
@@ -136,11 +139,10 @@ def shares_pass(shape: Shape, tile: Tile) -> bool:
     return shape.terms <= GROUP and shape.n_out <= tile.outs and shape.fast
 
 
-def steps(gpu: Gpu, row_blocks: int, tiles: int, warps: int = 4) -> int:
-    """The row blocks that one program of a weight gradient sums: 2**n or 3 * 2**n, to bound the compiles."""
-    least = cdiv(row_blocks, max(1, WARPS * gpu.processors // (tiles * warps)))
-    power = cover(least, most=1 << 30, least=1)
-    return power // 4 * 3 if power >= 16 and least <= power // 4 * 3 else power
+def steps(gpu: Gpu, row_blocks: int, tiles: int, warps: int, shared: bool = False) -> int:
+    """The row blocks that one program of a weight gradient sums: a power of two, to bound the compiles."""
+    parts = max(1, (SHARED_WARPS if shared else WARPS) * gpu.processors // (tiles * warps))
+    return cover(cdiv(row_blocks, parts), most=1 << 30, least=1)
 
 
 @cache
