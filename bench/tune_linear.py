@@ -3,6 +3,7 @@
 With a layer it sweeps that layer's tiles; without one, it compares the routes. It needs a GPU.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -27,7 +28,7 @@ def tensors(dtype, terms, rows, n_in, n_out):
     return [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
 
 
-def prepare(layer, what, tile=None, warps=tiles.WARPS):
+def prepare(layer, what, tile=None):
     """`what` is a route, for all of forward and backward, or one fused pass to run with `tile`."""
     precision, terms, rows, n_in, n_out = layer
     (dtype, fast), basis = PRECISIONS[precision], tnlearn.compile(BASES[terms][0]).basis
@@ -35,7 +36,7 @@ def prepare(layer, what, tile=None, warps=tiles.WARPS):
     torch.set_float32_matmul_precision("high" if fast else "highest")
     shape = Shape(basis.gpu(x.device), dtype.itemsize, dtype.itemsize, fast, terms, n_in, n_out)
     chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
-    with mock.patch.multiple(tiles, WARPS=warps, SHARED_WARPS=warps, **(chosen if tile else {})):
+    with mock.patch.multiple(tiles, **chosen) if tile else contextlib.nullcontext():
         passes = linear.passes(basis, "fused" if tile else what, shape, torch.Size([rows]))
 
     def run():
