@@ -33,6 +33,5 @@ def shares(function, device):
 
 def _short(name):
     """An operation's or a kernel's name, without its namespace and template arguments."""
-    return (
-        re.split(r"[<(]", name.replace("(anonymous namespace)::", ""))[0].split("::")[-1].split(" ")[-1][:40]
-    )
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"[<(]", name)[0].split("::")[-1][:40]
