@@ -35,7 +35,9 @@ def compiled(gpu, layers):
             neuron.products or neuron.basis, gpu, route, fast, dtype, 1 << 20, n_in, n_out
         ):
             key = (launch.kernel, precision, launch.args[-3:], launch.warps, launch.args[3] is None)
-            launches[(precision,) if launch.kernel == "sum_parts" else (expression, *key)] = launch
+            launches[
+                (precision, launch.args[0].dtype) if launch.kernel == "sum_parts" else (expression, *key)
+            ] = launch
     return zip(launches.values(), compile_launches(list(launches.values())))
 
 

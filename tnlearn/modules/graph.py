@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tnlearn.errors import InputError
 from tnlearn.modules.mlp import TNMLP, Activation
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.edges import gather, scatter
+from tnlearn.ops.edges import gather, scatter, sum_at
 from tnlearn.ops.op import cast, widen
 
 AGGREGATIONS = ("sum", "mean", "max", "attention")
@@ -71,7 +71,7 @@ class TNMessagePassing(nn.Module):
             else scatter(messages, ends[1:], nodes)
         )
         if self.aggregation == "mean":
-            degrees = _sum(torch.ones_like(receivers), receivers, nodes)
+            degrees = sum_at(torch.ones_like(receivers), receivers, nodes)
             received = received / degrees.clamp_min(1)[:, None]
         return self.update_mlp(torch.cat([h, cast(received, h.dtype)], 1))
 
@@ -123,10 +123,6 @@ def _on_edges(mlp: TNMLP, h: Tensor, ends: Tensor) -> Tensor:
     return mlp.layers[1](mlp.activations[0](cast(gather(widen(shares), ends), shares.dtype)))
 
 
-def _sum(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:
-    return values.new_zeros((nodes, *values.shape[1:])).index_add_(0, receivers, values)
-
-
 def _max(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:
     # From -inf, since torch would give a start of zero a share of the gradient of a maximum of zero.
     largest = values.new_full((nodes, values.shape[1]), -math.inf)
@@ -137,4 +133,4 @@ def _max(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:
 def _softmax(scores: Tensor, receivers: Tensor, nodes: int) -> Tensor:
     """The softmax of (edges, 1) over the edges that share a receiver."""
     weights = (scores - _max(scores.detach(), receivers, nodes).index_select(0, receivers)).exp()
-    return weights / _sum(weights, receivers, nodes).index_select(0, receivers)
+    return weights / sum_at(weights, receivers, nodes).index_select(0, receivers)

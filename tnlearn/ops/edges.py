@@ -41,8 +41,13 @@ def scatter(values: Tensor, ends: Tensor, nodes: int) -> Tensor:
     """The table whose parts are the sums of `values`, (edges, width), over the edges with that end at the node."""
     if _in_triton(values, ends):
         return _Scatter.apply(values, ends, nodes)
-    parts = [values.new_zeros((nodes, values.shape[1])).index_add_(0, end, values) for end in ends.unbind()]
+    parts = [sum_at(values, end, nodes) for end in ends.unbind()]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def sum_at(values: Tensor, end: Tensor, nodes: int) -> Tensor:
+    """Each node's sum of `values`, (edges, ...), over the edges whose `end` it is, in torch's own operations."""
+    return values.new_zeros((nodes, *values.shape[1:])).index_add_(0, end, values)
 
 
 def launch(kernels: Kernels, table: Tensor, ends: Tensor) -> Tensor:

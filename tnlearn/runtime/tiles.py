@@ -122,11 +122,8 @@ def products(shape: Shape, projections: int, kept: int) -> tuple[Tile, Tile, Til
 
     roomy = shape.fast or shape.gpu.capability == 90
     outs = cover((128 if roomy else 64) // cover(projections, 8, least=2), 64)
-    return (
-        forward(narrowed(outs)),
-        shallow(grad_input(narrowed(32 if shape.itemsize < 8 else 16))),
-        shallow(grad_weight(narrowed(32 if shape.itemsize < 8 else 16))),
-    )
+    back = narrowed(32 if shape.itemsize < 8 else 16)
+    return forward(narrowed(outs)), shallow(grad_input(back)), shallow(grad_weight(back))
 
 
 def _staged(shape: Shape) -> int:
