@@ -40,7 +40,7 @@ def _limit(layer: Layer, backward: bool) -> int:
     if not layer.fast and layer.is_pointwise:  # cuDNN hands these to cuBLAS
         return (160 if backward else 96) if layer.itemsize == 4 else (0 if backward else 48)
     if not layer.fast:
-        return 192
+        return 192  # fusing still won at the most that was measured: about 160 in float32, 90 in float64
     if min(layer.n_in, layer.n_out) < 8:  # cuDNN has no good kernel for so few channels
         return 256
     if backward:
