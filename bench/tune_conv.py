@@ -13,12 +13,15 @@ import torch
 import tnlearn
 from bench.sweep import NEEDS, show
 from bench.test_conv import EXPRESSION, SHAPES, Shape
-from tnlearn.ops import conv, conv_native
-from tnlearn.runtime import conv_plans, conv_routes, conv_tiles
-from tnlearn.runtime.conv_geometry import Geometry
-from tnlearn.runtime.conv_layer import Layer
-from tnlearn.runtime.dispatch import is_fast
+from tnlearn.ops.conv import builtin
+from tnlearn.ops.conv import launches as conv_plans
+from tnlearn.ops.conv import op as conv_op
+from tnlearn.ops.conv import routes as conv_routes
+from tnlearn.ops.conv import tuning as conv_tiles
+from tnlearn.ops.conv.geometry import Geometry
+from tnlearn.ops.conv.shape import Layer
 from tnlearn.runtime.gpus import gpu_of
+from tnlearn.runtime.router import is_fast
 
 LAYERS = {
     **SHAPES,
@@ -55,10 +58,10 @@ def tensors(name, precision, layout, device="cuda"):
     axes = (module.stride, module.dilation, module.padding, module.output_padding)
     geometry, weight = (
         Geometry(*axes, shape.groups, shape.transposed),
-        conv_native.dense(module.weight.data, last),
+        builtin.dense(module.weight.data, last),
     )
-    x = conv_native.empty(weight, (shape.batches[1], shape.n_in, *shape.size), last).normal_()
-    dy = conv_native.empty(weight, geometry.output_shape(x.shape, weight.shape), last).normal_()
+    x = builtin.empty(weight, (shape.batches[1], shape.n_in, *shape.size), last).normal_()
+    dy = builtin.empty(weight, geometry.output_shape(x.shape, weight.shape), last).normal_()
     fast, groups = is_fast(weight.dtype, conv=True), shape.groups
     sizes = (
         module.kernel_size,
@@ -79,7 +82,7 @@ def prepare(case, what, route, choice=None):
         module, chosen = conv_routes, "transposes"
     conv_plans.plan_of.cache_clear()
     with contextlib.nullcontext() if choice is None else mock.patch.object(module, chosen, lambda *_: choice):
-        passes = conv.passes(basis, route, layer, len(x))
+        passes = conv_op.passes(basis, route, layer, len(x))
     if what == "forward":
         return lambda: passes.forward(x, weight, bias)
     return lambda: passes.backward(NEEDS[what], dy, x, weight)

@@ -14,7 +14,7 @@ import torch
 import tnlearn
 from bench.sweep import NEEDS, show
 from bench.test_linear import BASES
-from tnlearn.ops import linear
+from tnlearn.ops.linear import op as linear_op
 from tnlearn.runtime import tiles
 from tnlearn.runtime.tiles import Shape, Tile, cover
 
@@ -37,7 +37,7 @@ def prepare(layer, what, tile=None):
     shape = Shape(basis.gpu(x.device), dtype.itemsize, dtype.itemsize, fast, terms, n_in, n_out)
     chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
     with mock.patch.multiple(tiles, **chosen) if tile else contextlib.nullcontext():
-        passes = linear.passes(basis, "fused" if tile else what, shape, torch.Size([rows]))
+        passes = linear_op.passes(basis, "fused" if tile else what, shape, torch.Size([rows]))
 
     def run():
         if what not in NEEDS:

@@ -8,11 +8,11 @@ import torch
 import tnlearn
 from bench.sweep import sweep
 from bench.test_linear import BASES
-from tnlearn.ops.recurrent_cells import CELLS, MODES
-from tnlearn.ops.recurrent_fused import Fused
-from tnlearn.ops.recurrent_steps import Scan, Steps
-from tnlearn.runtime import recurrent
-from tnlearn.runtime.recurrent import Tile
+from tnlearn.ops.recurrent import tuning as recurrent
+from tnlearn.ops.recurrent.cells import CELLS, MODES
+from tnlearn.ops.recurrent.fused_route import Fused
+from tnlearn.ops.recurrent.steps import Scan, Steps
+from tnlearn.ops.recurrent.tuning import Tile
 
 PRECISIONS = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32, "fp64": torch.float64}
 STEPS = 128

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.launcher import Launcher
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

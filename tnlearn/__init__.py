@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from tnlearn.estimators import *  # noqa: F403
     from tnlearn.modules import *  # noqa: F403
     from tnlearn.neuron import CompiledNeuron, compile  # noqa: F401
-    from tnlearn.runtime.dispatch import backend  # noqa: F401
+    from tnlearn.runtime.router import backend  # noqa: F401
     from tnlearn.search import *  # noqa: F403
 
 __version__ = "1.1.0"
 
 _EXPORTS = {
     "neuron": "compile CompiledNeuron",
-    "runtime.dispatch": "backend",
+    "runtime.router": "backend",
     "modules": "TNLinear TNMLP TNConv1d TNConv2d TNConv3d TNConvTranspose1d TNConvTranspose2d TNConvTranspose3d "
     "TNRNN TNLSTM TNGRU TNRNNCell TNLSTMCell TNGRUCell TNTransformer TNTransformerEncoder TNTransformerDecoder "
     "TNTransformerEncoderLayer TNTransformerDecoderLayer TNGMLP TNMultiheadAttention TNMessagePassing "

@@ -10,17 +10,18 @@ from torch import Tensor
 
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.ir import Node
-from tnlearn.compiler.printer import show_term
 from tnlearn.compiler.products import layout_of
+from tnlearn.compiler.reading.printer import show_term
 from tnlearn.errors import BackendError
-from tnlearn.ops import expand, linear
+from tnlearn.ops import expand
+from tnlearn.ops.linear import op as linear_op
+from tnlearn.ops.linear.recording import rehearse
 from tnlearn.ops.linear_products import linear_products
 from tnlearn.ops.products import Products
-from tnlearn.ops.rehearsal import rehearse
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import basis_of
-from tnlearn.runtime.dispatch import DTYPES, is_fast
-from tnlearn.runtime.resources import Resources, compile_launches
+from tnlearn.runtime.offline.resources import Resources, compile_launches
+from tnlearn.runtime.router import DTYPES, is_fast
 
 
 class CompiledNeuron:
@@ -73,7 +74,7 @@ class CompiledNeuron:
         tensor([93.])
         """
         if self.products is None:
-            return linear.linear(self.basis, x, weight, bias)
+            return linear_op.linear(self.basis, x, weight, bias)
         return linear_products(self.products, x, weight, bias)
 
     def resources(

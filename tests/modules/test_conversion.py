@@ -13,7 +13,7 @@ import tnlearn
 from tests.modules.eager import EXPRESSION, count_task_based
 from tests.support import DEVICE, assert_near
 from tnlearn import ExpressionError, TNLinear, convert
-from tnlearn.modules.conversion import left_alone
+from tnlearn.modules.conversion.swap import left_alone
 
 LAYERS = {
     "Linear": (lambda: nn.Linear(4, 3), (2, 5, 4)),

@@ -13,8 +13,8 @@ from torch import nn
 import tnlearn
 from tests.support import DEVICE, assert_near
 from tnlearn import TNLinear, import_state_dict
-from tnlearn.modules import old_base_terms
-from tnlearn.modules.mlp_importer import import_mlp, is_mlp_state
+from tnlearn.modules.importer import old_base_terms
+from tnlearn.modules.importer.mlp import import_mlp, is_mlp_state
 
 FILES = Path(__file__).parents[1] / "data" / "incumbent"
 CASES = torch.load(FILES / "layers.pt", weights_only=True)

@@ -15,7 +15,7 @@ from tests.modules.contract import LayerContract
 from tests.support import DEVICE, ROUTES, assert_near, guarded_launches
 from tnlearn import TNGRU, TNLSTM, TNRNN, TNGRUCell, TNLSTMCell, TNRNNCell
 from tnlearn.errors import InputError
-from tnlearn.runtime.dispatch import forced_route
+from tnlearn.runtime.router import forced_route
 
 KINDS = {"RNN": {}, "RNN relu": {"nonlinearity": "relu"}, "LSTM": {}, "GRU": {}}
 DOUBLE = {"device": DEVICE, "dtype": torch.float64}

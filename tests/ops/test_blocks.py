@@ -14,7 +14,10 @@ import torch.nn.functional as F
 import tnlearn
 from tests.ops.test_conv import case
 from tests.support import DEVICE, assert_near
-from tnlearn.ops import conv_blocks, conv_native, linear_blocks, op
+from tnlearn.ops import op
+from tnlearn.ops.conv import builtin
+from tnlearn.ops.conv import torch_route as conv_blocks
+from tnlearn.ops.linear import torch_route as linear_blocks
 
 NEEDS = [needs for needs in itertools.product([False, True], repeat=3) if any(needs)]
 CONVOLUTIONS = {
@@ -77,7 +80,7 @@ def test_one_block_has_the_layout_of_the_input_and_may_be_overwritten(monkeypatc
     chosen = CONVOLUTIONS[name]
     tensors = [tensor.requires_grad_() for tensor in chosen.tensors()]
     y = chosen.ours(*tensors)
-    assert conv_native.dense(y, chosen.last) is y
+    assert builtin.dense(y, chosen.last) is y
     assert_near(y.relu_(), chosen.expected(*(tensor.double() for tensor in tensors)).relu())
 
 

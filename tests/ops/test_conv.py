@@ -18,10 +18,14 @@ from tests.support import (
     value_and_grads,
 )
 from tnlearn.errors import InputError
-from tnlearn.ops import conv_blocks, conv_native, op
-from tnlearn.ops.conv import CONV, conv
-from tnlearn.runtime import conv_plans, conv_routes, conv_windows
-from tnlearn.runtime.conv_geometry import Geometry
+from tnlearn.ops import op
+from tnlearn.ops.conv import builtin
+from tnlearn.ops.conv import launches as conv_plans
+from tnlearn.ops.conv import routes as conv_routes
+from tnlearn.ops.conv import torch_route as conv_blocks
+from tnlearn.ops.conv import windows as conv_windows
+from tnlearn.ops.conv.geometry import Geometry
+from tnlearn.ops.conv.op import CONV, conv
 
 BASES = {
     "x + x**2 + cos(x)": lambda x: [x, x**2, x.cos()],
@@ -46,7 +50,7 @@ class Case(NamedTuple):
 
     def tensors(self, dtype=torch.float32):
         """x, which stays clear of the poles at 0, the weight and any bias."""
-        x = conv_native.dense((torch.rand(self.x) + 0.25) * (torch.randint(2, self.x) * 2 - 1), self.last)
+        x = builtin.dense((torch.rand(self.x) + 0.25) * (torch.randint(2, self.x) * 2 - 1), self.last)
         weight = torch.randn(self.weight_shape(tnlearn.compile(self.expression).blocks))
         return [tensor.to(DEVICE, dtype) for tensor in (x, weight, torch.randn(self.n_out))[: 2 + self.bias]]
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 import tnlearn
 from tests.support import DEVICE, assert_near, assert_same_function, guarded_launches
-from tnlearn.ops import edges
+from tnlearn.ops.graph import edges
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.resources import Recorder, compile_launches
+from tnlearn.runtime.offline.resources import Recorder, compile_launches
 
 NODES = 7
 

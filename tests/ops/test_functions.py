@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import tnlearn
 from tests.support import DEVICE, guarded_launches, value_and_grads
 from tnlearn.compiler.functions import TABLE
-from tnlearn.compiler.parser import parse
+from tnlearn.compiler.reading.parser import parse
 
 KINKS = [0, 0.5, 1, 1.5, 2, 3, 6, 1e-3, 0.02, 30, 100]
 POINTS = torch.cat([torch.linspace(-2.93, 3.11, 57), torch.tensor(KINKS), -torch.tensor(KINKS[1:])]).double()

@@ -8,16 +8,16 @@ import torch
 
 import tnlearn
 from tests.support import DEVICE, assert_near, guarded_launches
-from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import X, const, make, var
 from tnlearn.compiler.lower import missing_in_triton
-from tnlearn.compiler.parser import parse
+from tnlearn.compiler.reading.parser import parse
 from tnlearn.ops import population
 from tnlearn.ops.population import row_sums
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.resources import Recorder, compile_launches
+from tnlearn.runtime.offline.resources import Recorder, compile_launches
 from tnlearn.search.operations import ARITHMETIC, read_operations
 from tnlearn.search.trees import Nursery
 

@@ -12,12 +12,12 @@ import triton.language as tl  # noqa: F401  (the interpreter looks for it beside
 import tnlearn
 from tests.support import DEVICE, TOLERANCE, assert_near, guarded_launches, kept_for_backward
 from tnlearn.errors import BackendError
-from tnlearn.ops import recurrent_steps
-from tnlearn.ops.recurrent import joined, layer_of, plan_for, recurrent
-from tnlearn.runtime import recurrent as plans
-from tnlearn.runtime.basis import Kernels
+from tnlearn.ops.recurrent import steps as recurrent_steps
+from tnlearn.ops.recurrent import tuning as plans
+from tnlearn.ops.recurrent.op import joined, layer_of, plan_for, recurrent
+from tnlearn.ops.recurrent.tuning import Tile
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.recurrent import Tile
+from tnlearn.runtime.kernels import Kernels
 
 GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "LSTM": 4, "GRU": 3}
 BASES = {
@@ -125,7 +125,7 @@ def plan(request, monkeypatch):
 
 @pytest.mark.parametrize("mode", GATES)
 def test_large_batches_on_a_cpu(mode, monkeypatch):
-    monkeypatch.setattr("tnlearn.ops.recurrent._LARGE_STEP", 0)
+    monkeypatch.setattr("tnlearn.ops.recurrent.op._LARGE_STEP", 0)
     with tnlearn.backend("torch"):
         check(mode, batch=9, width=2, directions=2, lengths=[4] * 5 + [3, 3, 2, 1], given=False)
         check(mode, batch=9, width=2, dtype=torch.bfloat16, bias=False)

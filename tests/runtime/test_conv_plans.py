@@ -5,11 +5,11 @@ import torch
 
 import tnlearn
 from tests.ops.test_conv import case
-from tnlearn.ops import conv
-from tnlearn.runtime import conv_routes
-from tnlearn.runtime.conv_layer import Layer
+from tnlearn.ops.conv import op as conv_op
+from tnlearn.ops.conv import routes as conv_routes
+from tnlearn.ops.conv.shape import Layer
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.resources import Recorder, compile_launches
+from tnlearn.runtime.offline.resources import Recorder, compile_launches
 
 THREE = "x + x**2 + sin(x)"
 
@@ -24,7 +24,7 @@ def launches(layer, gpu=GPUS["sm_90"], route="fused", expression=THREE, dtype=to
     recorder = Recorder(tnlearn.compile(expression).basis, gpu)
     x = torch.empty(layer.x, dtype=dtype, device="meta")
     weight = x.new_empty(layer.weight_shape(recorder.size))
-    passes = conv.passes(recorder, route, described(recorder, layer, dtype, fast, gpu), len(x))
+    passes = conv_op.passes(recorder, route, described(recorder, layer, dtype, fast, gpu), len(x))
     passes.backward((True, True, True), passes.forward(x, weight, x.new_empty(layer.n_out)), x, weight)
     return [launch for launch in recorder.launches if launch.kernel != "sum_parts"]
 

@@ -9,9 +9,9 @@ import tnlearn
 from tests.ops.test_functions import case
 from tnlearn.compiler.functions import TABLE
 from tnlearn.ops import expand
-from tnlearn.ops.rehearsal import rehearse
+from tnlearn.ops.linear.recording import rehearse
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.resources import Recorder, compile_launches
+from tnlearn.runtime.offline.resources import Recorder, compile_launches
 
 pytestmark = pytest.mark.offline
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import tnlearn
-from tnlearn.ops.recurrent_cells import CELLS, MODES
-from tnlearn.ops.recurrent_fused import Fused
-from tnlearn.ops.recurrent_steps import Scan
+from tnlearn.ops.recurrent.cells import CELLS, MODES
+from tnlearn.ops.recurrent.fused_route import Fused
+from tnlearn.ops.recurrent.steps import Scan
+from tnlearn.ops.recurrent.tuning import Shape, route, tile
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.recurrent import Shape, route, tile
-from tnlearn.runtime.resources import Recorder, compile_launches
+from tnlearn.runtime.offline.resources import Recorder, compile_launches
 from tnlearn.runtime.tiles import cdiv
 
 PRECISIONS = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32, "fp64": torch.float64}

@@ -8,12 +8,12 @@ import sympy
 import torch
 
 from tests.support import DEVICE
-from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import X as INPUT
 from tnlearn.compiler.ir import const, make, var
-from tnlearn.compiler.parser import parse
-from tnlearn.compiler.printer import show
+from tnlearn.compiler.reading.parser import parse
+from tnlearn.compiler.reading.printer import show
 from tnlearn.compiler.symbolic import to_sympy
 from tnlearn.ops.population import row_sums
 from tnlearn.search import data as blocks

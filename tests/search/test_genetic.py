@@ -9,8 +9,8 @@ import torch
 
 import tnlearn
 from tnlearn import ExpressionError, Regressor, VecSymRegressor
-from tnlearn.compiler.parser import parse
-from tnlearn.compiler.printer import show
+from tnlearn.compiler.reading.parser import parse
+from tnlearn.compiler.reading.printer import show
 from tnlearn.search.data import Data
 from tnlearn.search.evolution import Evolution
 from tnlearn.search.guards import trainable

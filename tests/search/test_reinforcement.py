@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 
 from tests.support import DEVICE
 from tnlearn import RLRegressor
-from tnlearn.compiler.parser import parse
+from tnlearn.compiler.reading.parser import parse
 from tnlearn.search import policy
 from tnlearn.search.data import Data
 from tnlearn.search.holdout import Holdout

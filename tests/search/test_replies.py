@@ -8,7 +8,7 @@ import torch
 import tnlearn
 from tests.support import DEVICE
 from tnlearn import ExpressionError
-from tnlearn.compiler.parser import parse
+from tnlearn.compiler.reading.parser import parse
 from tnlearn.search.data import Data
 from tnlearn.search.replies import read_reply
 from tnlearn.search.skeleton import Skeleton

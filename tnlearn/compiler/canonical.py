@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from functools import partial, reduce
 
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
-from tnlearn.compiler.parser import MAX_DEPTH, Reader, call, fault
-from tnlearn.compiler.printer import show, show_term
 from tnlearn.compiler.products import misuse, name_weights, projections_in, unlearned
-from tnlearn.compiler.syntax import MAX_LENGTH
+from tnlearn.compiler.reading.parser import MAX_DEPTH, Reader, call, fault
+from tnlearn.compiler.reading.printer import show, show_term
+from tnlearn.compiler.reading.syntax import MAX_LENGTH
 from tnlearn.errors import ExpressionError
 
 MAX_TERMS = 512

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
-from tnlearn.compiler.parser import rule, substitute
+from tnlearn.compiler.reading.parser import rule, substitute
 
 Backend = Literal["torch", "triton"]
 

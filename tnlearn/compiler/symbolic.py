@@ -10,8 +10,8 @@ import sympy
 
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import Node, transform
-from tnlearn.compiler.parser import rule
-from tnlearn.compiler.printer import number
+from tnlearn.compiler.reading.parser import rule
+from tnlearn.compiler.reading.printer import number
 
 # SymPy multiplies out the cases of a Piecewise that stands in a condition, which takes minutes when they nest.
 # There a comparison is a step of the difference of its sides.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tnlearn.estimators.stabilizers import NARROW, Bounded, is_blind_at_zero, term_scales
 from tnlearn.modules.mlp import TNMLP, activation_module
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.runtime.dispatch import backend
+from tnlearn.runtime.router import backend
 
 Weights = list[Tensor]
 """One member's weight and bias of each layer in turn, in the shapes that `TNLinear` has."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from tnlearn.estimators.stabilizers import NARROW, NORM_EPSILON
 from tnlearn.estimators.stack import Stack
 from tnlearn.estimators.targets import Loss
-from tnlearn.runtime.dispatch import forced_route
+from tnlearn.runtime.router import forced_route
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 _RESIDUAL_LOSSES = (Loss("mse", "identity"), Loss("bce", "sigmoid"), Loss("crossentropy", "softmax"))

@@ -24,7 +24,7 @@ from tnlearn.estimators.options import architecture_params, flag
 from tnlearn.estimators.portfolio import Blend
 from tnlearn.estimators.split import Part, read_weights
 from tnlearn.estimators.targets import Labels, Loss, Values
-from tnlearn.modules.mlp_importer import is_mlp_state
+from tnlearn.modules.importer.mlp import is_mlp_state
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from tnlearn.estimators.devices import under_torchrun
 from tnlearn.estimators.training import Epoch, Job, train
-from tnlearn.runtime.dispatch import forced_route
+from tnlearn.runtime.router import forced_route
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
 _WORKER = "import sys; from tnlearn.estimators.distributed import work; work(*sys.argv[1:])"

@@ -12,7 +12,7 @@ from tnlearn.estimators.model import History, Model
 from tnlearn.estimators.portfolio import Member
 from tnlearn.estimators.scaling import Scaling
 from tnlearn.estimators.targets import LOSSES, Labels, Loss, Values
-from tnlearn.modules.mlp_importer import has_plain_head, import_mlp
+from tnlearn.modules.importer.mlp import has_plain_head, import_mlp
 
 
 def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Model:

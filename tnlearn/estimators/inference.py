@@ -11,7 +11,7 @@ from torch import Tensor
 from tnlearn.estimators.scaling import Scaling
 from tnlearn.estimators.stabilizers import NARROW, Bounded, term_values, values_and_slopes
 from tnlearn.neuron import CompiledNeuron
-from tnlearn.runtime.dispatch import backend
+from tnlearn.runtime.router import backend
 
 BLOCK = {"cpu": 1 << 18, "cuda": 1 << 25}  # elements of the widest layer of a block
 _LEAST_ROWS, _MANY_ROWS = 256, 1024

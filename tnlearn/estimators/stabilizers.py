@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tnlearn.modules.mlp import activation_module
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.runtime.dispatch import backend
+from tnlearn.runtime.router import backend
 
 NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
 NORM_EPSILON = 1e-5

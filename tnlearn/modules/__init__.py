@@ -10,10 +10,10 @@ from tnlearn.modules.conv import (
     TNConvTranspose2d,
     TNConvTranspose3d,
 )
-from tnlearn.modules.conversion import convert
+from tnlearn.modules.conversion.swap import convert
 from tnlearn.modules.gmlp import TNGMLP
 from tnlearn.modules.graph import TNMessagePassing
-from tnlearn.modules.importer import import_state_dict
+from tnlearn.modules.importer.layers import import_state_dict
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.modules.recurrent import TNGRU, TNLSTM, TNRNN

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from tnlearn.modules.recurrent import Device, Recurrence, elman_mode
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.recurrent_cells import CELLS, MODES
-from tnlearn.ops.recurrent_unrolled import bare_step
-from tnlearn.runtime.dispatch import forced_route
+from tnlearn.ops.recurrent.cells import CELLS, MODES
+from tnlearn.ops.recurrent.unrolled import bare_step
+from tnlearn.runtime.router import forced_route
 
 
 def _is_bare(x: Tensor, weight: Tensor) -> bool:

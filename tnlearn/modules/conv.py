@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.conv import conv
-from tnlearn.ops.conv_native import is_channels_last
-from tnlearn.ops.conv_products import conv_products
-from tnlearn.runtime.conv_geometry import Geometry, Sizes, same_padding
+from tnlearn.ops.conv.builtin import is_channels_last
+from tnlearn.ops.conv.geometry import Geometry, Sizes, same_padding
+from tnlearn.ops.conv.op import conv
+from tnlearn.ops.conv.products import conv_products
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 

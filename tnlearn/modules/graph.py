@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tnlearn.errors import InputError
 from tnlearn.modules.mlp import TNMLP, Activation
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.edges import gather, scatter, sum_at
+from tnlearn.ops.graph.edges import gather, scatter, sum_at
 from tnlearn.ops.op import cast, widen
 
 AGGREGATIONS = ("sum", "mean", "max", "attention")

@@ -13,10 +13,10 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.op import needs_plain_torch
-from tnlearn.ops.recurrent import joined, layer_of, recurrent
-from tnlearn.ops.recurrent_cells import CELLS, MODES
-from tnlearn.ops.recurrent_unrolled import unrolled
-from tnlearn.runtime.dispatch import forced_route
+from tnlearn.ops.recurrent.cells import CELLS, MODES
+from tnlearn.ops.recurrent.op import joined, layer_of, recurrent
+from tnlearn.ops.recurrent.unrolled import unrolled
+from tnlearn.runtime.router import forced_route
 
 Device = torch.device | str | None
 

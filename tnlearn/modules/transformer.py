@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tnlearn.modules.attention import PlainAttention
 from tnlearn.modules.linear import TNLinear
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.runtime.dispatch import forced_route
+from tnlearn.runtime.router import forced_route
 
 Activation = str | Callable[[Tensor], Tensor]
 

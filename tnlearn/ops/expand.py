@@ -10,9 +10,10 @@ from torch import Tensor
 from tnlearn.errors import InputError
 from tnlearn.ops.op import Call, Grads, Op, cast, takes_autograd, widen
 from tnlearn.runtime import tiles
-from tnlearn.runtime.basis import Basis, Kernels
-from tnlearn.runtime.dispatch import DTYPES, forced_route, resolve
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.launcher import Launcher
+from tnlearn.runtime.router import DTYPES, forced_route, resolve
 
 
 @lru_cache(maxsize=1024)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from tnlearn.ops import expand
-from tnlearn.ops.linear import check_shapes
+from tnlearn.ops.linear.op import check_shapes
 from tnlearn.ops.op import Call, Grads, Traits, WeightedOp, as_matrix, match_parameters, needs_plain_torch
 from tnlearn.ops.products import Products, products_named
 from tnlearn.ops.products_blocks import BlockProducts
 from tnlearn.ops.products_fused import FusedProducts
-from tnlearn.runtime.basis import Kernels
-from tnlearn.runtime.dispatch import forced_route, products_route, resolve
+from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.router import forced_route, products_route, resolve
 from tnlearn.runtime.tiles import Shape
 
 

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from tnlearn.errors import InputError
 from tnlearn.runtime.basis import Basis, basis_named
-from tnlearn.runtime.dispatch import DTYPES, is_fast
+from tnlearn.runtime.router import DTYPES, is_fast
 
 Grads = Sequence[Tensor | None]
 

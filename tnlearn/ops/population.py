@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Operation, Programs, torch_interpreter, triton_interpreter
+from tnlearn.compiler.backends.bytecode import Operation, Programs, torch_interpreter, triton_interpreter
 from tnlearn.compiler.lower import missing_in_triton
-from tnlearn.runtime.basis import Kernels
-from tnlearn.runtime.dispatch import forced_route, resolve
+from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.loader import load
+from tnlearn.runtime.router import forced_route, resolve
 from tnlearn.runtime.tiles import cdiv
 
 _BLOCK_ROWS, _WARPS = 256, 2

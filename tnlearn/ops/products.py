@@ -3,12 +3,13 @@
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from tnlearn.compiler.backends.spell import spell
+from tnlearn.compiler.backends.torch import products_source
+from tnlearn.compiler.backends.triton import FAMILIES, GROUP, Terms, render
 from tnlearn.compiler.canonical import canonical_term, read_terms
-from tnlearn.compiler.emit import FAMILIES, GROUP, Terms, render
-from tnlearn.compiler.emit_torch import products_source
 from tnlearn.compiler.products import UNWEIGHTED, Layout, layout_of
-from tnlearn.compiler.spell import spell
-from tnlearn.runtime.basis import Kernels, basis_of
+from tnlearn.runtime.basis import basis_of
+from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.loader import load
 
 

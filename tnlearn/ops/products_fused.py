@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tnlearn.ops import linear_fused
+from tnlearn.ops.linear import fused_route
 from tnlearn.ops.op import Grads
 from tnlearn.ops.products import Products
 from tnlearn.runtime import tiles
-from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.tiles import Shape
 
 
@@ -18,7 +18,7 @@ class FusedProducts:
 
     def __init__(self, kernels: Kernels, products: Products, shape: Shape, rows: int, keep: bool) -> None:
         chosen = tiles.products(shape, len(products.bases), len(products.kept))
-        self.output, self.grad_input, self.grad_weight, self.parts = linear_fused.launchers(
+        self.output, self.grad_input, self.grad_weight, self.parts = fused_route.launchers(
             kernels, "products", shape, rows, *chosen
         )
         widths = [1 if p in products.unweighted else shape.n_out for p in products.kept]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
 

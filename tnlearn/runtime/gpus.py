@@ -1,5 +1,6 @@
 """What tiles and routes need to know about a GPU, present or not."""
 
+import importlib.util
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -53,3 +54,22 @@ def gpu_of(device: torch.device) -> Gpu:
         return _INTERPRETED
     card: Any = torch.cuda.get_device_properties(device)
     return Gpu(card.major * 10 + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+
+
+def interpreting() -> bool:
+    from triton import knobs
+
+    return bool(knobs.runtime.interpret)
+
+
+@cache
+def triton_obstacle(device: torch.device) -> str:
+    """Why Triton kernels cannot run on `device`, or "" if they can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cuda":
+        supported = torch.version.hip is None and gpu_of(device).capability >= 80
+        return "" if supported else "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if device.type == "cpu" and interpreting():
+        return ""
+    return f"the tensors are on {device.type}; use CUDA, or set TRITON_INTERPRET=1 for CPU tensors"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlearn.runtime.basis import Kernels
+from tnlearn.runtime.kernels import Kernels
 
 
 class Launcher:

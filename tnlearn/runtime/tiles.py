@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from tnlearn.compiler.emit import GROUP
+from tnlearn.compiler.backends.triton import GROUP
 from tnlearn.runtime.gpus import Gpu
 
 WARPS, SHARED_WARPS = 16, 12

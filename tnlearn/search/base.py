@@ -16,7 +16,7 @@ from sklearn.utils import check_random_state, check_scalar, check_X_y
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
-from tnlearn.compiler.bytecode import Floats
+from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.search.data import Data, choose_device, slices, transposed
 from tnlearn.search.formula import Model
 

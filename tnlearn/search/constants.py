@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import minimize
 
-from tnlearn.compiler.bytecode import Floats, encode
+from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.ir import ONE, Node, const, walk
 from tnlearn.compiler.lower import gradient
 from tnlearn.search.data import Data

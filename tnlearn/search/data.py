@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Floats, Integers
+from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.search.interpolation import RowSums
 
 _BLOCK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a block of rows

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tnlearn.compiler.bytecode import Floats, Integers, Operation
+from tnlearn.compiler.backends.bytecode import Floats, Integers, Operation
 from tnlearn.compiler.ir import Node
 from tnlearn.search.data import Data
 from tnlearn.search.library import Library

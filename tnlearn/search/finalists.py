@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.linalg import solve_triangular
 
-from tnlearn.compiler.bytecode import Floats, encode
+from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.ir import Node, X
 from tnlearn.ops.population import row_sums
 from tnlearn.search.data import Data

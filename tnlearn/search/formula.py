@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.ir import Node
-from tnlearn.compiler.printer import number, show_term
+from tnlearn.compiler.reading.printer import number, show_term
 from tnlearn.ops.population import row_sums
 
 

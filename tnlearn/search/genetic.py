@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from tnlearn.compiler.bytecode import Operation
+from tnlearn.compiler.backends.bytecode import Operation
 from tnlearn.compiler.ir import Node, X
-from tnlearn.compiler.parser import substitute
+from tnlearn.compiler.reading.parser import substitute
 from tnlearn.search.base import COUNT, SHARE, Found, History, Limit, Searcher
 from tnlearn.search.data import Data
 from tnlearn.search.evolution import Evolution

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import encode
+from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.ir import ONE, Node, const, make, transform, walk
 from tnlearn.compiler.lower import gradient
-from tnlearn.compiler.parser import rule, substitute
+from tnlearn.compiler.reading.parser import rule, substitute
 from tnlearn.ops.population import row_sums, torch_row_sums
 from tnlearn.search.terms import OFFSET, size_of
 

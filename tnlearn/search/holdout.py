@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tnlearn.compiler.bytecode import Floats, Integers
+from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.compiler.ir import Node
 from tnlearn.search.data import Data
 from tnlearn.search.finalists import Finalists

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Operation, Programs
+from tnlearn.compiler.backends.bytecode import Operation, Programs
 from tnlearn.compiler.ir import walk
 from tnlearn.ops.population import row_sums
 

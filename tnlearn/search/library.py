@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tnlearn.compiler.bytecode import Floats, Integers, Programs
+from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
 from tnlearn.ops.population import torch_row_sums
 from tnlearn.search.guards import LARGEST
 from tnlearn.search.numbering import Numbering

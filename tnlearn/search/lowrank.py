@@ -9,8 +9,8 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Floats
-from tnlearn.compiler.printer import show
+from tnlearn.compiler.backends.bytecode import Floats
+from tnlearn.compiler.reading.printer import show
 from tnlearn.neuron import compile
 from tnlearn.search.data import Data
 from tnlearn.search.polynomial import Polynomial

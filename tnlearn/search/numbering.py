@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tnlearn.compiler.bytecode import Integers
+from tnlearn.compiler.backends.bytecode import Integers
 
 
 class Numbering:

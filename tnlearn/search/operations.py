@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from tnlearn.compiler.bytecode import OPERANDS, Operation
+from tnlearn.compiler.backends.bytecode import OPERANDS, Operation
 from tnlearn.compiler.ir import walk
-from tnlearn.compiler.parser import parse, substitute
+from tnlearn.compiler.reading.parser import parse, substitute
 from tnlearn.errors import ExpressionError
 from tnlearn.search.guards import protect
 

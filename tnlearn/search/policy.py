@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnlearn.compiler.bytecode import Floats, Integers
+from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.search.adam import Adam
 
 _ENTROPY = 0.02  # the reward for keeping its options open

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Floats
-from tnlearn.compiler.printer import number, show
+from tnlearn.compiler.backends.bytecode import Floats
+from tnlearn.compiler.reading.printer import number, show
 from tnlearn.search.formula import Model
 from tnlearn.search.terms import power
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import polynomial
 
-from tnlearn.compiler.bytecode import Floats
+from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.compiler.ir import Node, X, const, make, transform, var
-from tnlearn.compiler.parser import substitute
+from tnlearn.compiler.reading.parser import substitute
 from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data
 from tnlearn.search.guards import is_inverse_guard

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 
-from tnlearn.compiler.bytecode import Floats, Integers
+from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.compiler.ir import Node
-from tnlearn.compiler.parser import rule
+from tnlearn.compiler.reading.parser import rule
 from tnlearn.search.base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, Found, History, Limit, Searcher
 from tnlearn.search.data import Data
 from tnlearn.search.holdout import Holdout

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from tnlearn.compiler.ir import Node, X, walk
-from tnlearn.compiler.parser import parse
+from tnlearn.compiler.reading.parser import parse
 from tnlearn.errors import ExpressionError
 
 _LONGEST = 8000  # characters that are read from the end of a reply

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.bytecode import Floats, Integers, Programs
+from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
 from tnlearn.search.data import Data
 from tnlearn.search.interpolation import Interpolation
 from tnlearn.search.threads import one_blas_thread

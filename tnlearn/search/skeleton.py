@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnlearn.compiler.bytecode import Floats
+from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.compiler.canonical import canonical, canonical_term
 from tnlearn.compiler.ir import ONE, Node, X, const, make, transform, walk
 from tnlearn.compiler.lower import gradient
-from tnlearn.compiler.parser import substitute
-from tnlearn.compiler.printer import show
+from tnlearn.compiler.reading.parser import substitute
+from tnlearn.compiler.reading.printer import show
 from tnlearn.errors import ExpressionError
 from tnlearn.search.constants import Objective, fit_constants
 from tnlearn.search.data import Data

@@ -6,7 +6,7 @@ from itertools import product
 
 from tnlearn.compiler.canonical import canonical_term
 from tnlearn.compiler.ir import ONE, Node, X, const, make, transform, walk
-from tnlearn.compiler.printer import show
+from tnlearn.compiler.reading.printer import show
 from tnlearn.errors import ExpressionError
 from tnlearn.search.scoring import NODE_COST
 

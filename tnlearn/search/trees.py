@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tnlearn.compiler.bytecode import OPERANDS, Floats, Integers, Operation, Programs, arities
+from tnlearn.compiler.backends.bytecode import OPERANDS, Floats, Integers, Operation, Programs, arities
 from tnlearn.compiler.canonical import summands
 
 MAX_NODES = 16

@@ -1,0 +1,1 @@
+"""From IR to source: one emitter for each backend."""

@@ -1,0 +1,230 @@
+"""`convert`: give a trained torch model task-based layers, and keep its outputs."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from itertools import accumulate, islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from tnlearn.compiler.ir import X, walk
+from tnlearn.compiler.reading.printer import show
+from tnlearn.errors import ExpressionError
+from tnlearn.modules import conv
+from tnlearn.modules.conversion.finite import where_not_finite
+from tnlearn.modules.conversion.weight_reads import reads_of
+from tnlearn.modules.conversion.weight_ties import ties_of
+from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.transformer import TNTransformerEncoderLayer
+from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.conv.builtin import is_channels_last, to_last
+
+Filter = str | Iterable[str] | Callable[[str], bool]
+
+_CONV = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+)
+_TWINS: dict[type[nn.Module], tuple[Any, tuple[str, ...]]] = {
+    nn.Linear: (TNLinear, ("in_features", "out_features")),
+    nn.Conv1d: (conv.TNConv1d, _CONV),
+    nn.Conv2d: (conv.TNConv2d, _CONV),
+    nn.Conv3d: (conv.TNConv3d, _CONV),
+    nn.ConvTranspose1d: (conv.TNConvTranspose1d, (*_CONV, "output_padding")),
+    nn.ConvTranspose2d: (conv.TNConvTranspose2d, (*_CONV, "output_padding")),
+    nn.ConvTranspose3d: (conv.TNConvTranspose3d, (*_CONV, "output_padding")),
+}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LISTED = 5  # names in a warning, for each reason
+
+
+def convert(
+    model: nn.Module,
+    expression: str | CompiledNeuron,
+    include: Filter | None = None,
+    exclude: Filter | None = None,
+) -> nn.Module:
+    """Swap the linear and convolution layers of `model` for task-based ones, in place, and return it.
+
+    Each layer's weight becomes that of the term `x`, and the other terms start at zero, so the outputs stay
+    as they were. Make the optimizer afterwards. A warning names the layers that are left alone, and says why.
+
+    Args:
+        include, exclude: the layers to take, and to leave. Each is a pattern such as "encoder.*.fc1", a list
+            of them, or a function of the name. A pattern that fits a module fits all the layers in it.
+
+    Raises:
+        ExpressionError: if there is no term `x`, or a term is not finite on all reals.
+
+    >>> model = convert(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), "x + sin(x)", exclude="2")
+    >>> [type(layer).__name__ for layer in model]
+    ['TNLinear', 'ReLU', 'Linear']
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
+    neuron = _checked(compile(expression))
+    layers, obstacles = _layers(model), left_alone(model)
+    names = [name for aliases in layers.values() for name in aliases]
+    taken = set(names) if include is None else _matching(include, names)
+    excluded = set() if exclude is None else _matching(exclude, names)
+    layers = {
+        layer: its for layer, its in layers.items() if taken.intersection(its) and excluded.isdisjoint(its)
+    }
+    skipped = {its[0]: obstacles[its[0]] for its in layers.values() if its[0] in obstacles}
+    # All are built before any is swapped, so that a failure leaves the model as it was.
+    twins = {layer: _twin(layer, neuron) for layer, its in layers.items() if its[0] not in skipped}
+    if skipped or not twins:
+        warnings.warn(_report(len(twins), skipped), stacklevel=2)
+    for layer, twin in twins.items():
+        _become(layer, twin)
+        for name in layers[layer]:
+            parent = model.get_submodule(name.rpartition(".")[0])
+            if type(parent) is nn.TransformerEncoderLayer:  # its inference kernel would skip the terms
+                parent.__class__ = TNTransformerEncoderLayer
+    return model
+
+
+def left_alone(model: nn.Module) -> dict[str, str]:
+    """The linear and convolution layers of `model` that `convert` would not swap, each with the reason."""
+    ties, reasons = ties_of(model), {}
+    for layer, aliases in _layers(model).items():
+        if layer in ties:
+            reasons[aliases[0]] = f"its weight is tied to {ties[layer]}"
+        elif readers := [reader for name in aliases for reader in _readers(model, name)]:
+            reasons[aliases[0]] = f"its weight is read directly by {type(readers[0]).__name__}"
+        elif reason := _peculiarity(layer):
+            reasons[aliases[0]] = reason
+    return reasons
+
+
+def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
+    if "x" not in neuron.terms:
+        raise ExpressionError(f"convert keeps the weights as the term x, which '{neuron.expression}' lacks")
+    products = [term for term in map(compile, neuron.terms) if term.has_products]
+    if sum(compile(term).blocks for term in neuron.terms) != neuron.blocks or not all(
+        map(_can_start, products)
+    ):
+        raise ExpressionError(
+            "a product can start at zero and still learn only if each factor has a weight of its own, as in "
+            f"<w1, x>*<w2, x>; '{neuron.expression}' has a power, a tied weight or a factor without one"
+        )
+    for term in neuron.basis.nodes:
+        if (x := where_not_finite(term)) is not None:
+            raise ExpressionError(
+                f"the term {show(term)} is not finite at x = {x:.6g}, where even a zero weight would give NaN; "
+                "convert needs terms that are finite on all reals"
+            )
+    return neuron
+
+
+def _can_start(product: CompiledNeuron) -> bool:
+    blocks = [block for projection in product.layout.projections for _, block in projection]
+    powers = any(node.op == "pow" for node in walk([product.layout.formula or X]))
+    return sorted(blocks) == list(range(product.blocks)) and not powers
+
+
+def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each linear or convolution layer, with all of its names: one module may stand in several places."""
+    layers: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if issubclass(type(module), tuple(_TWINS)):
+            layers[module].append(name)
+    return layers
+
+
+def _ancestors(name: str) -> list[str]:
+    """The names of the modules on the way to `name`, and then `name`."""
+    return list(accumulate(name.split("."), "{}.{}".format))
+
+
+def _matching(wanted: Filter, names: list[str]) -> set[str]:
+    if callable(wanted):
+        return set(filter(wanted, names))
+    found = set()
+    for pattern in [wanted] if isinstance(wanted, str) else wanted:
+        fitting = {name for name in names if any(fnmatchcase(part, pattern) for part in _ancestors(name))}
+        if not fitting:
+            examples = ", ".join(map(repr, names[:_LISTED]))
+            raise ValueError(f"{pattern!r} fits no linear or convolution layer; the names begin {examples}")
+        found |= fitting
+    return found
+
+
+def _readers(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules above the layer `name` that read its weight, nearest first."""
+    readers = []
+    for path in reversed(["", *_ancestors(name)[:-1]]):
+        module: Any = model.get_submodule(path)
+        # These read the weights only for an inference kernel that `TNTransformerEncoderLayer` turns off.
+        ours = type(module) is nn.TransformerEncoderLayer or isinstance(module, TNTransformerEncoderLayer)
+        ignored = (nn.TransformerEncoder, nn.TransformerEncoderLayer) if ours else (nn.TransformerEncoder,)
+        if reads_of(module.__class__, ignored).covers(name[len(path) :].lstrip(".")):
+            readers.append(module)
+    return readers
+
+
+def _peculiarity(layer: Any) -> str:
+    """What a task-based layer in its place would lose."""
+    if type(layer) not in _TWINS:
+        return f"it is a {type(layer).__name__}, which may compute something else"
+    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+        return "it has hooks"
+    if set(layer.state_dict()) - {"weight", "bias"} or type(layer.weight) is not nn.Parameter:
+        return "it holds something other than a plain weight and bias"
+    if not layer.weight.is_floating_point():
+        return f"its weight is {layer.weight.dtype}"
+    if layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks:
+        return "its weight has hooks"
+    if layer.weight.shape != (shape := type(layer)(**_settings(layer)).weight.shape):
+        return f"its weight is {tuple(layer.weight.shape)}, but its settings say {tuple(shape)}"
+    return ""
+
+
+def _settings(layer: nn.Module) -> dict[str, Any]:
+    """The arguments of a layer like this one. On no device, it draws no random numbers."""
+    return {"device": "meta", **{name: getattr(layer, name) for name in _TWINS[type(layer)][1]}}
+
+
+def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
+    twin = _TWINS[type(layer)][0](**_settings(layer), symbolic_expression=neuron)
+    old = layer.weight.detach()
+    zeros = old.new_zeros(twin.weight.shape)
+    twin.weight = nn.Parameter(to_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad)
+    with torch.no_grad():
+        blocks = iter(twin.term_weights())
+        for term in neuron.terms:
+            *factors, last = islice(blocks, compile(term).blocks)
+            for factor in factors:  # with two factors at zero, neither would have a gradient
+                factor.copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
+            if term == "x":
+                last.copy_(old)
+    return twin
+
+
+def _become(layer: nn.Module, twin: nn.Module) -> None:
+    """The layer stays the same object, so that what was set on it stays, and so does every reference to it."""
+    common = vars(nn.Module())
+    vars(layer).update({name: value for name, value in vars(twin).items() if name not in common})
+    vars(twin.weight).update(vars(layer.weight))
+    layer.__class__, layer.weight = twin.__class__, twin.weight
+
+
+def _report(swapped: int, skipped: dict[str, str]) -> str:
+    by_reason = defaultdict(list)
+    for name, reason in skipped.items():
+        by_reason[reason].append(name or "the model itself")
+    lines = [f"convert swapped {swapped} linear and convolution layers, and left {len(skipped)} alone"]
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        lines.append(f"  {', '.join(names[:_LISTED])}{more}: {reason}")
+    return "\n".join(lines)

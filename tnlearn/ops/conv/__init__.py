@@ -1,0 +1,1 @@
+"""The convolutions: their operation, a file for each route, and their tuning."""

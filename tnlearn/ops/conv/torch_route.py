@@ -1,0 +1,136 @@
+"""The torch route of the convolutions: blocks of the batch small enough that the terms stay in the cache."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tnlearn.ops.conv import builtin
+from tnlearn.ops.conv.shape import Layer
+from tnlearn.ops.op import Grads, cast, widen
+from tnlearn.ops.pages import prepared
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.tiles import cdiv
+
+_CPU_BLOCK = 1 << 22  # elements of the expansion or the output; smaller blocks lose to the cost of each call
+_THIN_BLOCK = 1 << 21  # with few channels, when memory is the cost and the cache counts for more
+_OTHER_BLOCK = 1 << 26  # off the CPU, blocks only bound the memory
+_LANES = 8  # oneDNN works on channels in vectors of at least this many
+
+
+def _cuts(layer: Layer, x: Tensor, weight: Tensor, y_shape: Sequence[int]) -> list[int]:
+    """The first image of each block but the first."""
+    elements = _THIN_BLOCK if _is_thin(layer, x) else _CPU_BLOCK if x.is_cpu else _OTHER_BLOCK
+    # Each block reorders the whole weight, so a wide layer needs enough images to pay for that.
+    elements = max(elements, 16 * weight.numel())
+    blocks = cdiv(max(layer.terms * x.numel(), torch.Size(y_shape).numel()), elements)
+    # Threads share a block by its images. A lone volume would miss oneDNN, and take many times as long.
+    step = max(2, torch.get_num_threads()) if x.is_cpu else 1
+    steps = x.shape[0] // step
+    blocks = min(blocks, steps)
+    return [step * (steps * block // blocks) for block in range(1, blocks)]
+
+
+def _is_thin(layer: Layer, x: Tensor) -> bool:
+    """Whether the channels are so few that oneDNN is quicker in channels-last, by more than the transposes cost."""
+    few = layer.geometry.groups == 1 and layer.n_in < _LANES and not layer.is_pointwise
+    return few and not layer.geometry.transposed and x.is_cpu and x.dtype != torch.float64
+
+
+def _laid(t: Tensor, last: bool) -> Tensor:
+    """`builtin.dense`, by the one vectorised transpose that torch has on a CPU: a shuffle of channels-last pixels."""
+    source, target = (t, t.movedim(1, -1))[:: 1 if last else -1]
+    if target.is_contiguous() or not (t.is_cpu and source.is_contiguous()):
+        return builtin.dense(t, last)
+    pixels = source.view(1, 1, t.shape[0], -1).movedim(-1, 1)  # each holds a whole image
+    shuffled = torch.channel_shuffle(pixels, t.shape[1] if last else t.shape[2:].numel())
+    moved = shuffled.movedim(1, -1).reshape(target.shape)
+    return moved.movedim(-1, 1) if last else moved
+
+
+def _operands(layer: Layer, last: bool, terms: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    return [_laid(e, last) for e in builtin.operands(terms, layer.geometry, layer.last, weights)]
+
+
+def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    geometry, last = layer.geometry, layer.last or _is_thin(layer, x)
+    weights = [builtin.dense(w, last) for w in builtin.filters(layer.terms, geometry, weight)]
+
+    def output(block: Tensor) -> Tensor:
+        inputs = _operands(layer, last, basis.torch.terms(widen(block)), weights)
+        return _laid(builtin.total(geometry, inputs, weights, bias, last), layer.last)
+
+    shape = geometry.output_shape(x.shape, weight.shape)
+    cuts = _cuts(layer, x, weight, shape)
+    if not cuts:
+        return output(x).detach()  # autograd forbids a write to an output that is a view
+    y = prepared(builtin.empty(weight, shape, layer.last))
+    for x_block, y_block in zip(x.tensor_split(cuts), y.tensor_split(cuts)):
+        y_block.copy_(output(x_block))
+    return y
+
+
+def backward(
+    basis: Basis, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
+) -> Grads:
+    geometry, thin, cuts = layer.geometry, _is_thin(layer, x), _cuts(layer, x, weight, dy.shape)
+    # With one axis, the weight's gradient is the exception: channels-last makes it slower.
+    last, dw_last = layer.last or thin, layer.last or (thin and x.dim() > 3)
+    weights = [builtin.dense(w, dw_last) for w in builtin.filters(layer.terms, geometry, weight)]
+    dx_weights = [builtin.dense(_in_whole_vectors(weights[0]), last)] if thin else weights
+
+    def shares(x: Tensor, dy: Tensor, dx: Tensor) -> list[Tensor]:
+        """Fill a block of `dx`. Return its share of the gradient of each of `weights`, then of the bias's."""
+        # oneDNN can take as long over this sum as over the weight's gradient.
+        db = [widen(dy).sum((0, *range(2, dy.dim())))] if needs[2] else []
+        x, dy_laid = widen(x), cache(partial(_laid, dy))
+        if needs[0]:
+            grads = (_grad_operand(layer, last, dy_laid(last), w) for w in dx_weights)
+            terms = _fill_grad_input(basis, layer, x, grads, dx, with_terms=needs[1])
+        if not needs[1]:
+            return db
+        inputs = _operands(layer, dw_last, terms if needs[0] else basis.torch.terms(x), weights)
+        found = partial(builtin.gradients, geometry, (False, True, False), dy_laid(dw_last), last=dw_last)
+        return [widen(found(e, w)[1]) for e, w in zip(inputs, weights)] + db
+
+    dx = prepared(builtin.empty(x, x.shape, layer.last)) if needs[0] else None
+    blocks = map(shares, *(t.tensor_split(cuts) for t in (x, dy, x if dx is None else dx)))
+    sums = next(blocks)
+    for parts in blocks:
+        sums = list(map(Tensor.add_, sums, parts))
+    db = cast(sums.pop(), weight.dtype) if needs[2] else None
+    if not needs[1]:
+        return dx, None, db
+    if len(sums) > 1:
+        dw = torch.cat(sums, 0 if geometry.transposed else 1)
+    else:
+        dw = builtin.by_term(sums[0], layer.terms, geometry)
+    return dx, builtin.dense(cast(dw, weight.dtype), layer.last), db
+
+
+def _in_whole_vectors(weight: Tensor) -> Tensor:
+    """`weight` with zeros for more input channels, since oneDNN is slower on part of a vector than on all of it."""
+    return F.pad(weight, (0, 0) * (weight.dim() - 2) + (0, -weight.shape[1] % _LANES))
+
+
+def _grad_operand(layer: Layer, last: bool, dy: Tensor, weight: Tensor) -> Tensor:
+    """The gradient of what `weight` is convolved with."""
+    shape = (dy.shape[0], layer.geometry.channels(weight.shape, 1)[0], *layer.size)
+    g = builtin.gradients(
+        layer.geometry, (True, False, False), dy, builtin.empty(dy, shape, last), weight, last
+    )
+    return _laid(widen(g[0]), layer.last)
+
+
+def _fill_grad_input(
+    basis: Basis, layer: Layer, x: Tensor, grads: Iterable[Tensor], dx: Tensor, with_terms: bool
+) -> list[Tensor]:
+    """Fill `dx` from the gradients of the operands. Return the terms, if asked, since the two share work."""
+    x, dx, *grads = (t.unflatten(1, (layer.geometry.groups, -1)) for t in (x, dx, *grads))
+    if len(grads) == 1:
+        grads = grads[0].split(layer.n_in, 2)[: layer.terms]
+    slope, *terms = basis.torch.both(x, *grads) if with_terms else [basis.torch.backward(x, *grads)]
+    dx.copy_(slope)
+    return [term.flatten(1, 2) for term in terms]

@@ -1,0 +1,93 @@
+"""Moving rows between a graph's nodes and its edges. Each of the two operations is the other's gradient.
+
+`ends` is (1 or 2, edges), contiguous and in range. A table is (nodes, len(ends) * width): a part for each end.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlearn.compiler.backends.triton import render
+from tnlearn.ops.op import needs_plain_torch
+from tnlearn.runtime import tiles
+from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.router import forced_route, resolve
+
+_MANY = 1 << 18  # edges; with fewer, the host takes longer than torch's own kernels
+
+
+class Edges(Kernels):
+    @cached_property
+    def source(self) -> str:  # type: ignore[override]
+        return render(("edges",), "The Triton kernel of message passing.")
+
+
+_KERNELS = Edges()
+
+
+def gather(table: Tensor, ends: Tensor) -> Tensor:
+    """(edges, width): for each edge, the sum over its ends of that node's part."""
+    if _in_triton(table, ends):
+        return _Gather.apply(table, ends)
+    parts = [
+        part.index_select(0, end) for part, end in zip(table.tensor_split(ends.shape[0], 1), ends.unbind())
+    ]
+    return parts[0] if len(parts) == 1 else parts[0].add_(parts[1])
+
+
+def scatter(values: Tensor, ends: Tensor, nodes: int) -> Tensor:
+    """The table whose parts are the sums of `values`, (edges, width), over the edges with that end at the node."""
+    if _in_triton(values, ends):
+        return _Scatter.apply(values, ends, nodes)
+    parts = [sum_at(values, end, nodes) for end in ends.unbind()]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def sum_at(values: Tensor, end: Tensor, nodes: int) -> Tensor:
+    """Each node's sum of `values`, (edges, ...), over the edges whose `end` it is, in torch's own operations."""
+    return values.new_zeros((nodes, *values.shape[1:])).index_add_(0, end, values)
+
+
+def launch(kernels: Kernels, table: Tensor, ends: Tensor) -> Tensor:
+    (count, edges), width = ends.shape, table.shape[1] // len(ends)
+    out, tile = table.new_empty((edges, width)), tiles.expand(width)
+    grid = (tiles.cdiv(edges, tile.rows) * tiles.cdiv(width, tile.cols),)
+    kernels.launch("gather_ends", grid, table.contiguous(), ends, out, edges, count, width, *tile[:2])
+    return out
+
+
+def _in_triton(rows: Tensor, ends: Tensor) -> bool:
+    """Whatever traces or transforms a call gets torch's own operations; torch.compile makes its own kernels of them."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or needs_plain_torch(rows, ends):
+        return False
+    route = resolve(forced_route(), rows.device, [])
+    wanted = route != "torch" and (route != "auto" or ends.shape[1] >= _MANY)
+    return wanted and not torch._C._functorch.is_legacy_batchedtensor(rows)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(ends)
+        ctx.nodes = len(table)
+        return launch(_KERNELS, table, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return scatter(grad, ctx.saved_tensors[0], ctx.nodes), None
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, ends: Tensor, nodes: int) -> Tensor:
+        ctx.save_for_backward(ends)
+        table = values.new_zeros((nodes, len(ends) * values.shape[1]))
+        for part, end in zip(table.tensor_split(len(ends), 1), ends):
+            part.scatter_add_(0, end[:, None].expand_as(values), values)  # twice as fast as index_add_ here
+        return table
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return gather(grad, ctx.saved_tensors[0]), None, None

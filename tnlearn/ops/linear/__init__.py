@@ -1,0 +1,1 @@
+"""The linear layer: its operation, a file for each route, and its tuning."""

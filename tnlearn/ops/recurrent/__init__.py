@@ -1,0 +1,1 @@
+"""The recurrent layers: their operation, a file for each route, and their tuning."""

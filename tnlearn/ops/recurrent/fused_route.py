@@ -1,0 +1,64 @@
+"""The "fused" route of a recurrence: one launch for the whole sequence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tnlearn.ops.recurrent.steps import Scan
+from tnlearn.ops.recurrent.tuning import Tile
+from tnlearn.runtime.launcher import Launcher
+from tnlearn.runtime.tiles import cdiv
+
+
+class Fused:
+    """The two passes, on a chip with that many `processors`. They take what those of `Steps` take."""
+
+    def __init__(self, scan: Scan, tile: Tile, processors: int) -> None:
+        basis, fast, cell, directions, width, steps, batch, rows = scan
+        blocks, parts = cdiv(batch, tile.rows), cdiv(width, tile.units)
+        # Programs that share sequences wait for each other, so a launch has no more of them than run at once.
+        at_once = processors // (parts * directions) if parts > 1 else blocks
+        numbers = (steps, batch, rows, cell.mode, cell.gates, directions, width, fast, *tile[:3])
+        options = {"warps": tile.warps, "stages": tile.stages, "together": parts > 1}
+        self.forwards, self.backwards = (
+            [
+                Launcher(
+                    basis,
+                    kernel,
+                    (min(at_once, blocks - first), parts, directions),
+                    first,
+                    *numbers,
+                    **options,
+                )
+                for first in range(0, blocks, at_once)
+            ]
+            for kernel in ("recurrent_forward", "recurrent_backward")
+        )
+        self.counts = blocks * directions if parts > 1 else 0
+        self.terms_shape = (2, directions, batch, basis.size * width) if tile.rows > 1 else None
+
+    def forward(
+        self, sizes: Any, gates: Tensor, w: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
+    ) -> None:
+        terms = None if self.terms_shape is None else w.new_empty(self.terms_shape)
+        self._run(
+            self.forwards, sizes, gates, *_dense(w, bias, *starts), y, *(*finals, None)[:2], kept, terms
+        )
+
+    def backward(
+        self, sizes: Any, gates: Tensor, w: Tensor, kept: Tensor, dy: Tensor, dfinals: Any, *grads: Any
+    ) -> None:
+        self._run(self.backwards, sizes, *_dense(gates, w, kept, dy, *(*dfinals, None)[:2]), *grads)
+
+    def _run(self, launchers: Sequence[Launcher], sizes: Tensor | None, gates: Any, *tensors: Any) -> None:
+        starts = None if sizes is None else F.pad(sizes.cumsum(0), (1, 0)).to(gates.device, non_blocking=True)
+        counts = gates.new_zeros(self.counts, dtype=torch.int64) if self.counts else None
+        for launch in launchers:
+            launch(gates, *tensors, starts, counts)
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]

@@ -1,0 +1,202 @@
+"""The "torch" and "expand" routes of a recurrence: one product a step, and as few other calls as can be.
+
+Steps go in blocks of one batch size that fit in the cache. Whatever does not wait for the step before
+is done for a whole block at once.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnlearn.ops import expand
+from tnlearn.ops.op import as_matrix, cast, widen
+from tnlearn.ops.recurrent.cells import Cell
+from tnlearn.runtime.basis import Basis
+
+_CPU_BLOCK = 1 << 18  # gate values
+_OTHER_BLOCK = 1 << 24  # off the CPU, blocks only bound the memory
+
+
+class Scan(NamedTuple):
+    """The shape of a run over a sequence. Its rows are the steps' batches, one after another."""
+
+    basis: Basis
+    fast: bool
+    cell: Cell
+    directions: int
+    width: int
+    steps: int
+    batch: int
+    rows: int
+
+
+class Steps(NamedTuple):
+    """The two passes. Rows may be on one axis or two; `sizes` lists the batches of a packed sequence."""
+
+    scan: Scan
+    in_triton: bool
+
+    # Inference mode makes each call and view cheaper. Both passes write to tensors that were made outside it.
+    @torch.inference_mode()
+    def forward(
+        self, sizes: Any, gates: Tensor, w: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
+    ) -> None:
+        """Fill `y`, (rows, D * H), the `finals`, (D, batch, H), and `kept`, (D, 1 or 2, rows, H), if given.
+
+        `gates`, (rows, D * G * H), holds the input's projection, and is left with what backward needs.
+        """
+        cell, by_gate = self.scan.cell, (self.scan.directions, self.scan.cell.gates, self.scan.width)
+        gates, ys = as_matrix(gates).unflatten(1, by_gate), as_matrix(y).chunk(by_gate[0], 1)
+        bias = widen(w.new_zeros(by_gate) if bias is None else bias.reshape(by_gate))[:, :, None]
+        for direction, weight in enumerate(w.unflatten(0, by_gate).mT):
+            states, order = self._states(starts, direction, y), _order(reverse=direction == 1)
+            for cut, batch in self._blocks(sizes, y)[order]:
+                stored = cut(gates[:, direction]).transpose(1, 2)
+                block, extras = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
+                if cell.splits_last:
+                    block[:, -1], extras = bias[direction, -1], widen(stored[:, -1])
+                hs, cs = [states[0][:batch]], [states[-1][:batch]]
+                self._advance(order, block, extras, weight, hs, cs, keep=kept is not None)
+                torch.stack(hs[1:][order], out=cut(ys[direction]))
+                if kept is not None:
+                    stored.copy_(block)
+                    needed = (hs[:-1], cs[:-1] if cell.has_memory else cs[1:])
+                    for values, out in zip(needed, kept[direction]):
+                        torch.stack(values[order], out=cut(as_matrix(out)))
+                for state, values in zip(states, (hs, cs)):
+                    state[:batch] = values[-1]
+            _store(states, direction, finals)
+
+    def _advance(
+        self, order: slice, block: Tensor, extras: Any, weight: Tensor, hs: list, cs: list, keep: bool
+    ) -> None:
+        """Append each step's h and second value. `block`, (steps, G, batch, H), has the input's sums."""
+        inputs, product = block.unbind()[order], self._product(weight, block.shape[2])
+        places: Iterator[tuple[Tensor, Sequence[Tensor]]]
+        if keep or block.shape[1] == 1:  # a lone gate is h itself
+            places = zip(inputs, _steps(order, *block.unbind(1)))
+        else:  # all steps share one place, and its views
+            places = itertools.repeat((sums := torch.empty_like(inputs[0]), sums.unbind()))
+        h, c, step = hs[0], cs[0], self.scan.cell.step
+        extras = itertools.repeat(None) if extras is None else extras.unbind()[order]
+        for p, (sums, gates), extra in zip(inputs, places, extras):
+            product(p, h, sums)
+            h, c = step(gates, h, c if extra is None else extra)
+            hs.append(h)
+            cs.append(c)
+
+    @torch.inference_mode()
+    def backward(
+        self, sizes: Any, gates: Tensor, w: Tensor, kept: Tensor, dy: Tensor, dfinals: Any, *grads: Any
+    ) -> None:
+        """Fill `grads`, those of `gates`, of the state's sums, (D, rows, G * H), and of the first h and c.
+
+        The second is None where it equals the first, and the last two where they are not needed.
+        """
+        scan, cell, (dp, dq, *dstarts) = self.scan, self.scan.cell, grads
+        for direction, weight in enumerate(w.chunk(scan.directions)):
+            states, order = self._states(dfinals, direction, dy), _order(reverse=direction == 0)
+            own = [as_matrix(tensor).chunk(scan.directions, 1)[direction] for tensor in (gates, dy, dp)]
+            own += [as_matrix(kept[direction, k]) for k in (0, -1)]
+            for cut, batch in self._blocks(sizes, dy)[order]:
+                block, dy_block, dp_block, before, extra = map(cut, own)
+                target = dp_block if dq is None else cut(as_matrix(dq[direction]))
+                sums = target if target.dtype == kept.dtype else kept.new_empty(target.shape)
+                slopes = sums.unflatten(-1, (cell.gates, -1))
+                parts = cell.slopes(slopes, widen(block).chunk(cell.gates, -1), before, extra)
+                dh, dc, product = states[0][:batch], states[-1][:batch], self._product_back(weight, batch)
+                by_term = sums[:, None].expand(-1, scan.basis.size, -1, -1)
+                for dsums, h, dh_out, *step in _steps(order, by_term, before, dy_block, *parts):
+                    direct = cell.back(dh.add_(dh_out), dc, step)
+                    dh = product(dsums, h) if direct is None else direct.add_(product(dsums, h))
+                states[0][:batch] = dh  # dc was changed in place
+                target.copy_(sums)
+                dp_block.copy_(target)
+                if cell.splits_last:
+                    dp_block[..., -scan.width :] = parts[-1]
+            _store(states, direction, dstarts)
+
+    def _states(self, given: Any, direction: int, like: Tensor) -> Sequence[Tensor]:
+        """Working copies of one direction's states."""
+        scan, wide = self.scan, torch.promote_types(like.dtype, torch.float32)
+        states = like.new_zeros((1 + scan.cell.has_memory, scan.batch, scan.width), dtype=wide).unbind()
+        for state, start in zip(states, given):
+            if start is not None:
+                state.copy_(start.reshape(-1, *state.shape)[direction])
+        return states
+
+    def _blocks(self, sizes: Tensor | None, like: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
+        """For each block, a function from (rows, ...) to its (steps, batch, ...), and its batch size."""
+        scan, blocks, start = self.scan, [], 0
+        runs = [(scan.batch, scan.steps)]
+        if sizes is not None:
+            runs = [(batch, len(list(same))) for batch, same in itertools.groupby(sizes.tolist())]
+        rows = (_CPU_BLOCK if like.is_cpu else _OTHER_BLOCK) // (scan.cell.gates * scan.width)
+        for batch, count in runs:
+            most = max(4, rows // batch)
+            for first in range(0, count, most):
+                steps = min(most, count - first)
+                blocks.append((_cutter(start, steps, batch), batch))
+                start += steps * batch
+        return blocks
+
+    def _product(self, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """A function that writes p, (G, batch, H), plus a state's terms times `weight`, (G, K * H, H).
+
+        A CPU shares a batch of small products among its cores better than one that is as large as all of them.
+        """
+        scan, e = self.scan, weight.new_empty((batch, weight.shape[1]))
+        by_gate, terms, is_wide = e.expand(len(weight), -1, -1), scan.basis.torch.terms, e.itemsize > 2
+        launch = expand.launchers(scan.basis, batch, scan.width, scan.fast)[0] if self.in_triton else None
+
+        def product(p: Tensor, h: Tensor, out: Tensor) -> Tensor:
+            if launch:
+                launch(h, e)
+            else:
+                torch.cat(terms(h), 1, out=e)
+            if is_wide:
+                return torch.baddbmm(p, by_gate, weight, out=out)
+            return torch.add(p, by_gate @ weight, out=out)
+
+        return product
+
+    def _product_back(self, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """A function from the gradient of the sums, once for each term, to that of the state.
+
+        The caller may overwrite the result, and so may the next call.
+        """
+        scan, basis = self.scan, self.scan.basis
+        g = weight.new_empty((basis.size, batch, scan.width))
+        blocks, by_term = weight.unflatten(1, (basis.size, -1)).transpose(0, 1), g.unbind()
+
+        def in_torch(dsums: Tensor, h: Tensor) -> Tensor:
+            torch.bmm(cast(dsums, g.dtype), blocks, out=g)
+            return basis.torch.backward(h, *(by_term if g.dtype == h.dtype else widen(g)))
+
+        def in_triton(dsums: Tensor, h: Tensor) -> Tensor:
+            torch.mm(cast(dsums[0], g.dtype), weight, out=g.view(batch, -1))
+            expand.launchers(basis, batch, scan.width, scan.fast)[1](h, g, dh := torch.empty_like(h), None)
+            return dh
+
+        return in_triton if self.in_triton else in_torch
+
+
+def _store(states: Sequence[Tensor], direction: int, targets: Any) -> None:
+    for state, target in zip(states, targets):
+        if target is not None:
+            target.view(-1, *state.shape)[direction] = state
+
+
+def _order(reverse: bool) -> slice:
+    return slice(None, None, -1 if reverse else 1)
+
+
+def _cutter(start: int, steps: int, batch: int) -> Callable[[Tensor], Tensor]:
+    return lambda rows: rows[start : start + steps * batch].unflatten(0, (steps, batch))
+
+
+def _steps(order: slice, *blocks: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(block.unbind()[order] for block in blocks))

@@ -1,0 +1,1 @@
+"""Compiling and interpreting kernels with no GPU."""
