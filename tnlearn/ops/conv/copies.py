@@ -18,8 +18,8 @@ def launcher(basis: Basis, shape: Sequence[int], layouts: tuple[bool, bool], ele
     channels, pixels = shape[1], math.prod(shape[2:])
     tile = tuning.copy(channels, pixels, elements)
     grid = (shape[0] * cdiv(pixels, tile.rows) * cdiv(channels, tile.cols),)
-    windows = [windows.whole(channels, pixels, last) for last in layouts]
-    return Launcher(basis, "conv_copy", grid, (pixels,), *windows, tile.rows, tile.cols, warps=tile.warps)
+    sides = [windows.whole(channels, pixels, last) for last in layouts]
+    return Launcher(basis, "conv_copy", grid, (pixels,), *sides, tile.rows, tile.cols, warps=tile.warps)
 
 
 class GradBias:
