@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import tnlearn
 from tests.support import DEVICE, guarded_launches, value_and_grads
@@ -165,3 +166,16 @@ def test_constants_in_a_sum_of_gradients(term, x, slope):
 def test_nan_comes_through(term):
     with tnlearn.backend("expand"):
         assert tnlearn.compile(term).expand(torch.tensor([math.nan], device=DEVICE).half()).isnan()
+
+
+@pytest.mark.parametrize("term", ["sin", "cos"])
+def test_the_quick_sine_is_as_accurate_for_either_sign(term, monkeypatch):
+    def fma(self, a, b, c):  # the interpreter's own rounds twice
+        return TensorHandle((a.data.astype(float) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_fma", fma)
+    x = torch.linspace(3e7, 5e7, 64, device=DEVICE).bfloat16()
+    x = torch.cat([x, -x])
+    with tnlearn.backend("expand"):
+        got = tnlearn.compile(f"{term}(x)").expand(x)
+    assert (got - getattr(torch, term)(x.double())).abs().max() < 0.01

@@ -217,7 +217,7 @@ TABLE: tuple[Function, ...] = (
     Function("logical_not", "", "~{0}", "~{0}", boolean=True),
     _short("logical_xor", "(x != 0) != (other != 0)", _PAIR),
     _short("isnan", "x != x"),
-    _short("isfinite", "x - x == 0"),
+    _short("isfinite", "x - x == 0"),  # stored layers have this text; `lower` keeps such a difference exact
     _short("isinf", "(x == x) & ~isfinite(x)"),
     _short("signbit", "copysign(1, x) < 0"),
     _short("masked_fill", "where(mask, value, x)", "x, mask, value!"),

@@ -10,6 +10,12 @@ from tnlearn.compiler.reading.parser import rule, substitute
 
 Backend = Literal["torch", "triton"]
 
+# The operations whose result can be one of these arguments exactly, but for its sign.
+_PASSES_ON = {
+    "where": (1, 2),
+    **dict.fromkeys(["neg", "abs", "copysign", "fmod", "floor", "ceil", "trunc", "round"], (0,)),
+}
+
 
 @lru_cache(maxsize=1024)  # each kernel asks for the same ones
 def gradient(term: Node, g: Node, of: Node = X, one_pass: bool = False) -> Node:
@@ -95,7 +101,7 @@ def _primitive(op: str, args: list[Node], backend: Backend) -> Node:
     if op == "add":
         total = args[0]
         for arg in args[1:]:
-            total = make("sub", total, arg.args[0]) if arg.op == "neg" else make("add", total, arg)
+            total = _add(total, arg, backend)
         return total
     if op in ("mul", "div") and args[1] is ONE:
         return args[0]
@@ -107,6 +113,38 @@ def _primitive(op: str, args: list[Node], backend: Backend) -> Node:
         if backend == "triton":
             return _whole_power(make("div", ONE, args[0]), -int(args[1].value))
     return make(op, *args)
+
+
+def _add(left: Node, right: Node, backend: Backend) -> Node:
+    """left + right, which is exactly 0 where they cancel, as isfinite(v), frac(v) and v + abs(v) need.
+
+    A compiler turns a*b - c into one FMA. Where c is the rounded a*b, that gives the rounding error.
+    """
+    total = make("sub", left, right.args[0]) if right.op == "neg" else make("add", left, right)
+    if backend == "torch" or _magnitudes(left).isdisjoint(_magnitudes(right)):
+        return total
+    opposite = right.args[0] if right.op == "neg" else make("neg", right)
+    zero = make("mul", ZERO, make("abs", left))  # NaN for an infinity, as inf - inf is
+    return zero if left is opposite else make("where", make("eq", left, opposite), zero, total)
+
+
+def _magnitudes(root: Node) -> set[tuple[object, ...]]:
+    """A key for each computed value that `root` may equal, whatever the sign: 3*x and -3*x have one key."""
+    keys: set[tuple[object, ...]] = set()
+    seen, pending = set(), [root]
+    while pending:
+        node = pending.pop()
+        if node in seen or not node.args:
+            continue
+        seen.add(node)
+        pending += [node.args[position] for position in _PASSES_ON.get(node.op, ())]
+        factors = []
+        while node.op in ("mul", "div"):
+            factors.append((node.op, node.args[1]))
+            node = node.args[0]
+        if node.op != "neg" or factors:
+            keys.add((abs(node.value) if node.is_const else node, *factors))
+    return keys
 
 
 def _whole_power(base: Node, power: int) -> Node:
