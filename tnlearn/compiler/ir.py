@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from tnlearn.locks import fork_safe_lock
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ class Node:
 
 
 _NODES: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_LOCK = threading.Lock()
+_LOCK = fork_safe_lock()
 
 
 def _intern(op: str, args: tuple[Node, ...], value: float, name: str) -> Node:

@@ -6,17 +6,27 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._functorch import unwrap_if_dead
-from torch.autograd import forward_ad
 
 from tnlearn.errors import InputError
 from tnlearn.runtime.basis import Basis, basis_named
+from tnlearn.runtime.private_torch import (
+    count_dispatch_modes,
+    has_storage,
+    is_counting_flops,
+    is_exporting,
+    is_transforming,
+    is_zero_tensor,
+    unchecked_apply,
+    unwrap_if_dead,
+)
 from tnlearn.runtime.router import DTYPES, is_fast
 
 Grads = Sequence[Tensor | None]
 
 SMALL = 1 << 20
 """Below this many expanded elements, plain autograd is the fastest way on a CPU, and keeps little."""
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Call(NamedTuple):
@@ -41,25 +51,31 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if axes == 2 else x.flatten(0, -2) if axes > 2 else x[None]
 
 
-def _exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
-# Traced by torch 2.11, is_exporting() is true under torch.compile too. This mark has it called instead;
-# it is what torch.compiler.assume_constant_result sets, without the second that importing Dynamo takes.
-vars(_exporting)["_dynamo_marked_constant"] = True
-
-
 def needs_plain_torch(*tensors: Tensor) -> bool:
     """Whether something is transforming or tracing this call that can see only torch's own operations."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transforming() or is_exporting() or torch.jit.is_tracing():
         return True
-    if _exporting() or torch.jit.is_tracing():
-        return True
-    for tensor in tensors:
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+    for tensor in tensors:  # noqa: SIM110, since any() would double the time
+        if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_nested:
             return True
     return False
+
+
+def addressable(tensors: Sequence[Any]) -> list[Any] | None:
+    """`tensors` (or Nones) with their values at their addresses, as a kernel reads them; None if some cannot be.
+
+    A subclass, such as the result of a collective that is still running, may have no memory of its own.
+    """
+    found = []
+    for tensor in tensors:
+        if tensor is not None:
+            tensor = unwrap_if_dead(tensor)
+            if type(tensor) not in _PLAIN or not has_storage(tensor):
+                return None
+            if tensor.is_neg() or is_zero_tensor(tensor):  # torch has put off negating or filling it
+                tensor = tensor.clone()
+        found.append(tensor)
+    return found
 
 
 def takes_autograd(basis: Basis, route: str, x: Tensor, weight: Tensor) -> bool:
@@ -96,7 +112,8 @@ class Op:
 
     It returns a sequence of new tensors. Backward keeps only the inputs, and any `hidden` outputs.
     Eager calls go through an `autograd.Function`, which costs half as much as the registered operator
-    that `torch.compile` sees. Higher derivatives come from `reference`.
+    that `torch.compile` sees. `reference` serves higher derivatives, FLOP counters, and tensors that a
+    kernel cannot read.
     """
 
     named: Any = staticmethod(basis_named)
@@ -131,8 +148,7 @@ class Op:
 
     def __init__(self, name: str, inputs: int) -> None:
         function: Any = type(f"TN{name.title().replace('_', '')}", (_Function,), {})
-        # This skips the checks of Function.apply for torch.func, whose calls never come here.
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._apply = unchecked_apply(function)  # calls under torch.func never come here
         static = "str expression, str route, SymInt[] options"
         self._operator = torch.library.custom_op(
             f"tnlearn::{name}",
@@ -144,9 +160,7 @@ class Op:
         self._operator.register_autograd(self._traced_backward, setup_context=self._traced_context)
         self._backward_operator = torch.library.custom_op(
             f"tnlearn::{name}_backward",
-            lambda e, r, o, needs, grads, saved: _needed(
-                self.backward(self.plan(self._call(e, r, o), *saved[:inputs]), needs, grads, *saved), needs
-            ),
+            lambda e, r, o, *rest: self._operator_backward(self._call(e, r, o), *rest),
             mutates_args=(),
             schema=f"({static}, bool[] needs, Tensor[] grads, Tensor?[] saved) -> Tensor[]",
         )
@@ -157,10 +171,12 @@ class Op:
         )
 
     def __call__(self, call: Call, *tensors: Tensor | None) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_compiling() or count_dispatch_modes():
+            if not torch.compiler.is_compiling() and is_counting_flops():
+                return self.reference(call, *tensors)
             return self._operator(call.basis.expression, call.route, list(call.options), *tensors)
-        # A tensor that outlived its torch.func transform has no address until it is unwrapped.
-        plain = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in tensors]
+        if (plain := addressable(tensors)) is None:
+            return self.reference(call, *tensors)
         plan = self.plan(call, *plain)
         if not torch.is_grad_enabled():
             return self.forward(plan, *plain)
@@ -168,6 +184,11 @@ class Op:
 
     def _call(self, expression: str, route: str, options: Sequence[int]) -> Call:
         return Call(self.named(expression), route, tuple(options))
+
+    def _operator_backward(self, call: Call, needs: Sequence[bool], grads: Any, saved: Any) -> list[Tensor]:
+        # The dispatcher resolves lazy tensors, but not those in a list that may hold None.
+        saved = addressable(saved)
+        return _needed(self.backward(self.plan(call, *saved[: len(needs)]), needs, grads, *saved), needs)
 
     def _traced_context(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         ctx.static = inputs[:3]
@@ -261,11 +282,10 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (op, call, plan), needs = ctx.job, ctx.needs_input_grad[1:]
-        given = [grad for grad in grads if grad is not None] if op.takes_none else grads
-        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, given))  # is_grads_batched=True
-        if torch.is_grad_enabled() or batched or needs_plain_torch():
-            return None, *_placed(op._reference_backward(call, needs, grads, ctx.saved_tensors), needs)
-        return None, *op.backward(plan, needs, grads, *ctx.saved_tensors)
+        saved = ctx.saved_tensors  # a hook may have unpacked these as anything
+        if torch.is_grad_enabled() or needs_plain_torch() or (plain := addressable(grads + saved)) is None:
+            return None, *_placed(op._reference_backward(call, needs, grads, saved), needs)
+        return None, *op.backward(plan, needs, plain[: len(grads)], *plain[len(grads) :])
 
 
 def _needed(items: Sequence[Any], needs: Sequence[bool]) -> list[Any]:

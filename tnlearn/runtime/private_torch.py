@@ -1,0 +1,59 @@
+"""Every private call into torch's core, each with its reason. Check this file against each new release.
+
+Most are plain second names: a layer makes these calls each time it runs, and torch.compile knows them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+# No public call says whether torch.func is transforming the caller.
+in_torch_func = torch._C._are_functorch_transforms_active
+
+# Nor whether a TorchDispatchMode is watching. One must see a registered operator, not a launch.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+# A tensor that outlived its torch.func transform has no address until it is unwrapped.
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+# False for a sparse tensor, and for a gradient under is_grads_batched=True. Their data_ptr() raises.
+has_storage = torch._C._has_storage
+
+# The gradient of sgn(), for one, is a plain Tensor of zeros with no memory behind it.
+is_zero_tensor = Tensor._is_zerotensor
+
+# A check on a GPU's values that does not wait for the GPU, and that torch.compile traces.
+assert_async = torch._assert_async
+
+# The public twins build Python objects, which takes as long as a launch. A CPU build has neither.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode AD is active. The public test of the latter is slow, and per tensor."""
+    return in_torch_func() or forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Traced by torch 2.11, is_exporting() is true under torch.compile too. This mark has it called instead;
+# it is what torch.compiler.assume_constant_result sets, without the second that importing Dynamo takes.
+vars(is_exporting)["_dynamo_marked_constant"] = True
+
+
+def is_counting_flops() -> bool:
+    """Whether a FlopCounterMode is active. Registering formulas instead would import Triton with tnlearn."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
+def unchecked_apply(function: Any) -> Callable[..., Any]:
+    """`apply` of an autograd.Function without its checks for torch.func, which cost a small layer microseconds."""
+    return super(torch.autograd.Function, function).apply
