@@ -2,12 +2,15 @@
 
 import operator
 import random
+from pathlib import Path
 
 import pytest
 import torch
 
 import tnlearn
 from tests.support import DEVICE, value_and_grads
+from tnlearn.compiler.canonical import read_terms
+from tnlearn.compiler.reading.printer import show_term
 
 BINARY = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 UNARY = ["sin", "tanh", "abs", "sigmoid", "relu", "erf", "atan", "neg", "square"]
@@ -130,3 +133,11 @@ def test_garbage_is_compiled_or_refused_by_name(seed):
         )
         compiled += 1
     assert compiled > 20
+
+
+def test_terms_and_their_order_are_those_that_stored_weights_were_trained_with():
+    """The file holds seeded random expressions, each with the terms that version 1.1.0 found in it."""
+    rows = (Path(__file__).parent / "terms-1.1.0.tsv").read_text().splitlines()
+    assert len(rows) == 400
+    for text, released in (row.split("\t") for row in rows):
+        assert " + ".join(map(show_term, read_terms(text))) == released, text

@@ -1,12 +1,16 @@
 """From IR as written to its terms: one spelling for each function, with no coefficient.
 
-SymPy collects products and whole powers. All else is opaque to it, since it would change the function:
-it moves the 100 of exp(x - 100) into the coefficient, and turns exp(log(x)) into x.
+SymPy strips each term's coefficient, collects its products and whole powers, and finds the duplicates. Functions,
+sums and numbers are only symbols to it, since it would change them: it moves the 100 of exp(x - 100) into the
+coefficient, and turns exp(log(x)) into x.
 """
 
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
+from typing import Any
+
+import sympy
 
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.products import misuse, name_weights, projections_in, unlearned
@@ -22,7 +26,7 @@ _CHAIN = ("mul", "div", "neg", "at")
 def read_terms(text: str) -> tuple[Node, ...]:
     """The distinct terms of an expression, in written order."""
     reader = Reader(text)
-    terms: dict[frozenset[tuple[Node, int]], Node] = {}
+    terms: dict[Any, Node] = {}
     coefficients: dict[Node, float] = {}
     try:
         for scale, summand in _scaled_summands(reader.read(), 1.0):
@@ -32,7 +36,7 @@ def read_terms(text: str) -> tuple[Node, ...]:
             if projections_in(term) and (cause := misuse(term)):
                 raise ExpressionError(cause)
             if not term.is_const:
-                term = terms.setdefault(frozenset(product.powers.items()), term)
+                term = terms.setdefault(product.key, term)
                 coefficients[term] = coefficients.get(term, 0) + scale * product.above / product.below
             if len(terms) > MAX_TERMS:
                 raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
@@ -144,51 +148,52 @@ def _is_product(node: Node) -> bool:
     return whole_power or node.op in ("mul", "div", "neg")
 
 
-def _collected(factors: list[tuple[Node, int]]) -> dict[Node, int]:
-    """The power of each base in a product."""
-    powers = dict(factors)
-    if len(powers) == len(factors):
-        return powers
-    import sympy  # only where a base repeats, since this takes as long as all the rest of a first layer
-
-    symbols = {base: sympy.Symbol(f"f{i}") for i, base in enumerate(powers)}
-    found = sympy.Mul(*(symbols[base] ** power for base, power in factors)).as_powers_dict()
-    return {base: int(found.get(symbol, 0)) for base, symbol in symbols.items()}
-
-
 class _Product:
-    """A node as `above / below` times whole powers of opaque factors."""
+    """A node as `above / below` times whole powers of opaque factors, as SymPy finds them.
+
+    `key` is SymPy's product without its numbers, which is equal for terms that are duplicates.
+    """
 
     def __init__(self, node: Node) -> None:
-        self.above = self.below = 1.0
-        powers = _collected(list(self._factors(node, 1)))
+        self._factors: dict[Any, Node] = {}
+        self._numbers: dict[Any, Node] = {}
+        sign, product = self._in_sympy(node).as_coeff_Mul()
+        found = product.as_powers_dict()
+        self.key = product.as_independent(*self._factors, as_Add=False)[1]
+        self.powers = {base: int(found[symbol]) for symbol, base in self._factors.items() if symbol in found}
+        # The numbers are multiplied in written order and in float64, since their digits are part of a term.
+        self.above, self.below = float(sign), 1.0
+        for symbol, number in self._numbers.items():
+            power = int(found.get(symbol, 0))
+            if power > 0:
+                self.above *= call("pow", number, const(power)).value
+            else:
+                self.below *= call("pow", number, const(-power)).value
         if self.below == 0:
             raise ExpressionError("division by zero makes an infinite constant")
-        self.powers = {base: power for base, power in powers.items() if power}
         # (2*x)**3/(2*x)**2 leaves a plain product, which has factors of its own.
         if any(_is_product(base) and abs(power) == 1 for base, power in self.powers.items()):
             again = _Product(self.bare())
             self.above, self.below = self.above * again.above, self.below * again.below
-            self.powers = again.powers
+            self.key, self.powers = again.key, again.powers
 
-    def _factors(self, node: Node, power: int) -> Iterator[tuple[Node, int]]:
-        # A power of a product stays whole: (0.001*x)**16 and (x/(1 + x**2))**16 overflow when multiplied out.
+    def _in_sympy(self, node: Node, raised: bool = False) -> Any:
+        """`node` as a product of symbols. `raised` says that it is the base of a power."""
         if node.op == "pow" and _is_product(node):
-            yield from self._factors(node.args[0], power * int(node.args[1].value))
-        elif node.op == "neg":
-            self.above *= -1 if power % 2 else 1
-            yield from self._factors(node.args[0], power)
-        elif node.op in ("mul", "div") and (abs(power) == 1 or projections_in(node)):
-            yield from self._factors(node.args[0], power)
-            yield from self._factors(node.args[1], power if node.op == "mul" else -power)
-        elif node.is_const and power > 0:
-            self.above *= call("pow", node, const(power)).value
-        elif node.is_const:
-            self.below *= call("pow", node, const(-power)).value
-        elif node.op == "div" and node.args[0] is ONE:
-            yield from self._factors(node.args[1], -power)
+            power = int(node.args[1].value)
+            return self._in_sympy(node.args[0], raised or abs(power) != 1) ** power
+        if node.op == "neg":
+            return -self._in_sympy(node.args[0], raised)
+        # A power of a product stays whole: (0.001*x)**16 and (x/(1 + x**2))**16 overflow when multiplied out.
+        is_reciprocal = node.op == "div" and node.args[0] is ONE
+        if node.op in ("mul", "div") and (not raised or is_reciprocal or projections_in(node)):
+            left, right = (self._in_sympy(arg, raised) for arg in node.args)
+            return left * right if node.op == "mul" else left / right
+        if node.is_const:
+            self._numbers[symbol := sympy.Symbol(f"c{len(self._numbers)}")] = node
         else:
-            yield node, power
+            self._factors[symbol := sympy.Symbol(f"f{id(node)}")] = node  # equal nodes are one object
+        return symbol
 
     def bare(self) -> Node:
         return self._build(1.0, 1.0)
