@@ -1,0 +1,1 @@
+"""What estimators and searchers share with their users: how they read parameters and data, and write files."""
