@@ -17,8 +17,8 @@ def test_a_kernel_is_reused_only_for_the_same_types_alignments_and_device(monkey
         compiles.append((kernel, grid, args[3:], options))
         return SimpleNamespace(run=lambda *args: runs.append(args), function="code", packed_metadata="packed")
 
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "stream", raising=False)
+    monkeypatch.setattr("tnlearn.runtime.launcher.current_device", lambda: -1)
+    monkeypatch.setattr("tnlearn.runtime.launcher.current_stream", lambda _: "stream")
     launcher = Launcher(SimpleNamespace(launch=launch), "kernel", (5, 2), 7, True, warps=8)
     a, b = torch.zeros(8), torch.zeros(8)
     for tensors in [(a, b, None), (a, b, b), (a[1:], b, None), (a, b[1:], None), (a, b.half(), None)]:
@@ -27,7 +27,7 @@ def test_a_kernel_is_reused_only_for_the_same_types_alignments_and_device(monkey
     launcher(b, a[4:], None)
     handles = ("stream", "code", "packed", None, None, None)
     assert runs == [(5, 2, 1, *handles, b.data_ptr(), a.data_ptr() + 16, None, 7, True)]
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+    monkeypatch.setattr("tnlearn.runtime.launcher.current_device", lambda: 1)
     launcher(a, b, None)
     assert len(compiles) == 6 and len(runs) == 1
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tnlearn.locks import fork_safe_lock
+from tnlearn.locks import COMPILING
 
 T = TypeVar("T")
 
@@ -35,12 +35,11 @@ class Node:
 
 
 _NODES: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_LOCK = fork_safe_lock()
 
 
 def _intern(op: str, args: tuple[Node, ...], value: float, name: str) -> Node:
     key = (op, args, value, name)
-    with _LOCK:
+    with COMPILING:
         node = _NODES.get(key)
         if node is None:
             node = _NODES[key] = Node(*key, depth=max((arg.depth + 1 for arg in args), default=0))

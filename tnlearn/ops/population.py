@@ -1,7 +1,7 @@
 """The row sums of a whole population of programs: one Triton launch, or batched torch."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class Interpreter(Kernels):
         self.source = triton_interpreter(operations, depth)
 
 
-_interpreter = cache(Interpreter)
+_interpreter = lru_cache(maxsize=64)(Interpreter)
 
 
 def interpreter_for(programs: Programs) -> Interpreter:
@@ -45,7 +45,7 @@ def launch(kernels: Kernels, programs: Programs, x: Tensor) -> Tensor:
     return sums
 
 
-@cache
+@lru_cache(maxsize=64)
 def _functions(operations: tuple[Operation, ...]) -> dict[int, tuple[Callable[..., Tensor], int]]:
     module = load(torch_interpreter(operations))
     return {code: (getattr(module, f"operation_{code}"), op.arity) for code, op in enumerate(operations, 1)}
@@ -111,6 +111,6 @@ def row_sums(programs: Programs, x: Tensor) -> Tensor:
     return launch(interpreter_for(programs), programs, x)
 
 
-@cache
+@lru_cache(maxsize=64)
 def _missing(operations: tuple[Operation, ...]) -> list[str]:
     return missing_in_triton(operation.node for operation in operations)

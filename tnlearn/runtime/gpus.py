@@ -1,12 +1,15 @@
 """What tiles and routes need to know about a GPU, present or not."""
 
 import importlib.util
+import subprocess
+import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from tnlearn.errors import BackendError
+from tnlearn.runtime.private_triton import start_driver
 
 
 class Gpu(NamedTuple):
@@ -68,8 +71,22 @@ def triton_obstacle(device: torch.device) -> str:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if device.type == "cuda":
-        supported = torch.version.hip is None and gpu_of(device).capability >= 80
-        return "" if supported else "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+        if torch.version.hip is not None or gpu_of(device).capability < 80:
+            return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+        return "" if interpreting() else _build_obstacle()
     if device.type == "cpu" and interpreting():
         return ""
     return f"the tensors are on {device.type}; use CUDA, or set TRITON_INTERPRET=1 for CPU tensors"
+
+
+@cache
+def _build_obstacle() -> str:
+    """Why Triton cannot build its launcher, or "". The user can mend this, so it is also said, once."""
+    try:
+        start_driver()
+    except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        need = "a C compiler (such as gcc), Python's headers (such as python3-dev) and libcuda"
+        obstacle = f"Triton could not build its launcher, which needs {need}: {error}"
+        warnings.warn(f"tnlearn takes the slower torch route on this GPU. {obstacle}", stacklevel=2)
+        return obstacle
+    return ""

@@ -1,15 +1,16 @@
 """A generated Triton module at run time, and the launch of one of its kernels."""
 
-from functools import cache, cached_property
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from tnlearn.locks import compiled_once
 from tnlearn.runtime.gpus import Gpu, gpu_of, interpreting
 from tnlearn.runtime.loader import load
-from tnlearn.runtime.offline.child import compiling
+from tnlearn.runtime.options import configure
+from tnlearn.runtime.private_triton import unregister
 
 
 class Kernels:
@@ -17,9 +18,9 @@ class Kernels:
 
     source: str
 
-    @cached_property
+    @compiled_once
     def triton(self) -> ModuleType:
-        return _load_triton(self.source)
+        return load(self.source, _prepare)
 
     def gpu(self, device: torch.device) -> Gpu:
         return gpu_of(device)
@@ -40,20 +41,19 @@ class Kernels:
         """
         if 0 in grid:
             return None
-        run, device = getattr(self.triton, kernel)[grid], args[0].device
-        if device.type != "cuda":
+        function, first = getattr(self.triton, kernel), args[0]
+        if interpreting():
             with np.errstate(all="ignore"):  # the interpreter computes masked lanes too
-                run(*args)
+                function[grid](*args)
             return None
-        with torch.cuda.device(device), compiling(gpu_of(device).capability, warps, stages) as options:
-            return run(*args, launch_cooperative_grid=together, **options)
+        options = configure(function, gpu_of(first.device).capability, warps, stages)
+        with torch.cuda.device(first.get_device()):
+            return function[grid](*args, launch_cooperative_grid=together, **options)
 
 
-@cache
-def _load_triton(source: str) -> ModuleType:
-    module = load(source)
+def _prepare(module: ModuleType) -> None:
+    unregister(module)
     if interpreting():
         from tnlearn.runtime.offline.interpreter import complete
 
         complete(module)
-    return module

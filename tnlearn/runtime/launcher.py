@@ -2,17 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.private_torch import current_device, current_stream
+from tnlearn.runtime.private_triton import DirectLaunch, direct_launch
 
 
 class Launcher:
     """A kernel with its grid and its numbers. A call gives the tensors, which are its first parameters.
 
-    Triton takes longer to find a compiled kernel than a small layer takes to run. So this remembers it,
-    and calls it as Inductor does.
+    Triton takes longer to find a compiled kernel than a small layer takes to run. So this remembers it.
     """
 
     def __init__(
@@ -21,7 +21,8 @@ class Launcher:
         """`options` are those of `Kernels.launch`."""
         self.kernels, self.kernel, self.grid = kernels, kernel, grid
         self.numbers, self.options = numbers, options
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._whole_grid = (*grid, 1, 1)[:3]
+        self._compiled: dict[tuple[Any, ...], DirectLaunch] = {}
 
     def __call__(self, first: Tensor, *rest: Tensor | None) -> None:
         device, address = first.get_device(), first.data_ptr()
@@ -35,11 +36,10 @@ class Launcher:
                 addresses.append(address := tensor.data_ptr())
                 traits += tensor.get_device(), tensor.dtype, address & 15
         ready = self._compiled.get(key := tuple(traits))
-        if ready and device == torch._C._cuda_getDevice():
-            run, (x, y, z), handles = ready
-            run(x, y, z, torch._C._cuda_getCurrentRawStream(device), *handles, *addresses, *self.numbers)
+        if ready and device == current_device():
+            (run, handles, _), (x, y, z) = ready, self._whole_grid
+            run(x, y, z, current_stream(device), *handles, *addresses, *self.numbers)
         elif compiled := self.kernels.launch(
             self.kernel, self.grid, first, *rest, *self.numbers, **self.options
         ):
-            handles = (compiled.function, compiled.packed_metadata, None, None, None)
-            self._compiled[key] = compiled.run, (*self.grid, 1, 1)[:3], handles
+            self._compiled[key] = direct_launch(compiled)

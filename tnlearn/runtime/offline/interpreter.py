@@ -5,23 +5,16 @@ from types import ModuleType
 from typing import Any
 
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
 
 from tnlearn.compiler.reading.parser import ufunc
+from tnlearn.runtime.private_triton import interpreted
 
 
 class _Libdevice:
     """Each function of libdevice, as the NumPy or SciPy function of the same name."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = ufunc(name[5:-1] if name.startswith("fast_") else name)
-
-        def apply(*args: Any) -> Any:
-            like = next(arg for arg in args if isinstance(arg, tl.tensor))
-            data = function(*(arg.handle.data if isinstance(arg, tl.tensor) else arg for arg in args))
-            return tl.tensor(TensorHandle(data.astype(like.handle.data.dtype), like.handle.dtype), like.type)
-
-        return apply
+        return interpreted(ufunc(name[5:-1] if name.startswith("fast_") else name))
 
 
 def _dot(a: Any, b: Any, acc: Any, fast: Any) -> Any:
