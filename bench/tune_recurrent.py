@@ -8,11 +8,11 @@ import torch
 import tnlearn
 from bench.sweep import sweep
 from bench.test_linear import BASES
+from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.ops.recurrent import tuning as recurrent
-from tnlearn.ops.recurrent.cells import CELLS, MODES
-from tnlearn.ops.recurrent.fused_route import Fused
-from tnlearn.ops.recurrent.steps import Scan, Steps
-from tnlearn.ops.recurrent.tuning import Tile
+from tnlearn.ops.recurrent.fused_route import FusedRecurrence
+from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
+from tnlearn.ops.recurrent.tuning import RecurrentTile
 
 PRECISIONS = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32, "fp64": torch.float64}
 STEPS = 128
@@ -30,7 +30,7 @@ def arguments(mode, precision, terms, width, batch, steps):
 
     gates, y, bias = new(rows, cell.gates * width), new(rows, width), new(cell.gates * width)
     weight, dp = (new(cell.gates * width, terms * width) - 0.5) / width**0.5, torch.empty_like(gates)
-    kept = new(1, 1 + cell.has_extra, rows, width, dtype=torch.promote_types(dtype, torch.float32))
+    kept = new(1, len(cell.updates), rows, width, dtype=torch.promote_types(dtype, torch.float32))
     finals, dq = (
         [new(1, batch, width)] * (1 + cell.has_memory),
         new(1, *dp.shape) if cell.splits_last else None,
@@ -46,7 +46,7 @@ def prepare(layer, batch, what, tile=None, steps=STEPS):
     scan, tensors = arguments(*layer, batch, steps)
     torch.set_float32_matmul_precision("high" if scan.fast else "highest")
     processors = scan.basis.gpu(tensors[what][0].device).processors
-    passes = Fused(scan, tile, processors) if tile else Steps(scan, in_triton=True)
+    passes = FusedRecurrence(scan, tile, processors) if tile else SteppedRecurrence(scan, in_triton=True)
     return functools.partial(getattr(passes, what), None, *tensors[what])
 
 
@@ -58,14 +58,16 @@ def variants():
     ladder = [(16, 16, 128, 4, 3), (32, 16, 128, 4, 3), (64, 16, 64, 4, 3), (64, 32, 64, 8, 3)]
     strict = [(16, 16, 64, 4, 3), (16, 16, 32, 4, 3), (32, 16, 32, 4, 3), (64, 16, 32, 4, 3)]
     for width in (128, 512):
-        yield from ((("LSTM", "bf16", 2, width), Tile(*tile)) for tile in ladder)
-        yield from ((("LSTM", "fp32", 2, width), Tile(*tile)) for tile in strict)
-    yield from ((("LSTM", "bf16", 2, 150), Tile(16, 16, block, 4, 3)) for block in (32, 64, 128))
-    yield from ((("LSTM", "fp32", 2, 150), Tile(16, 16, block, 4, 3)) for block in (32, 64))
-    yield from ((("LSTM", "tf32", 2, 512), Tile(*tile)) for tile in [(16, 16, 64, 4, 3), (64, 32, 32, 8, 3)])
-    yield ("LSTM", "fp64", 2, 256), Tile(16, 16, 32, 4, 3)
+        yield from ((("LSTM", "bf16", 2, width), RecurrentTile(*tile)) for tile in ladder)
+        yield from ((("LSTM", "fp32", 2, width), RecurrentTile(*tile)) for tile in strict)
+    yield from ((("LSTM", "bf16", 2, 150), RecurrentTile(16, 16, split, 4, 3)) for split in (32, 64, 128))
+    yield from ((("LSTM", "fp32", 2, 150), RecurrentTile(16, 16, split, 4, 3)) for split in (32, 64))
+    yield from (
+        (("LSTM", "tf32", 2, 512), RecurrentTile(*tile)) for tile in [(16, 16, 64, 4, 3), (64, 32, 32, 8, 3)]
+    )
+    yield ("LSTM", "fp64", 2, 256), RecurrentTile(16, 16, 32, 4, 3)
     for precision, width in itertools.product(("bf16", "fp32"), (1024, 2048)):  # where the routes cross
-        tile = Tile(*(ladder if precision == "bf16" else strict)[-1])
+        tile = RecurrentTile(*(ladder if precision == "bf16" else strict)[-1])
         yield from ((("LSTM", precision, 2, width), choice) for choice in (tile, None))
 
 

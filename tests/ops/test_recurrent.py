@@ -13,9 +13,9 @@ import tnlearn
 from tests.support import DEVICE, TOLERANCE, assert_near, guarded_launches, kept_for_backward
 from tnlearn.errors import BackendError
 from tnlearn.ops.recurrent import steps as recurrent_steps
-from tnlearn.ops.recurrent import tuning as plans
-from tnlearn.ops.recurrent.op import joined, layer_of, plan_for, recurrent
-from tnlearn.ops.recurrent.tuning import Tile
+from tnlearn.ops.recurrent import tuning
+from tnlearn.ops.recurrent.op import joined, plan_for, recurrent, tensors_of
+from tnlearn.ops.recurrent.tuning import RecurrentTile
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.kernels import Kernels
 
@@ -28,8 +28,8 @@ BASES = {
     "x*log(abs(x)) + x": lambda x: [x * x.abs().log(), x],
     "x + x**2 + x**3 + sin(x) + tanh(x)": lambda x: [x, x**2, x**3, x.sin(), x.tanh()],
 }
-HELD, SHARED = plans.held(16, 2), Tile(16, 16, 16, 4, 2)
-PLANS = {
+HELD, SHARED = tuning.held(16, 2), RecurrentTile(16, 16, 16, 4, 2)
+WAYS = {
     "held": ("fused", HELD),
     "shared": ("fused", SHARED),
     "expand": ("expand", None),
@@ -86,7 +86,7 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 
     def ours(x, states, weights):
         x, sizes = (x[present], present.sum(1)) if lengths else (x, None)
-        return recurrent(basis, mode, directions, layer_of(x, sizes, states, joined(weights)))
+        return recurrent(basis, mode, directions, tensors_of(x, sizes, states, joined(weights)))
 
     def theirs(x, states, weights):
         y, *finals = textbook(mode, BASES[expression], x, ends, states, weights)
@@ -115,10 +115,10 @@ def _no_plan_outlives_its_patch():
     plan_for.cache_clear()
 
 
-@pytest.fixture(params=PLANS)
-def plan(request, monkeypatch):
-    route, tile = PLANS[request.param]
-    monkeypatch.setattr(plans, "tile", lambda shape: tile)
+@pytest.fixture(params=WAYS)
+def way(request, monkeypatch):
+    route, tile = WAYS[request.param]
+    monkeypatch.setattr(tuning, "tile", lambda shape: tile)
     with tnlearn.backend(route):
         yield route
 
@@ -133,36 +133,36 @@ def test_large_batches_on_a_cpu(mode, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", GATES)
-def test_one_direction_from_zeros(plan, mode):
+def test_one_direction_from_zeros(way, mode):
     launched = check(mode, given=False, bias=mode == "GRU")
-    assert launched.count("recurrent_forward") == launched.count("recurrent_backward") == (plan == "fused")
+    assert launched.count("recurrent_forward") == launched.count("recurrent_backward") == (way == "fused")
 
 
 @pytest.mark.parametrize("mode", ["RNN_TANH", "LSTM", "GRU"])
-def test_both_directions_of_a_packed_sequence(plan, mode):
+def test_both_directions_of_a_packed_sequence(way, mode):
     check(mode, directions=2, lengths=[4, 2], dtype=torch.float64)
 
 
 @pytest.mark.parametrize(("mode", "dtype"), [("LSTM", torch.bfloat16), ("GRU", torch.float16)])
-def test_sixteen_bits(plan, mode, dtype):
+def test_sixteen_bits(way, mode, dtype):
     check(mode, batch=1, directions=2, dtype=dtype)
 
 
 @pytest.mark.parametrize(
     "expression", ["x", "sign(x)", "x*log(abs(x)) + x", "x + x**2 + x**3 + sin(x) + tanh(x)"]
 )
-def test_other_bases(plan, expression):
+def test_other_bases(way, expression):
     check("GRU", expression, batch=1)
 
 
-def test_a_unit_that_is_off_stops_an_infinite_slope(plan):
+def test_a_unit_that_is_off_stops_an_infinite_slope(way):
     check("RNN_RELU", "x + sqrt(x)", batch=1, dtype=torch.float64)
 
 
 @pytest.mark.parametrize("mode", ["RNN_TANH", "LSTM", "GRU"])
-def test_blocks_of_steps_join_up(monkeypatch, mode):
-    monkeypatch.setattr(recurrent_steps, "_CPU_BLOCK", 1)
-    monkeypatch.setattr(recurrent_steps, "_OTHER_BLOCK", 1)
+def test_chunks_of_steps_join_up(monkeypatch, mode):
+    monkeypatch.setattr(recurrent_steps, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(recurrent_steps, "_OTHER_CHUNK", 1)
     with tnlearn.backend("torch"):
         check(mode, steps=30, batch=4, directions=2, lengths=[30, 29, 11, 11])
         check(mode, steps=19, directions=2)
@@ -174,7 +174,7 @@ def test_the_plain_loop_of_short_sequences(mode):
 
 
 @pytest.mark.parametrize("mode", ["LSTM", "GRU"])
-def test_inference_gives_the_same_output_and_keeps_nothing(plan, mode):
+def test_inference_gives_the_same_output_and_keeps_nothing(way, mode):
     layer = {"LSTM": tnlearn.TNLSTM, "GRU": tnlearn.TNGRU}[mode](
         3, 5, symbolic_expression="x + cos(x)", device=DEVICE
     )
@@ -195,7 +195,7 @@ def test_what_backward_keeps_is_linear_in_the_length_and_free_of_terms():
 
 
 def test_a_forced_route_that_cannot_run_says_so(monkeypatch):
-    monkeypatch.setattr(plans, "tile", lambda shape: None)
+    monkeypatch.setattr(tuning, "tile", lambda shape: None)
     with tnlearn.backend("fused"), pytest.raises(BackendError, match="5 hidden units do not fit"):
         check("GRU")
 
@@ -234,7 +234,7 @@ def programs_side_by_side(monkeypatch):
 
 
 def test_programs_that_share_sequences_take_turns_on_the_chip(programs_side_by_side, monkeypatch):
-    monkeypatch.setattr(plans, "tile", lambda shape: SHARED._replace(block=32))
+    monkeypatch.setattr(tuning, "tile", lambda shape: SHARED._replace(split=32))
     monkeypatch.setattr(Kernels, "gpu", lambda self, device: GPUS["sm_86"]._replace(processors=4))
     with tnlearn.backend("fused"):
         launched = check("LSTM", steps=3, batch=18, width=20, directions=2, lengths=[3] * 9 + [2] * 8 + [1])

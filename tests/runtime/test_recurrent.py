@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tnlearn
-from tnlearn.ops.recurrent.cells import CELLS, MODES
-from tnlearn.ops.recurrent.fused_route import Fused
+from tnlearn.compiler.cells import CELLS, MODES
+from tnlearn.ops.recurrent.fused_route import FusedRecurrence
 from tnlearn.ops.recurrent.steps import Scan
-from tnlearn.ops.recurrent.tuning import Shape, route, tile
+from tnlearn.ops.recurrent.tuning import RecurrentShape, route, tile
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.offline.resources import Recorder, compile_launches
 from tnlearn.runtime.tiles import cdiv
@@ -19,7 +19,7 @@ PRECISIONS = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float
 
 def lstm(width, batch, precision="fp32", terms=2, directions=1, gpu="sm_90"):
     fast = precision in ("bf16", "tf32")
-    return Shape(GPUS[gpu], PRECISIONS[precision].itemsize, fast, terms, 4, width, directions, batch)
+    return RecurrentShape(GPUS[gpu], PRECISIONS[precision].itemsize, fast, terms, 4, width, directions, batch)
 
 
 def launches(gpu, mode, width, batch, precision, expression="x + sin(x)", packed=False, steps=10):
@@ -28,7 +28,7 @@ def launches(gpu, mode, width, batch, precision, expression="x + sin(x)", packed
     sides, sizes, rows = 1 + packed, torch.tensor([batch] * steps) if packed else None, steps * batch
     shape = lstm(width, batch, precision, recorder.size, sides, gpu)._replace(gates=cell.gates)
     scan = Scan(recorder, shape.fast, cell, sides, width, steps, batch, rows)
-    fused = Fused(scan, tile(shape), shape.gpu.processors)
+    fused = FusedRecurrence(scan, tile(shape), shape.gpu.processors)
     y = torch.empty(rows, sides * width, dtype=PRECISIONS[precision], device="meta")
     gates = y.new_empty((rows, sides * cell.gates * width))
     weight, states = y.new_empty((gates.shape[1], recorder.size * width)), [y, y if cell.has_memory else None]

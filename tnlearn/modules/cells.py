@@ -6,17 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.modules.recurrent import Device, Recurrence, elman_mode
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.recurrent.cells import CELLS, MODES
-from tnlearn.ops.recurrent.unrolled import bare_step
-from tnlearn.runtime.router import forced_route
-
-
-def _is_bare(x: Tensor, weight: Tensor) -> bool:
-    """Whether a step is the commonest one on a CPU, with nothing to cast and no route to choose."""
-    same = x.is_cpu and weight.is_cpu and x.dtype is weight.dtype in (torch.float32, torch.float64)
-    return same and forced_route() in ("auto", "torch") and not torch.is_autocast_enabled("cpu")
 
 
 class TNRNNCellBase(Recurrence, nn.RNNCellBase):
@@ -53,15 +45,12 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
         return tuple(new) if self.mode == "LSTM" else new[0]
 
     def _step(self, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
-        neuron, weights, twin = self.neuron, self._weights(), self._is_twin()
-        if not twin and (neuron.has_products or not _is_bare(x, weights[0])):
-            return self._layer(neuron, x, None, states, [weights])
-        cell = CELLS[MODES.index(self.mode)]
-        states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + cell.has_memory)
-        if not twin:
-            return bare_step(cell, neuron.basis.torch.terms, x, states, weights)
-        native = getattr(torch, f"{self.mode.lower()}_cell")
-        return native(x, states, *weights) if cell.has_memory else [native(x, *states, *weights)]
+        weights = self._weights()
+        if not self._is_twin():
+            return self._layer(self.neuron, x, None, states, [weights])
+        pair, native = self.mode == "LSTM", getattr(torch, f"{self.mode.lower()}_cell")
+        states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + pair)
+        return native(x, states, *weights) if pair else [native(x, *states, *weights)]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, symbolic_expression={self.symbolic_expression!r}"

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.op import needs_plain_torch
-from tnlearn.ops.recurrent.cells import CELLS, MODES
-from tnlearn.ops.recurrent.op import joined, layer_of, recurrent
+from tnlearn.ops.recurrent.op import joined, recurrent, tensors_of
 from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.router import forced_route
 
@@ -95,7 +95,7 @@ class Recurrence(NeuronModule):
         self, neuron: CompiledNeuron, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Any
     ) -> Sequence[Tensor]:
         """One layer's output and final states, or one step's new states. `weights` has a list for each direction."""
-        layer = layer_of(x, sizes, states, joined(weights))
+        layer = tensors_of(x, sizes, states, joined(weights))
         if neuron.has_products:
             return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, len(weights), layer)
         return recurrent(neuron.basis, self.mode, len(weights), layer)

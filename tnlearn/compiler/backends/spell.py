@@ -16,6 +16,8 @@ _EXTRA = {
     "sub": "{0} - {1}",
     "number": "{0}.to({like}.dtype)",
     "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})",
+    "multiply_add": "torch.addcmul({0}, {1}, {2})",
+    "lerp": "torch.lerp({0}, {1}, {2})",
 }
 _CONSTANT = {"torch": "{like}.new_full((), {0})", "triton": "tl.full({like}.shape, {0}, {like}.dtype)"}
 _WHOLE = {"torch": "torch.full_like({like}, {0})", "triton": _CONSTANT["triton"]}

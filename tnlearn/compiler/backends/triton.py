@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from tnlearn.compiler.backends.spell import Code, spell
+from tnlearn.compiler.cells import CELLS
 from tnlearn.compiler.files import KERNELS
 from tnlearn.compiler.ir import Node, X, var
 from tnlearn.compiler.lower import at_zero, gradient, missing_in_triton
@@ -83,6 +84,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters["setup"] = lambda code: _BREAK + _BREAK.join(code.setup)
+    environment.globals["cells"] = CELLS
     return environment
 
 

@@ -8,19 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.ops.recurrent.steps import Scan
-from tnlearn.ops.recurrent.tuning import Tile
+from tnlearn.ops.recurrent.tuning import RecurrentTile
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
 
 
-class Fused:
-    """The two passes, on a chip with that many `processors`. They take what those of `Steps` take."""
+class FusedRecurrence:
+    """The two passes, on a chip with that many `processors`. See `SteppedRecurrence` for their arguments."""
 
-    def __init__(self, scan: Scan, tile: Tile, processors: int) -> None:
+    def __init__(self, scan: Scan, tile: RecurrentTile, processors: int) -> None:
         basis, fast, cell, directions, width, steps, batch, rows = scan
-        blocks, parts = cdiv(batch, tile.rows), cdiv(width, tile.units)
-        # Programs that share sequences wait for each other, so a launch has no more of them than run at once.
-        at_once = processors // (parts * directions) if parts > 1 else blocks
+        groups, parts = cdiv(batch, tile.rows), cdiv(width, tile.units)
+        # Programs that share a group of sequences wait for each other, so all of a launch must fit on the chip.
+        at_once = processors // (parts * directions) if parts > 1 else groups
         numbers = (steps, batch, rows, cell.mode, cell.gates, directions, width, fast, *tile[:3])
         options = {"warps": tile.warps, "stages": tile.stages, "together": parts > 1}
         self.forwards, self.backwards = (
@@ -28,16 +28,16 @@ class Fused:
                 Launcher(
                     basis,
                     kernel,
-                    (min(at_once, blocks - first), parts, directions),
+                    (min(at_once, groups - first), parts, directions),
                     first,
                     *numbers,
                     **options,
                 )
-                for first in range(0, blocks, at_once)
+                for first in range(0, groups, at_once)
             ]
             for kernel in ("recurrent_forward", "recurrent_backward")
         )
-        self.counts = blocks * directions if parts > 1 else 0
+        self.counts = groups * directions if parts > 1 else 0
         self.terms_shape = (2, directions, batch, basis.size * width) if tile.rows > 1 else None
 
     def forward(

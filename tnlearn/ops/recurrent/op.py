@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.errors import BackendError
 from tnlearn.ops.linear.op import LINEAR, passes
 from tnlearn.ops.op import Call, Grads, Op, Passes, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent import tuning
-from tnlearn.ops.recurrent.cells import CELLS, MODES
-from tnlearn.ops.recurrent.fused_route import Fused
-from tnlearn.ops.recurrent.steps import Scan, Steps
-from tnlearn.ops.recurrent.unrolled import Layer, unrolled
+from tnlearn.ops.recurrent.fused_route import FusedRecurrence
+from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
+from tnlearn.ops.recurrent.unrolled import RecurrentTensors, unrolled
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.router import forced_route, is_fast, resolve
 from tnlearn.runtime.tiles import Shape
@@ -23,9 +23,9 @@ _FEW_STEPS = 4  # below this, plain autograd is the fastest way on a CPU
 _LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the cache of a CPU
 
 
-class _Plan(NamedTuple):
+class RecurrentPlan(NamedTuple):
     scan: Scan
-    recurrence: Fused | Steps
+    recurrence: FusedRecurrence | SteppedRecurrence
     inputs: Passes  # the input's projection
     states: Passes  # one direction's projection of the state, for the gradient of its weight
     shapes: Sequence[tuple[int, ...]]  # of the outputs
@@ -37,30 +37,30 @@ def _shapes(call: Call, x: torch.Size, columns: int, packed: bool) -> tuple[list
     mode, directions, batch, keep = call.options
     cell, width, is_step = CELLS[mode], columns // call.basis.size, len(x) == 2 and not packed
     finals = [(batch, width) if is_step else (directions, batch, width)] * (1 + cell.has_memory)
-    kept = (directions, 1 + cell.has_extra, *x[:-1], width) if keep else None
+    kept = (directions, len(cell.updates), *x[:-1], width) if keep else None
     return finals if is_step else [(*x[:-1], directions * width), *finals], kept
 
 
 @lru_cache(maxsize=1024)
 def plan_for(
     call: Call, device: torch.device, x: torch.Size, packed_steps: int, columns: int, *types: Any
-) -> _Plan:
+) -> RecurrentPlan:
     """`columns` is the width of the recurrent weight. `types` are its itemsize, that of x, and `is_fast`."""
     basis, (mode, directions, batch, _), (itemsize, x_itemsize, fast) = call.basis, call.options, types
     cell, width, rows, gpu = CELLS[mode], columns // basis.size, x[:-1], basis.gpu(device)
     steps = packed_steps or rows.numel() // batch
     scan = Scan(basis, fast, cell, directions, width, steps, batch, rows.numel())
-    shape = tuning.Shape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
+    shape = tuning.RecurrentShape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
     route = resolve(call.route, device, basis.missing)
-    recurrence: Fused | Steps = Steps(scan, route != "torch")
+    recurrence: FusedRecurrence | SteppedRecurrence = SteppedRecurrence(scan, route != "torch")
     if (tuning.route(shape) if route == "auto" else route) == "fused":
         if (tile := tuning.tile(shape)) is None:
             raise BackendError(f"the 'fused' route cannot run: {width} hidden units do not fit on this GPU")
-        recurrence = Fused(scan, tile, gpu.processors)
+        recurrence = FusedRecurrence(scan, tile, gpu.processors)
     inputs = Shape(gpu, itemsize, x_itemsize, fast, basis.size, x[-1], directions * cell.gates * width)
     states = inputs._replace(x_itemsize=max(itemsize, 4), n_in=width, n_out=cell.gates * width)
     projections = (passes(basis, route, inputs, rows), passes(basis, route, states, rows))
-    return _Plan(scan, recurrence, *projections, *_shapes(call, x, columns, packed_steps > 0))
+    return RecurrentPlan(scan, recurrence, *projections, *_shapes(call, x, columns, packed_steps > 0))
 
 
 def _kept(shape: tuple[int, ...], weight: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _kept(shape: tuple[int, ...], weight: Tensor) -> Tensor:
 
 
 class Recurrent(Op):
-    """Its tensors are a `Layer`; its options are the cell, directions, batch, and whether backward may run.
+    """Its tensors are a `RecurrentTensors`; its options are the cell, directions, batch, and whether backward may run.
 
     If it may, the outputs are followed by the gates and states of every step.
     """
@@ -82,7 +82,7 @@ class Recurrent(Op):
         def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return LINEAR.reference(call, x, weight, bias)[0]
 
-        return unrolled(CELLS[call.options[0]], plain, call.options[1], Layer(*tensors), by_step)
+        return unrolled(CELLS[call.options[0]], plain, call.options[1], RecurrentTensors(*tensors), by_step)
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, sizes, _, _, w_ih, w_hh, _, _ = tensors
@@ -90,12 +90,12 @@ class Recurrent(Op):
         hidden = [] if kept is None else [w_ih.new_empty((*x.shape[:-1], w_ih.shape[0])), _kept(kept, w_hh)]
         return [*map(w_hh.new_empty, shapes), *hidden]
 
-    def plan(self, call: Call, *tensors: Any) -> _Plan:
+    def plan(self, call: Call, *tensors: Any) -> RecurrentPlan:
         x, sizes, _, _, _, w_hh, _, _ = tensors
         types = (w_hh.itemsize, x.itemsize, is_fast(w_hh.dtype))
         return plan_for(call, x.device, x.shape, 0 if sizes is None else len(sizes), w_hh.shape[1], *types)
 
-    def forward(self, plan: _Plan, *tensors: Any) -> Sequence[Tensor]:
+    def forward(self, plan: RecurrentPlan, *tensors: Any) -> Sequence[Tensor]:
         x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = tensors
         gates, outputs = plan.inputs.forward(x, w_ih, b_ih), list(map(w_hh.new_empty, plan.shapes))
         kept = None if plan.kept is None else _kept(plan.kept, w_hh)
@@ -103,7 +103,9 @@ class Recurrent(Op):
         plan.recurrence.forward(sizes, gates, w_hh, b_hh, (h, c), outputs[0], finals, kept)
         return outputs if kept is None else [*outputs, gates, kept]
 
-    def backward(self, plan: _Plan, needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> Grads:
+    def backward(
+        self, plan: RecurrentPlan, needs: Sequence[bool], grads: Sequence[Any], *saved: Any
+    ) -> Grads:
         x, sizes, h, c, w_ih, w_hh, _, _, gates, kept = saved
         need_x, _, need_h, need_c, need_w_ih, need_w_hh, need_b_ih, need_b_hh = needs
         scan, (dy, *dfinals) = plan.scan, grads
@@ -127,7 +129,7 @@ class Recurrent(Op):
         return dx, None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
 
-_RECURRENT = Recurrent("recurrent", inputs=len(Layer._fields))
+_RECURRENT = Recurrent("recurrent", inputs=len(RecurrentTensors._fields))
 
 
 def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
@@ -137,13 +139,15 @@ def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
     return [None if same[0] is None else torch.cat(same) for same in zip(*groups)]
 
 
-def layer_of(x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Sequence[Any]) -> Layer:
+def tensors_of(
+    x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Sequence[Any]
+) -> RecurrentTensors:
     """`states` may be empty. `weights` is (w_ih, w_hh, b_ih, b_hh), or the first two."""
     h, c = (*states, None, None)[:2]
-    return Layer(x, sizes, h, c, *weights)
+    return RecurrentTensors(x, sizes, h, c, *weights)
 
 
-def recurrent(basis: Basis, mode: str, directions: int, layer: Layer) -> Sequence[Tensor]:
+def recurrent(basis: Basis, mode: str, directions: int, layer: RecurrentTensors) -> Sequence[Tensor]:
     """What `unrolled` returns. The caller has checked the shapes."""
     x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = layer
     w_ih, b_ih = match_parameters(x, w_ih, b_ih)

@@ -1,7 +1,7 @@
 """The "torch" and "expand" routes of a recurrence: one product a step, and as few other calls as can be.
 
-Steps go in blocks of one batch size that fit in the cache. Whatever does not wait for the step before
-is done for a whole block at once.
+Steps go in chunks: runs of steps with one batch size that fit in the cache. Whatever does not wait for
+another step is done for a whole chunk at once.
 """
 
 import itertools
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tnlearn.compiler.cells import Cell
 from tnlearn.ops import expand
 from tnlearn.ops.op import as_matrix, cast, widen
-from tnlearn.ops.recurrent.cells import Cell
+from tnlearn.ops.recurrent.unrolled import CELL_CODE
 from tnlearn.runtime.basis import Basis
 
-_CPU_BLOCK = 1 << 18  # gate values
-_OTHER_BLOCK = 1 << 24  # off the CPU, blocks only bound the memory
+_CPU_CHUNK = 1 << 18  # gate values
+_OTHER_CHUNK = 1 << 24  # off the CPU, chunks only bound the memory
 
 
 class Scan(NamedTuple):
@@ -33,7 +34,7 @@ class Scan(NamedTuple):
     rows: int
 
 
-class Steps(NamedTuple):
+class SteppedRecurrence(NamedTuple):
     """The two passes. Rows may be on one axis or two; `sizes` lists the batches of a packed sequence."""
 
     scan: Scan
@@ -53,16 +54,16 @@ class Steps(NamedTuple):
         bias = widen(w.new_zeros(by_gate) if bias is None else bias.reshape(by_gate))[:, :, None]
         for direction, weight in enumerate(w.unflatten(0, by_gate).mT):
             states, order = self._states(starts, direction, y), _order(reverse=direction == 1)
-            for cut, batch in self._blocks(sizes, y)[order]:
+            for cut, batch in self._chunks(sizes, y)[order]:
                 stored = cut(gates[:, direction]).transpose(1, 2)
-                block, extras = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
+                chunk, extras = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
                 if cell.splits_last:
-                    block[:, -1], extras = bias[direction, -1], widen(stored[:, -1])
+                    chunk[:, -1], extras = bias[direction, -1], widen(stored[:, -1])
                 hs, cs = [states[0][:batch]], [states[-1][:batch]]
-                self._advance(order, block, extras, weight, hs, cs, keep=kept is not None)
+                self._advance(order, chunk, extras, weight, hs, cs, keep=kept is not None)
                 torch.stack(hs[1:][order], out=cut(ys[direction]))
                 if kept is not None:
-                    stored.copy_(block)
+                    stored.copy_(chunk)
                     needed = (hs[:-1], cs[:-1] if cell.has_memory else cs[1:])
                     for values, out in zip(needed, kept[direction]):
                         torch.stack(values[order], out=cut(as_matrix(out)))
@@ -71,16 +72,18 @@ class Steps(NamedTuple):
             _store(states, direction, finals)
 
     def _advance(
-        self, order: slice, block: Tensor, extras: Any, weight: Tensor, hs: list, cs: list, keep: bool
+        self, order: slice, chunk: Tensor, extras: Any, weight: Tensor, hs: list, cs: list, keep: bool
     ) -> None:
-        """Append each step's h and second value. `block`, (steps, G, batch, H), has the input's sums."""
-        inputs, product = block.unbind()[order], self._product(weight, block.shape[2])
+        """Append each step's h and second value. `chunk`, (steps, G, batch, H), has the input's sums."""
+        inputs, product = chunk.unbind()[order], self._product(weight, chunk.shape[2])
         places: Iterator[tuple[Tensor, Sequence[Tensor]]]
-        if keep or block.shape[1] == 1:  # a lone gate is h itself
-            places = zip(inputs, _steps(order, *block.unbind(1)))
-        else:  # all steps share one place, and its views
+        if (
+            keep or chunk.shape[1] == 1
+        ):  # in a cell with one gate, that gate becomes h, so it needs its own place
+            places = zip(inputs, _steps(order, *chunk.unbind(1)))
+        else:  # all steps reuse one buffer, which saves making views of each
             places = itertools.repeat((sums := torch.empty_like(inputs[0]), sums.unbind()))
-        h, c, step = hs[0], cs[0], self.scan.cell.step
+        h, c, step = hs[0], cs[0], CELL_CODE[self.scan.cell.mode].step
         extras = itertools.repeat(None) if extras is None else extras.unbind()[order]
         for p, (sums, gates), extra in zip(inputs, places, extras):
             product(p, h, sums)
@@ -101,23 +104,47 @@ class Steps(NamedTuple):
             states, order = self._states(dfinals, direction, dy), _order(reverse=direction == 0)
             own = [as_matrix(tensor).chunk(scan.directions, 1)[direction] for tensor in (gates, dy, dp)]
             own += [as_matrix(kept[direction, k]) for k in (0, -1)]
-            for cut, batch in self._blocks(sizes, dy)[order]:
-                block, dy_block, dp_block, before, extra = map(cut, own)
-                target = dp_block if dq is None else cut(as_matrix(dq[direction]))
+            for cut, batch in self._chunks(sizes, dy)[order]:
+                chunk, dy_chunk, dp_chunk, before, extra = map(cut, own)
+                target = dp_chunk if dq is None else cut(as_matrix(dq[direction]))
                 sums = target if target.dtype == kept.dtype else kept.new_empty(target.shape)
-                slopes = sums.unflatten(-1, (cell.gates, -1))
-                parts = cell.slopes(slopes, widen(block).chunk(cell.gates, -1), before, extra)
-                dh, dc, product = states[0][:batch], states[-1][:batch], self._product_back(weight, batch)
-                by_term = sums[:, None].expand(-1, scan.basis.size, -1, -1)
-                for dsums, h, dh_out, *step in _steps(order, by_term, before, dy_block, *parts):
-                    direct = cell.back(dh.add_(dh_out), dc, step)
-                    dh = product(dsums, h) if direct is None else direct.add_(product(dsums, h))
+                dh, dc = states[0][:batch], states[-1][:batch]
+                dh, dlast = self._retreat(order, sums, widen(chunk), before, extra, dy_chunk, weight, dh, dc)
                 states[0][:batch] = dh  # dc was changed in place
                 target.copy_(sums)
-                dp_block.copy_(target)
+                dp_chunk.copy_(target)
                 if cell.splits_last:
-                    dp_block[..., -scan.width :] = parts[-1]
+                    dp_chunk[..., -scan.width :] = dlast
             _store(states, direction, dstarts)
+
+    def _retreat(self, order: slice, dsums: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill `dsums`, (steps, batch, G * H). Returns the first h's gradient, and each old c's if c is no state."""
+        (gates, hs, cs, dys, weight, dh, dc), cell = tensors, self.scan.cell
+        out, product = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, len(dh))
+        others = CELL_CODE[cell.mode].slopes(out.unbind(2), gates.chunk(cell.gates, -1), hs, cs)
+        # In a cell with memory, every gate but the last acts through it.
+        factors = (
+            (out[:, :, :-1].transpose(1, 2), out[:, :, -1])
+            if cell.has_memory
+            else (None, out.transpose(1, 2).squeeze(1))
+        )
+        by_term = dsums[:, None].expand(-1, self.scan.basis.size, -1, -1)
+        is_mask = "relu" in cell.activations.values()
+        for dsum, h, dy, by_dc, by_dh, to_new_c, to_c, to_h in _steps(
+            order, by_term, hs, dys, *factors, *others
+        ):
+            dh.add_(dy)
+            if is_mask:  # where a unit is off, a term such as sqrt(x) hands back an infinite dh
+                torch.ops.aten.threshold_backward.grad_input(dh, by_dh, 0, grad_input=by_dh)
+            else:
+                by_dh.mul_(dh)
+            if by_dc is not None:
+                by_dc.mul_(dc.addcmul_(dh, to_new_c))
+                dc.mul_(to_c)
+            elif to_c is not None:
+                to_c.mul_(dh)
+            dh = product(dsum, h) if to_h is None else dh.mul_(to_h).add_(product(dsum, h))
+        return dh, others[1]
 
     def _states(self, given: Any, direction: int, like: Tensor) -> Sequence[Tensor]:
         """Working copies of one direction's states."""
@@ -128,20 +155,20 @@ class Steps(NamedTuple):
                 state.copy_(start.reshape(-1, *state.shape)[direction])
         return states
 
-    def _blocks(self, sizes: Tensor | None, like: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
-        """For each block, a function from (rows, ...) to its (steps, batch, ...), and its batch size."""
-        scan, blocks, start = self.scan, [], 0
+    def _chunks(self, sizes: Tensor | None, like: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
+        """For each chunk, a function from (rows, ...) to its (steps, batch, ...), and its batch size."""
+        scan, chunks, start = self.scan, [], 0
         runs = [(scan.batch, scan.steps)]
         if sizes is not None:
             runs = [(batch, len(list(same))) for batch, same in itertools.groupby(sizes.tolist())]
-        rows = (_CPU_BLOCK if like.is_cpu else _OTHER_BLOCK) // (scan.cell.gates * scan.width)
+        rows = (_CPU_CHUNK if like.is_cpu else _OTHER_CHUNK) // (scan.cell.gates * scan.width)
         for batch, count in runs:
             most = max(4, rows // batch)
             for first in range(0, count, most):
                 steps = min(most, count - first)
-                blocks.append((_cutter(start, steps, batch), batch))
+                chunks.append((_cutter(start, steps, batch), batch))
                 start += steps * batch
-        return blocks
+        return chunks
 
     def _product(self, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """A function that writes p, (G, batch, H), plus a state's terms times `weight`, (G, K * H, H).
@@ -198,5 +225,5 @@ def _cutter(start: int, steps: int, batch: int) -> Callable[[Tensor], Tensor]:
     return lambda rows: rows[start : start + steps * batch].unflatten(0, (steps, batch))
 
 
-def _steps(order: slice, *blocks: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(block.unbind()[order] for block in blocks))
+def _steps(order: slice, *chunks: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    return zip(*(itertools.repeat(None) if chunk is None else chunk.unbind()[order] for chunk in chunks))

@@ -13,7 +13,7 @@ _HELD = 192 * 1024  # bytes of weight that fit in a processor's 256 KB of regist
 _WIDEST = 64  # the most units of a program that shares its sequences
 
 
-class Shape(NamedTuple):
+class RecurrentShape(NamedTuple):
     gpu: Gpu
     itemsize: int
     fast: bool
@@ -24,27 +24,31 @@ class Shape(NamedTuple):
     batch: int
 
 
-class Tile(NamedTuple):
-    """With one row, `block` threads share each sum. With more, it is the part of a sum that one dot takes."""
+class RecurrentTile(NamedTuple):
+    """A program runs `units` hidden units of `rows` sequences.
+
+    With one row, `split` threads share each unit's sum. With more, each dot adds up `split` values of it.
+    """
 
     rows: int
     units: int
-    block: int
+    split: int
     warps: int
     stages: int
 
 
-def held(units: int, warps: int) -> Tile:
-    return Tile(1, units, max(1, 32 * warps // units), warps, 1)
+def held(units: int, warps: int) -> RecurrentTile:
+    """The tile of a program that runs one sequence, with the whole weight in its registers."""
+    return RecurrentTile(1, units, max(1, 32 * warps // units), warps, 1)
 
 
 @lru_cache(maxsize=4096)
-def tile(shape: Shape) -> Tile | None:
+def tile(shape: RecurrentShape) -> RecurrentTile | None:
     """The tile of both whole-sequence kernels, or None if the layer is too wide for the chip."""
     units, processors = cover(shape.width, 1 << 30), shape.gpu.processors
     size = shape.gates * shape.terms * units**2 * max(shape.itemsize, 4)
     small = size <= _HELD // 3  # then a processor runs several programs at once
-    # One sequence to a program has the quickest step, but past a few turns tensor cores win.
+    # One sequence for each program gives the quickest step. With many for each processor, tensor cores win.
     if size <= _HELD and shape.batch * shape.directions <= (8 if small else 4) * processors:
         return held(units, min(4, units // 8) if small else 8)
 
@@ -62,16 +66,16 @@ def tile(shape: Shape) -> Tile | None:
         rows *= 2
     if shape.fast and units == 16 < shape.width and programs(units) * cdiv(shape.batch, rows) > processors:
         units = 32
-    side = rows + 4 * units  # of the two operands together
+    side = rows + 4 * units  # the rows of a dot's left operand plus the columns of its right
     # The longest dot, in bytes, that spills no registers. Rows that are not aligned load value by value.
     longest = 256 if (side < 128 if shape.fast else rows == units == 16) else 128
     most = min(longest // shape.itemsize, 32 if shape.width * shape.itemsize % 16 else 128)
-    block = cover(max(shape.gates, shape.terms) * shape.width, most)
-    stages = 3 if 4 * side * block * shape.itemsize <= shape.gpu.shared else 2
-    return Tile(rows, units, block, 4 if rows * units < 1024 or units == 16 else 8, stages)
+    split = cover(max(shape.gates, shape.terms) * shape.width, most)
+    stages = 3 if 4 * side * split * shape.itemsize <= shape.gpu.shared else 2
+    return RecurrentTile(rows, units, split, 4 if rows * units < 1024 or units == 16 else 8, stages)
 
 
-def route(shape: Shape) -> str:
+def route(shape: RecurrentShape) -> str:
     """Stepping costs a dozen launches a step, and pays only where cuBLAS saves more than that."""
     # A small batch counts as 64 rows, since reading the weight then takes longer than multiplying by it.
     products = max(shape.batch, 64) * shape.gates * shape.terms * shape.width**2

@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from tnlearn.compiler.cells import CELLS, Cell
 from tnlearn.ops.op import cast, widen
-from tnlearn.ops.recurrent.cells import Cell
+from tnlearn.runtime.loader import load
 
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+CELL_CODE = {cell.mode: load(cell.torch_source()) for cell in CELLS}
+"""Each cell's generated torch. It is loaded here, since `torch.compile` cannot trace the loading."""
 
 
-class Layer(NamedTuple):
+class RecurrentTensors(NamedTuple):
     """The tensors of one call. D is the number of directions, G of gates, K of terms, and H the width."""
 
     x: Tensor  # (steps, batch, in); the rows of a packed sequence, (rows, in); or one step, (batch, in)
@@ -35,7 +38,7 @@ class Layer(NamedTuple):
 
 
 def unrolled(
-    cell: Cell, linear: Linear, directions: int, layer: Layer, by_step: bool = False
+    cell: Cell, linear: Projection, directions: int, layer: RecurrentTensors, by_step: bool = False
 ) -> list[Tensor]:
     """The output, (..., D * H), then each final state, (D, batch, H). For one step, the new states alone.
 
@@ -79,20 +82,11 @@ def unrolled(
     return [cast(result, step.dtype) for result in results]
 
 
-def bare_step(
-    cell: Cell, terms: Callable[..., Any], x: Tensor, states: Sequence[Tensor], weights: Sequence[Any]
-) -> Sequence[Tensor]:
-    """One step of `unrolled` in the least Python, for tensors that need neither a cast nor a check."""
-    w_ih, w_hh, (b_ih, b_hh) = weights[0], weights[1], weights[2:] or (None, None)
-    x, h = torch.cat(terms(x), 1), torch.cat(terms(states[0]), 1)
-    return _step(cell, F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh), states)
-
-
 def _step(cell: Cell, p: Tensor, q: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
     """The next states, from the input's sums `p` and the state's, `q`."""
     if cell.splits_last:
         (pr, pz, extra), (qr, qz, last) = p.chunk(3, 1), q.chunk(3, 1)
-        return cell.step((pr + qr, pz + qz, last), states[0], extra)[:1]
+        return CELL_CODE[cell.mode].step((pr + qr, pz + qz, last), states[0], extra)[:1]
     sums = p + q  # a new tensor: selective checkpointing keeps the result of a product, and reads it again
     gates = sums.unsafe_chunk(cell.gates, 1) if cell.gates > 1 else [sums]  # these parts may be overwritten
-    return cell.step(gates, states[0], states[-1])[: len(states)]
+    return CELL_CODE[cell.mode].step(gates, states[0], states[-1])[: len(states)]
