@@ -310,7 +310,7 @@ def test_a_term_that_is_not_finite_is_an_error(term):
         "sin(x) + cos(32*x) + x*sin(x) + sin(x**3) + sinc(x) + tanh(x) + atan(x)",
         "exp(-x**2) + sigmoid(x) + softplus(x) + gelu(x) + silu(x) + relu(x - 1) + elu(x)",
         "log(abs(x) + 1e-8) + log(abs(x - 0.3) + 1e-8) + log1p(x**2) + 1/(1 + x**2) + sqrt(x**2 + 1)",
-        "sign(x) + floor(x) + frac(x) + (x > 0.3) + where(x > 1, log(x), 0)",
+        "sign(x) + floor(x) + frac(x) + (x > 0.3) + where(x > 1, sin(x), 0)",
     ],
 )
 def test_finite_terms_are_taken(terms):
@@ -325,11 +325,102 @@ def test_other_bad_arguments_are_named():
         convert(network().state_dict(), EXPRESSION)
 
 
-@pytest.mark.parametrize(("power", "limit"), [(2, 255), (3, 40), (4, 15), (5, 9)])
-def test_the_range_of_float16_that_the_manual_states(power, limit):
-    layer = convert(nn.Linear(1, 1, device=DEVICE, dtype=torch.float16), f"x + x**{power}")
-    y = layer(torch.tensor([[-limit], [limit], [limit + 1]], device=DEVICE, dtype=torch.float16))
-    assert y.isfinite().flatten().tolist() == [True, True, False]
+@pytest.mark.parametrize(
+    ("term", "dtype", "cause"),
+    [
+        ("x**2", torch.float16, "in torch.float16, .* at x = -?2[56]"),
+        ("1/(abs(x) + 1e-8)", torch.float16, "in torch.float16, .* at x = -?0, .* bfloat16"),
+        ("1/((x - 0.3)**2 + 1e-8)", torch.float16, "in torch.float16, .* at x = 0.29"),
+        ("x**12", torch.float32, "in torch.float32, .* float64"),
+        ("log(abs(x) + 1e-60)", torch.bfloat16, "in torch.bfloat16, .* at x = 0,"),
+        *[
+            (term, torch.float32, "the slope of .* use a smooth term")
+            for term in (
+                "sqrt(abs(x))",
+                "abs(x - 0.3)**0.7",
+                "sqrt(abs(x**2 - 2))",
+                "where(x > 1, log(x), 0)",
+            )
+        ],
+    ],
+)
+def test_terms_and_slopes_are_checked_in_each_layers_dtype(term, dtype, cause):
+    model = nn.Sequential(nn.Linear(2, 2, dtype=torch.float64), nn.Conv1d(2, 2, 1, dtype=dtype))
+    with pytest.raises(ExpressionError, match=cause):
+        convert(model, f"x + {term}")
+    assert count_task_based(model) == 0
+
+
+@pytest.mark.parametrize(
+    ("term", "dtype"),
+    [("tanh(x)**2 + sin(x) + silu(x)", torch.float16), ("x**2 + sqrt(abs(x) + 1e-3)", torch.bfloat16)],
+)
+def test_the_remedies_work(term, dtype):
+    old, x = nn.Linear(3, 2, dtype=dtype), torch.tensor([0.0, 300, -60000], dtype=dtype, requires_grad=True)
+    y = convert(copy.deepcopy(old), f"x + {term}")(x)
+    assert_near(y, old(x))
+    assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
+
+
+class Iterating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.typed, self.frozen = (nn.Linear(4, 4) for _ in range(3))
+        self.block = nn.Sequential(nn.Sequential(nn.Linear(4, 4)))
+
+    def forward(self, x):
+        x = self.frozen(self.typed(x.to(next(self.typed.parameters()).dtype)))
+        return self.fc(x) * next(self.fc.parameters()).mean() + self.penalty()
+
+    def penalty(self):
+        return sum(p.abs().mean() for p in self.block.parameters())
+
+    def freeze(self):
+        for parameter in self.frozen.parameters():
+            parameter.requires_grad = False
+
+
+def test_a_weight_that_is_reached_through_parameters_is_left_alone():
+    model, x = Iterating(), torch.randn(3, 4)
+    want = model(x)
+    assert list(left_alone(model)) == ["fc", "block.0.0"]
+    with pytest.warns(UserWarning, match="fc, block.0.0: its weight is read directly by Iterating"):
+        assert_near(convert(model, EXPRESSION, example=x)(x), want)
+
+
+class Hiding(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.encoder = nn.TransformerEncoderLayer(4, 2, 4)
+        self.fc, self.norm, self.last, self.use = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), use
+
+    def forward(self, x, shift=0):
+        return {"y": [self.last(self.use(self.fc, self.norm(self.encoder(x)))) + shift]}
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda fc, x: x * fc.weight.abs().mean(), "an output on the example changes by"),
+        (lambda fc, x: F.linear(x, fc.weight), "the model fails on the example"),
+    ],
+)
+def test_an_example_names_the_layer_that_would_change_the_outputs(use, cause):
+    model, x = Hiding(use), torch.randn(3, 4)
+    before, kinds = copy.deepcopy(model.state_dict()), [type(module) for module in model.modules()]
+    seed = torch.get_rng_state()
+    for example in (x, (x, 1), {"x": x}):
+        with pytest.raises(ValueError, match=f"once fc is swapped, {cause}"):
+            convert(model, EXPRESSION, example=example)
+    torch.testing.assert_close(model.state_dict(), before)
+    assert [type(module) for module in model.modules()] == kinds and not hasattr(model.fc, "neuron")
+    assert torch.equal(torch.get_rng_state(), seed) and all(module.training for module in model.modules())
+    assert count_task_based(convert(model, EXPRESSION, exclude=["fc", "*attn"], example=x)) == 3
+
+
+def test_a_converted_model_can_be_converted_further():
+    model = convert(network(), EXPRESSION, include="head")
+    assert convert(model, "x + sin(x)")["head"].symbolic_expression == EXPRESSION and not left_alone(model)
 
 
 @pytest.mark.optin

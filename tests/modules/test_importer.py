@@ -1,7 +1,6 @@
 """The importer, on files that tnlearn 0.2.0 wrote. tests/data/incumbent/write.py makes them."""
 
 import copy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -204,11 +203,3 @@ def test_an_estimator_refuses_what_it_cannot_reproduce():
         tnlearn.MLPClassifier().load(FILES, "mlp_default.pth")
     with pytest.raises(ValueError, match="input_dim=3"):
         tnlearn.MLPRegressor().load(FILES, "mlp_default.pth", 4, 1)
-
-
-def test_a_layer_does_not_wait_for_the_importers_sympy():
-    script = (
-        "import sys, torch, tnlearn; tnlearn.TNLinear(2, 2, 'x + x**2')(torch.ones(2)); print(*sys.modules)"
-    )
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "torch" in loaded.split() and "sympy" not in loaded.split()

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from tnlearn.errors import InputError
-from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.base import NeuronModule, TaskModule
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 
 
-class _Attention(nn.Module):
+class _Attention(TaskModule):
     """The call of `nn.MultiheadAttention`, for a module with its attributes. `_linear` projects the inputs."""
 
     embed_dim: int
@@ -47,6 +49,9 @@ class _Attention(nn.Module):
         `key_padding_mask` is (batch, S), and `attn_mask` is (L, S) or (batch * heads, L, S). True hides a
         key, and a float is added to its score. `need_weights=False` is faster, and returns None for them.
         """
+        if isinstance(query, Proxy):
+            options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+            return fx_call(self, query, key, value, *options)
         q, k, v = self._heads(query, key, value)
         dropout, weights = self.dropout if self.training else 0.0, None
         unmasked = key_padding_mask is None and (not self._extra_keys if is_causal else attn_mask is None)
@@ -159,10 +164,10 @@ class _Attention(nn.Module):
 
 
 class PlainAttention(_Attention, nn.MultiheadAttention):
-    """`nn.MultiheadAttention` in fewer operations: torch's call copies the projections, and pads their gradients."""
+    """`nn.MultiheadAttention`, but faster: it avoids the copies that torch makes of the query, key and value."""
 
     def forward(self, query: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
-        kind = nn.MultiheadAttention if query.is_nested else _Attention
+        kind = nn.MultiheadAttention if isinstance(query, Tensor) and query.is_nested else _Attention
         return kind.forward(self, query, *args, **options)
 
 
@@ -179,7 +184,7 @@ class TNMultiheadAttention(NeuronModule, _Attention):
     (torch.Size([10, 4, 16]), torch.Size([4, 10, 10]))
     """
 
-    # As the `self_attn` of torch's encoder layer, this keeps that layer from its plain inference kernel.
+    # `nn.TransformerEncoderLayer` reads this of its `self_attn`. If true, it would run its kernel for plain weights.
     _qkv_same_embed_dim = False
 
     def __init__(
@@ -257,5 +262,5 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores.softmax(-1)
     # The softmax of a row with no key is NaN; `scaled_dot_product_attention` gives zeros there.
-    blind = (mask == -math.inf).all(-1, keepdim=True)
-    return (scores + mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0)
+    no_keys = (mask == -math.inf).all(-1, keepdim=True)
+    return (scores + mask.masked_fill(no_keys, 0)).softmax(-1).masked_fill(no_keys, 0)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv.builtin import is_channels_last
 from tnlearn.ops.conv.geometry import Geometry, Sizes, same_padding
@@ -37,7 +39,7 @@ class _ConvNd(NeuronModule):
     """What plain and transposed convolutions share. A subclass sets `padding`."""
 
     rank: ClassVar[int]
-    transposed: ClassVar[bool]
+    transposed: bool
     padding: Any
 
     def __init__(
@@ -52,7 +54,7 @@ class _ConvNd(NeuronModule):
         bias: bool,
         **factory: Any,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # the twin's constructor would make a weight of its own
         self.neuron = compile(symbolic_expression)
         (self.groups,) = _per_axis("groups", groups, 1, 1)
         (self.in_channels,) = _per_axis("in_channels", in_channels, 1, 1)
@@ -164,6 +166,8 @@ class _Conv(_ConvNd):
             raise ValueError(f"padding must be 'same', 'valid' or integers, not {padding!r}")
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return fx_call(self, input)
         x, zeros = self._batched(input), (0,) * self.rank
         padding, extra = zeros if self.padding == "valid" else self.padding, zeros
         if padding == "same":
@@ -175,6 +179,8 @@ class _Conv(_ConvNd):
 
 
 class _ConvTranspose(_ConvNd):
+    """These are subclasses of their twins, since `spectral_norm` finds the output axis by that."""
+
     transposed = True
 
     def __init__(
@@ -208,6 +214,8 @@ class _ConvTranspose(_ConvNd):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """`output_size`, the output's spatial size or its whole shape, takes the place of `output_padding`."""
+        if isinstance(input, Proxy):
+            return fx_call(self, input, output_size)
         x = self._batched(input)
         extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
         return self._convolve(input, x, self.padding, extra)
@@ -266,7 +274,7 @@ class TNConv3d(_Conv):
     rank = 3
 
 
-class TNConvTranspose1d(_ConvTranspose):
+class TNConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
     """`nn.ConvTranspose1d` with task-based neurons: (batch, in_channels, L) to (batch, out_channels, L').
 
     `weight` is (K * in_channels, out_channels / groups, kernel_size), one term's block after another.
@@ -278,7 +286,7 @@ class TNConvTranspose1d(_ConvTranspose):
     rank = 1
 
 
-class TNConvTranspose2d(_ConvTranspose):
+class TNConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
     """`nn.ConvTranspose2d` with task-based neurons: (batch, in_channels, H, W) to (batch, out_channels, H', W').
 
     `weight` is (K * in_channels, out_channels / groups, *kernel_size), one term's block after another.
@@ -291,7 +299,7 @@ class TNConvTranspose2d(_ConvTranspose):
     rank = 2
 
 
-class TNConvTranspose3d(_ConvTranspose):
+class TNConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
     """`nn.ConvTranspose3d` with task-based neurons: (batch, in_channels, D, H, W) to (batch, out_channels, ...).
 
     `weight` is (K * in_channels, out_channels / groups, *kernel_size), one term's block after another.

@@ -6,19 +6,22 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from tnlearn.errors import InputError
+from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 
-_Linear = Callable[[int, int], TNLinear]
-_Norm = Callable[[int], nn.LayerNorm]
+_MakeLinear = Callable[[int, int], TNLinear]
+_MakeNorm = Callable[[int], nn.LayerNorm]
 
 
 class SpatialGatingUnit(nn.Module):
     """(batch, length, width) to (batch, length, width / 2): one half, gated by the other's mix over time."""
 
-    def __init__(self, width: int, seq_len: int, linear: _Linear, norm: _Norm) -> None:
+    def __init__(self, width: int, seq_len: int, linear: _MakeLinear, norm: _MakeNorm) -> None:
         super().__init__()
         self.norm, self.proj = norm(width // 2), linear(seq_len, seq_len)
 
@@ -31,7 +34,7 @@ class GMLPBlock(nn.Module):
     """x + dropout(proj_out(sgu(gelu(proj_in(norm(x)))))), on (batch, length, d_model)."""
 
     def __init__(
-        self, d_model: int, width: int, seq_len: int, dropout: float, linear: _Linear, norm: _Norm
+        self, d_model: int, width: int, seq_len: int, dropout: float, linear: _MakeLinear, norm: _MakeNorm
     ) -> None:
         super().__init__()
         self.norm, self.proj_in = norm(d_model), linear(d_model, width)
@@ -42,7 +45,7 @@ class GMLPBlock(nn.Module):
         return x + self.dropout(self.proj_out(self.sgu(F.gelu(self.proj_in(self.norm(x))))))
 
 
-class TNGMLP(nn.Module):
+class TNGMLP(TaskModule):
     """A classifier of series, from (batch, n_vars, seq_len) to logits of (batch, n_classes).
 
     It is the gMLP of Liu et al., "Pay Attention to MLPs" (2021), with every projection a `TNLinear`: into
@@ -85,6 +88,8 @@ class TNGMLP(nn.Module):
         self.final_norm, self.head = norm(d_model), linear(d_model, n_classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return fx_call(self, x)
         if x.dim() not in (2, 3) or x.shape[-2:] != (self.n_vars, self.seq_len):
             expected = f"(batch, n_vars, seq_len) = (batch, {self.n_vars}, {self.seq_len})"
             raise InputError(f"the input must be {expected}, or one such series; it is {tuple(x.shape)}")

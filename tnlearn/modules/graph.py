@@ -6,9 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from tnlearn.errors import InputError
+from tnlearn.modules.base import TaskModule
+from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.mlp import TNMLP, Activation
+from tnlearn.modules.tracing import foreign_hooks, fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.graph.edges import gather, scatter, sum_at
 from tnlearn.ops.op import cast, widen
@@ -16,7 +20,7 @@ from tnlearn.ops.op import cast, widen
 AGGREGATIONS = ("sum", "mean", "max", "attention")
 
 
-class TNMessagePassing(nn.Module):
+class TNMessagePassing(TaskModule):
     """One round of messages, from states of (nodes, dim_node) to (nodes, dim_out).
 
     An edge carries `message_mlp([h_sender, h_receiver])`. A node aggregates what it receives, which is zero
@@ -55,6 +59,8 @@ class TNMessagePassing(nn.Module):
 
     def forward(self, h: Tensor, edge_index: Tensor) -> Tensor:
         """`edge_index` is (2, edges): senders above receivers. A link both ways is two edges."""
+        if isinstance(h, Proxy):
+            return fx_call(self, h, edge_index)
         if h.dim() != 2 or h.shape[1] != self.dim_node:
             raise InputError(f"the states must be (nodes, {self.dim_node}), not {tuple(h.shape)}")
         nodes = h.shape[0]
@@ -114,13 +120,20 @@ def _on_edges(mlp: TNMLP, h: Tensor, ends: Tensor) -> Tensor:
     The first layer is a sum over features, so it is the sender's share plus the receiver's. Each node is
     expanded and projected once, and an edge only adds two rows.
     """
-    first: Any = mlp.layers[0]
-    neuron, bias = first.neuron, first.bias
-    if neuron.has_products:  # a product mixes the two ends
+    first: Any = mlp.layers[0] if _is_unchanged(mlp, TNMLP) else None
+    if not _is_unchanged(first, TNLinear) or first.neuron.has_products:  # a product mixes the two ends
         return mlp(h.index_select(0, ends.T.flatten()).view(-1, 2 * h.shape[1]))
+    neuron, bias = first.neuron, first.bias
     weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).reshape(2 * len(bias), -1)
     shares = neuron.linear(h, weight, F.pad(bias, (len(bias), 0)))
     return mlp.layers[1](mlp.activations[0](cast(gather(widen(shares), ends), shares.dtype)))
+
+
+def _is_unchanged(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether a call of `module` is only `kind.forward`. Pruning, FSDP and LoRA, for example, add to it."""
+    if getattr(type(module), "forward", None) is not kind.forward or "forward" in module.__dict__:
+        return False
+    return not foreign_hooks(module)
 
 
 def _max(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:

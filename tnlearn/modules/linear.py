@@ -1,30 +1,29 @@
 """The fully connected layer."""
 
 import math
+from abc import ABC
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
+from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 
 
 def _must_be_called(layer: nn.Module, args: object) -> None:
-    """Unless a submodule has a hook, nn.TransformerEncoderLayer infers from its weights and skips its forward.
+    """A hook that does nothing, but keeps `nn.TransformerEncoderLayer` from its inference kernel.
 
-    With several terms the weight's shape stops that; with one, the result would be wrong without a word.
+    That kernel reads the weights of the feed-forward layers and never calls them, unless one has a hook. With
+    several terms it fails on the weight's shape. With one, it would take the layer for a plain one.
     """
 
 
-class TNLinear(NeuronModule):
-    """y = sum_k W_k f_k(x) + b, from (..., in_features) to (..., out_features).
-
-    `weight` is (out_features, K * in_features), the terms' blocks side by side. It and `bias` start
-    uniform within 1 / sqrt(in_features). With the expression "x" this is `nn.Linear`.
-
-    >>> TNLinear(20, 30, "x + sin(x)")(torch.randn(128, 20)).shape
-    torch.Size([128, 30])
-    """
+class _Linear(NeuronModule):
+    """All that `TNLinear` does, without `nn.Linear` among the bases."""
 
     def __init__(
         self,
@@ -35,7 +34,7 @@ class TNLinear(NeuronModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # the twin's constructor would make a weight of its own
         self.neuron = compile(symbolic_expression)
         self.in_features, self.out_features = in_features, out_features
         width = self.neuron.blocks * in_features
@@ -46,6 +45,23 @@ class TNLinear(NeuronModule):
         self.reset_parameters()
         if self.neuron.blocks == 1 and self.neuron.terms != ("x",):
             self.register_forward_pre_hook(_must_be_called)
+        self._choose_class()
+
+    def _choose_class(self) -> None:
+        """Stop being an `nn.Linear`, if a tool that took the weight for a plain one would not fail.
+
+        Tools such as peft find layers with `isinstance`. To merge a plain weight into ours fails on the shapes
+        if there are several terms. With one term, one input (it broadcasts over the blocks) or products, the
+        result would be wrong without an error.
+        """
+        neuron = self.neuron
+        fails_on_shapes = neuron.blocks > 1 and self.in_features != 1 and not neuron.has_products
+        if type(self) is TNLinear and neuron.expression != "x" and not fails_on_shapes:
+            self.__class__ = _NoTwinLinear  # type: ignore[assignment]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._choose_class()
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
@@ -60,8 +76,37 @@ class TNLinear(NeuronModule):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.neuron.linear(input, self.weight, self.bias)
+        if isinstance(input, Proxy):
+            return fx_call(self, input)
+        neuron, weight = self.neuron, self.weight
+        if neuron.blocks > 1 and weight.shape[-1] != neuron.blocks * self.in_features:
+            # Half of the weight's columns would fit half of the input, but they are other terms' columns.
+            raise InputError(
+                f"the weight must have {neuron.blocks} blocks of {self.in_features} columns, not "
+                f"{weight.shape[-1]} columns in all; a layer cannot run on a slice of them, as a rowwise plan "
+                "of Hugging Face makes it do in inference"
+            )
+        return neuron.linear(input, weight, self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, symbolic_expression={self.symbolic_expression!r}, bias={self.bias is not None}"
+
+
+class TNLinear(_Linear, nn.Linear, ABC):  # type: ignore[misc]
+    """y = sum_k W_k f_k(x) + b, from (..., in_features) to (..., out_features).
+
+    `weight` is (out_features, K * in_features), the terms' blocks side by side. It and `bias` start
+    uniform within 1 / sqrt(in_features). With the expression "x" this is `nn.Linear`.
+
+    >>> TNLinear(20, 30, "x + sin(x)")(torch.randn(128, 20)).shape
+    torch.Size([128, 30])
+    """
+
+
+@TNLinear.register
+class _NoTwinLinear(_Linear):
+    """A `TNLinear` that is no `nn.Linear`. Pickles name this class."""
+
+
+_NoTwinLinear.__name__ = "TNLinear"

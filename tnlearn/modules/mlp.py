@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
 from tnlearn.neuron import CompiledNeuron
 
@@ -65,7 +66,7 @@ def _each(value: Any, count: int, what: str) -> list[Any]:
     return list(value)
 
 
-class TNMLP(nn.Module):
+class TNMLP(TaskModule):
     """`TNLinear` layers with an activation between them, and none after the last.
 
     It maps (..., layer_sizes[0]) to (..., layer_sizes[-1]).

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from tnlearn.modules.attention import PlainAttention
+from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.tracing import as_one_fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.runtime.router import forced_route
 
 Activation = str | Callable[[Tensor], Tensor]
 
 
-class _Layer(nn.Module):
+class _TransformerLayer(TaskModule):
     """Builds the `torch.nn` layer that follows it among the bases, and replaces its feed-forward."""
 
     linear1: Any
@@ -48,11 +50,11 @@ class _Layer(nn.Module):
         return self.linear1.symbolic_expression
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # torch's decoder layer would hide an activation that is a module behind ReLU, in every copy.
+        # In a copy, torch's decoder layer would replace an activation such as nn.GELU() with ReLU.
         nn.Module.__setstate__(self, state)
 
 
-class TNTransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
+class TNTransformerEncoderLayer(_TransformerLayer, nn.TransformerEncoderLayer):
     """`nn.TransformerEncoderLayer` whose `linear1` and `linear2` are `TNLinear`.
 
     The input and output are (length, batch, d_model), or (batch, length, d_model) with `batch_first`.
@@ -61,11 +63,16 @@ class TNTransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
     torch.Size([10, 4, 16])
     """
 
+    forward = as_one_fx_call(nn.TransformerEncoderLayer.forward)
+
     @property
     def activation_relu_or_gelu(self) -> int:
-        """torch's leave to run its inference kernel, which takes the weights for those of plain layers."""
-        for child in self._modules.values():
-            if isinstance(child, TNLinear) and child.neuron.expression != "x":
+        """torch runs its inference kernel only if this is not 0. That kernel knows only plain linear layers."""
+        for child in (self.linear1, self.linear2):
+            plain = (
+                child.neuron.expression == "x" if isinstance(child, TNLinear) else type(child) is nn.Linear
+            )
+            if not plain:
                 return 0
         return self.__dict__["activation_relu_or_gelu"] if forced_route() in ("auto", "torch") else 0
 
@@ -76,13 +83,13 @@ class TNTransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
     def _ff_block(self, x: Tensor) -> Tensor:
         if not x.is_nested:
             return super()._ff_block(x)
-        # A stack of torch's hands padded sequences over as a nested tensor, which has few of the functions.
+        # nn.TransformerEncoder turns padded sequences into a nested tensor, which lacks most functions.
         sequences = x.unbind()
         rows = super()._ff_block(torch.cat(sequences))
         return torch.nested.as_nested_tensor(list(rows.split([len(s) for s in sequences])), layout=x.layout)
 
 
-class TNTransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
+class TNTransformerDecoderLayer(_TransformerLayer, nn.TransformerDecoderLayer):
     """`nn.TransformerDecoderLayer` whose `linear1` and `linear2` are `TNLinear`.
 
     It takes a target of (length, batch, d_model) and a memory of any length, and returns the target's shape.
@@ -92,8 +99,10 @@ class TNTransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
     torch.Size([20, 4, 16])
     """
 
+    forward = as_one_fx_call(nn.TransformerDecoderLayer.forward)
 
-class TNTransformerEncoder(nn.TransformerEncoder):
+
+class TNTransformerEncoder(TaskModule, nn.TransformerEncoder):
     """A stack of copies of `encoder_layer`, which start with the same weights, and then `norm`.
 
     `enable_nested_tensor` lets inference skip padded positions, which then come out as zeros. As in torch,
@@ -104,6 +113,8 @@ class TNTransformerEncoder(nn.TransformerEncoder):
     torch.Size([10, 4, 16])
     """
 
+    forward = as_one_fx_call(nn.TransformerEncoder.forward)
+
     def __init__(
         self,
         encoder_layer: nn.TransformerEncoderLayer,
@@ -112,13 +123,13 @@ class TNTransformerEncoder(nn.TransformerEncoder):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        # torch warns when asked for what it cannot do; for these layers that is no news.
+        # torch would warn that it cannot use nested tensors with these layers.
         able = getattr(encoder_layer, "activation_relu_or_gelu", 0) and encoder_layer.self_attn.batch_first
         super().__init__(encoder_layer, num_layers, norm, bool(enable_nested_tensor and able), mask_check)
         self.enable_nested_tensor = enable_nested_tensor
 
 
-class TNTransformerDecoder(nn.TransformerDecoder):
+class TNTransformerDecoder(TaskModule, nn.TransformerDecoder):
     """A stack of copies of `decoder_layer`, which start with the same weights, and then `norm`.
 
     >>> layer = TNTransformerDecoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")
@@ -126,8 +137,10 @@ class TNTransformerDecoder(nn.TransformerDecoder):
     torch.Size([20, 4, 16])
     """
 
+    forward = as_one_fx_call(nn.TransformerDecoder.forward)
 
-class TNTransformer(nn.Transformer):
+
+class TNTransformer(TaskModule, nn.Transformer):
     """`nn.Transformer` on task-based layers. Every matrix starts Xavier-uniform, in a custom stack too.
 
     It takes a source and a target of (length, batch, d_model), and returns the target's shape.
@@ -136,6 +149,8 @@ class TNTransformer(nn.Transformer):
     >>> model(torch.randn(10, 4, 16), torch.randn(20, 4, 16)).shape
     torch.Size([20, 4, 16])
     """
+
+    forward = as_one_fx_call(nn.Transformer.forward)
 
     def __init__(
         self,

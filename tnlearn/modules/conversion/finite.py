@@ -1,48 +1,93 @@
-"""Whether a term is finite on all reals, so that a block of zero weights takes it out of a layer."""
+"""Whether a term and its slope are finite on all reals, so that a block of zero weights takes the term out."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.ir import Node, walk
+from tnlearn.compiler.reading.printer import show
 from tnlearn.runtime.basis import basis_of
 
 REACH = 65504.0
-"""How far from zero terms are tried: the largest float16. In float64, powers up to 63 stay finite there."""
+"""How far from zero terms are tried: the largest float16. In float32, powers up to 8 stay finite there."""
 
 
-@cache
+@lru_cache(maxsize=256)
 def where_not_finite(term: Node) -> float | None:
-    """An x at which `term` is undefined, overflows or has a pole; None if the search finds none.
+    """An x at which `term` is undefined, overflows float64 or has a pole; None if the search finds none."""
+    terms = basis_of((term,)).torch.terms
+    points, poles = _peaks(lambda x: terms(x)[0], _grid(term), 1.1)
+    return _nearest_zero(points, poles | ~terms(points)[0].isfinite())
 
-    The term is tried on a grid that holds its own constants. Each peak is then narrowed down to adjacent
-    floats, since a pole such as that of tan(x) falls between them.
+
+@lru_cache(maxsize=256)
+def why_not_finite(term: Node, dtype: torch.dtype) -> str:
+    """Where `term` or its slope would give NaN in a layer of `dtype`, and the remedy; "" if nowhere is found."""
+    functions = basis_of((term,)).torch
+    wide = torch.promote_types(dtype, torch.float32)  # terms are computed in this, and then rounded
+
+    def value(x: Tensor) -> Tensor:
+        return functions.terms(x)[0]
+
+    def slope(x: Tensor) -> Tensor:
+        return functions.backward(x, torch.ones_like(x))
+
+    grid, name = _grid(term), show(term)
+    if (x := where_not_finite(term)) is not None:
+        return (
+            f"the term {name} is not finite at x = {x:.6g}, where even a zero weight would give NaN; "
+            "convert needs terms that are finite on all reals"
+        )
+    points = _peaks(value, grid, 1.1)[0].to(dtype).to(wide)
+    if (x := _nearest_zero(points, ~value(points).to(dtype).isfinite())) is not None:
+        wider = "bfloat16 or float32" if dtype == torch.float16 else "float64"
+        return (
+            f"in {dtype}, the term {name} is not finite at x = {x:.6g}, where even a zero weight would give "
+            f"NaN; use a bounded term such as tanh(x)**2 or sin(x), or cast the model to {wider} first"
+        )
+    points, poles = _peaks(slope, grid, 2)
+    finite = slope(points).isfinite() & slope(points.to(wide)).isfinite()
+    if (x := _nearest_zero(points, poles | ~finite)) is not None:
+        return (
+            f"the slope of {name} is not finite at x = {x:.6g}, where one step of training would write NaN "
+            "into the weights; use a smooth term, such as sqrt(abs(x) + 1e-3) in place of sqrt(abs(x))"
+        )
+    return ""
+
+
+def _peaks(function: Callable[[Tensor], Tensor], grid: Tensor, rise: float) -> tuple[Tensor, Tensor]:
+    """The grid and then the top of each peak of abs(function), with a mask of the points that are poles.
+
+    A pole such as that of tan(x) falls between floats, so each peak is narrowed down to adjacent ones. It is
+    a pole if it is `rise` times as high there as all around.
     """
-    function = basis_of((term,)).torch.terms
 
     def size(x: Tensor) -> Tensor:
-        return function(x)[0].abs().nan_to_num(math.inf, math.inf)
+        return function(x).abs().nan_to_num(math.inf, math.inf)
 
-    x = _grid(term)
-    y = size(x)
-    bad = x[y.isinf()]
-    if not len(bad):
-        peaks = ((y[1:-1] > y[:-2]) & (y[1:-1] >= y[2:])).nonzero()[:, 0]
-        low, high = x[peaks, None], x[peaks + 2, None]
-        steps = torch.linspace(0, 1, 33, dtype=x.dtype, device=x.device)
-        for _ in range(14):
-            points = torch.lerp(low, high, steps)
-            best = size(points).argmax(1, keepdim=True)
-            low, high = (points.gather(1, (best + side).clamp(0, 32)) for side in (-1, 1))
-        top = points.gather(1, best)
-        around = size(top * (1 + 1e-10 * (steps[::2] - 0.47))).amax(1, keepdim=True)
-        bad = top[size(top).isinf() | (size(top) > 1.1 * around + 1)]
-    return float(bad[bad.abs().argmin()]) if len(bad) else None
+    y = size(grid)
+    peaks = ((y[1:-1] > y[:-2]) & (y[1:-1] >= y[2:]) & y[1:-1].isfinite()).nonzero()[:, 0]
+    low, high = grid[peaks, None], grid[peaks + 2, None]
+    steps = torch.linspace(0, 1, 33, dtype=grid.dtype, device=grid.device)
+    for _ in range(14):
+        points = torch.lerp(low, high, steps)
+        best = size(points).argmax(1, keepdim=True)
+        low, high = (points.gather(1, (best + side).clamp(0, 32)) for side in (-1, 1))
+    tops = points.gather(1, best)[:, 0]
+    around = size(tops[:, None] * (1 + 1e-10 * (steps[::2] - 0.47))).amax(1)
+    poles = size(tops) > rise * around + 1
+    return torch.cat([grid, tops]), torch.cat([poles.new_zeros(grid.shape), poles])
+
+
+def _nearest_zero(points: Tensor, chosen: Tensor) -> float | None:
+    return min((points[chosen] + 0.0).tolist(), key=abs, default=None)
 
 
 def _grid(term: Node) -> Tensor:
+    """Points on both sides of zero, which include the term's own constants."""
     exact: dict = {"dtype": torch.float64, "device": "cpu"}
     constants = torch.tensor([abs(node.value) for node in walk([term])], **exact)
     spread = torch.logspace(-8, math.log10(REACH), 1024, **exact)

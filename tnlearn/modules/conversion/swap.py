@@ -2,8 +2,10 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from itertools import accumulate, islice
 from typing import Any
@@ -12,18 +14,20 @@ import torch
 from torch import nn
 
 from tnlearn.compiler.ir import X, walk
-from tnlearn.compiler.reading.printer import show
 from tnlearn.errors import ExpressionError
 from tnlearn.modules import conv
-from tnlearn.modules.conversion.finite import where_not_finite
+from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.conversion.example import difference, outputs_on
+from tnlearn.modules.conversion.finite import why_not_finite
 from tnlearn.modules.conversion.weight_reads import reads_of
 from tnlearn.modules.conversion.weight_ties import ties_of
 from tnlearn.modules.linear import TNLinear
-from tnlearn.modules.transformer import TNTransformerEncoderLayer
+from tnlearn.modules.transformer import TNTransformerEncoder, TNTransformerEncoderLayer
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv.builtin import is_channels_last, to_last
 
 Filter = str | Iterable[str] | Callable[[str], bool]
+Swap = tuple[list[str], nn.Module]  # the names of a layer, and the layer that it is to become
 
 _CONV = (
     "in_channels",
@@ -53,6 +57,7 @@ def convert(
     expression: str | CompiledNeuron,
     include: Filter | None = None,
     exclude: Filter | None = None,
+    example: Any = None,
 ) -> nn.Module:
     """Swap the linear and convolution layers of `model` for task-based ones, in place, and return it.
 
@@ -62,9 +67,12 @@ def convert(
     Args:
         include, exclude: the layers to take, and to leave. Each is a pattern such as "encoder.*.fc1", a list
             of them, or a function of the name. A pattern that fits a module fits all the layers in it.
+        example: an input on which to check that the outputs stay: a tensor, a tuple of arguments, or a dict
+            of keyword arguments.
 
     Raises:
-        ExpressionError: if there is no term `x`, or a term is not finite on all reals.
+        ExpressionError: if there is no term `x`, or a term or its slope is not finite in a layer's dtype.
+        ValueError: if the outputs on `example` would change. It names the layer, and the model is as it was.
 
     >>> model = convert(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), "x + sin(x)", exclude="2")
     >>> [type(layer).__name__ for layer in model]
@@ -82,16 +90,43 @@ def convert(
     }
     skipped = {its[0]: obstacles[its[0]] for its in layers.values() if its[0] in obstacles}
     # All are built before any is swapped, so that a failure leaves the model as it was.
-    twins = {layer: _twin(layer, neuron) for layer, its in layers.items() if its[0] not in skipped}
-    if skipped or not twins:
-        warnings.warn(_report(len(twins), skipped), stacklevel=2)
-    for layer, twin in twins.items():
-        _become(layer, twin)
-        for name in layers[layer]:
+    swaps = [(its, _replacement(layer, neuron)) for layer, its in layers.items() if its[0] not in skipped]
+    if example is not None and swaps:
+        _check_example(model, swaps, example)
+    if skipped or not swaps:
+        warnings.warn(_report(len(swaps), skipped), stacklevel=2)
+    _swap(model, swaps)
+    return model
+
+
+def _swap(model: nn.Module, swaps: list[Swap]) -> ExitStack:
+    """Make the swaps. To leave the context that this returns undoes them."""
+    undo = ExitStack()
+    for names, replacement in swaps:
+        _become(model.get_submodule(names[0]), replacement, undo)
+        for name in names:
             parent = model.get_submodule(name.rpartition(".")[0])
             if type(parent) is nn.TransformerEncoderLayer:  # its inference kernel would skip the terms
+                undo.callback(setattr, parent, "__class__", type(parent))
                 parent.__class__ = TNTransformerEncoderLayer
-    return model
+    return undo
+
+
+def _check_example(model: nn.Module, swaps: list[Swap], example: Any) -> None:
+    before = outputs_on(model, example)
+    if not before:
+        raise ValueError("the model returns no tensor on the example, so there is nothing to check")
+
+    def change_after(count: int) -> str:
+        with _swap(model, swaps[:count]):
+            return difference(model, example, before)
+
+    if change_after(len(swaps)):
+        count = bisect_left(range(len(swaps)), True, key=lambda count: bool(change_after(count)))
+        if not count:
+            raise ValueError("the model's outputs on the example differ from call to call")
+        name = swaps[count - 1][0][0] or "the model itself"
+        raise ValueError(f"once {name} is swapped, {change_after(count)}; put that layer in `exclude`")
 
 
 def left_alone(model: nn.Module) -> dict[str, str]:
@@ -118,13 +153,14 @@ def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
             "a product can start at zero and still learn only if each factor has a weight of its own, as in "
             f"<w1, x>*<w2, x>; '{neuron.expression}' has a power, a tied weight or a factor without one"
         )
-    for term in neuron.basis.nodes:
-        if (x := where_not_finite(term)) is not None:
-            raise ExpressionError(
-                f"the term {show(term)} is not finite at x = {x:.6g}, where even a zero weight would give NaN; "
-                "convert needs terms that are finite on all reals"
-            )
+    _check_finite(neuron, torch.float64)
     return neuron
+
+
+def _check_finite(neuron: CompiledNeuron, dtype: torch.dtype) -> None:
+    for term in neuron.basis.nodes:
+        if reason := why_not_finite(term, dtype):
+            raise ExpressionError(reason)
 
 
 def _can_start(product: CompiledNeuron) -> bool:
@@ -137,7 +173,7 @@ def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each linear or convolution layer, with all of its names: one module may stand in several places."""
     layers: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if issubclass(type(module), tuple(_TWINS)):
+        if issubclass(type(module), tuple(_TWINS)) and not isinstance(module, NeuronModule):
             layers[module].append(name)
     return layers
 
@@ -167,7 +203,8 @@ def _readers(model: nn.Module, name: str) -> list[nn.Module]:
         module: Any = model.get_submodule(path)
         # These read the weights only for an inference kernel that `TNTransformerEncoderLayer` turns off.
         ours = type(module) is nn.TransformerEncoderLayer or isinstance(module, TNTransformerEncoderLayer)
-        ignored = (nn.TransformerEncoder, nn.TransformerEncoderLayer) if ours else (nn.TransformerEncoder,)
+        stacks = (nn.TransformerEncoder, TNTransformerEncoder)
+        ignored = (*stacks, nn.TransformerEncoderLayer, TNTransformerEncoderLayer) if ours else stacks
         if reads_of(module.__class__, ignored).covers(name[len(path) :].lstrip(".")):
             readers.append(module)
     return readers
@@ -195,28 +232,34 @@ def _settings(layer: nn.Module) -> dict[str, Any]:
     return {"device": "meta", **{name: getattr(layer, name) for name in _TWINS[type(layer)][1]}}
 
 
-def _twin(layer: Any, neuron: CompiledNeuron) -> nn.Module:
-    twin = _TWINS[type(layer)][0](**_settings(layer), symbolic_expression=neuron)
+def _replacement(layer: Any, neuron: CompiledNeuron) -> nn.Module:
     old = layer.weight.detach()
-    zeros = old.new_zeros(twin.weight.shape)
-    twin.weight = nn.Parameter(to_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad)
+    _check_finite(neuron, old.dtype)
+    new = _TWINS[type(layer)][0](**_settings(layer), symbolic_expression=neuron)
+    zeros = old.new_zeros(new.weight.shape)
+    new.weight = nn.Parameter(to_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad)
     with torch.no_grad():
-        blocks = iter(twin.term_weights())
+        blocks = iter(new.term_weights())
         for term in neuron.terms:
             *factors, last = islice(blocks, compile(term).blocks)
             for factor in factors:  # with two factors at zero, neither would have a gradient
                 factor.copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
             if term == "x":
                 last.copy_(old)
-    return twin
+    vars(new.weight).update(vars(layer.weight))
+    return new
 
 
-def _become(layer: nn.Module, twin: nn.Module) -> None:
+def _become(layer: nn.Module, new: nn.Module, undo: ExitStack) -> None:
     """The layer stays the same object, so that what was set on it stays, and so does every reference to it."""
+    undo.callback(_restore, layer, type(layer), dict(vars(layer)), layer.weight)
     common = vars(nn.Module())
-    vars(layer).update({name: value for name, value in vars(twin).items() if name not in common})
-    vars(twin.weight).update(vars(layer.weight))
-    layer.__class__, layer.weight = twin.__class__, twin.weight
+    vars(layer).update({name: value for name, value in vars(new).items() if name not in common})
+    layer.__class__, layer.weight = type(new), new.weight
+
+
+def _restore(layer: nn.Module, kind: type[nn.Module], attributes: dict[str, Any], weight: Any) -> None:
+    layer.__class__, layer.__dict__, layer.weight = kind, attributes, weight
 
 
 def _report(swapped: int, skipped: dict[str, str]) -> str:

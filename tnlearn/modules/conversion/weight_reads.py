@@ -7,6 +7,7 @@ needs neither an example input nor a source file, and covers the branches that o
 import dis
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
@@ -15,44 +16,70 @@ from typing import NamedTuple
 from torch import nn
 
 _HARMLESS = {"dtype", "device", "is_cuda", "requires_grad", "requires_grad_", "new_zeros", "new_ones"}
+_ALL_PARAMETERS = {"parameters", "named_parameters", "get_parameter", "state_dict", "_parameters"}
 _SET_UP = re.compile(r"(^|_)(init|initialize|reset)(_|$)")
 
 Path = tuple[str, ...]
 
 
 class Reads(NamedTuple):
-    """`layers` are the ends of paths to layers whose weight is read. So may be the items of `holders`."""
+    """The ends of paths to layers whose weight is read, and to modules that hold such layers.
+
+    `holders` are modules whose children may be read, and `owners` those whose `parameters()` are.
+    """
 
     layers: frozenset[Path]
     holders: frozenset[Path]
+    owners: frozenset[Path]
 
     def covers(self, name: str) -> bool:
         """Whether the layer with this name, relative to the reader, is among them."""
         path = tuple(name.split("."))
-        return any(path[i:] in self.layers or path[i:-1] in self.holders for i in range(len(path)))
+        return any(path[:end] in self.owners for end in range(1, len(path))) or any(
+            path[i:] in self.layers or path[i:-1] in self.holders for i in range(len(path))
+        )
 
 
 @lru_cache(maxsize=256)
 def reads_of(kind: type, ignored: tuple[type, ...] = ()) -> Reads:
     """What the methods of a class read, but for those that set weights up and those of the bases `ignored`."""
+    methods = [
+        (name, list(_paths_of(member)))
+        for base in set(kind.__mro__) - {object, nn.Module, *ignored}
+        for name, member in vars(base).items()
+        if not _SET_UP.search(name)
+    ]
+    computing = _reached_from_forward(methods)
     layers: set[Path] = set()
     holders: set[Path] = set()
-    for base in set(kind.__mro__) - {object, nn.Module, *ignored}:
-        for name, member in vars(base).items():
-            if _SET_UP.search(name):
-                continue
-            handed, unnamed = set(), False
-            for path, of_self, called in _paths_of(member):
-                if "weight" not in path:
-                    handed.add(path[:-1] if called else path)  # a call of a layer is no read of its weight
-                    continue
-                at = path.index("weight")
-                if not _HARMLESS.intersection(path[at + 1 : at + 2]):
-                    layers.add(path[:at])
-                    unnamed |= not at and not of_self
-            if unnamed:  # `layer.weight` or `self.layers[0].weight`: it may be any that the method names
-                holders |= handed
-    return Reads(frozenset(layers | holders) - {()}, frozenset(holders) - {()})
+    owners: set[Path] = set()
+    for name, paths in methods:
+        # Outside a call, `parameters()` is how a layer is frozen or given to an optimizer.
+        accessors = {"weight", *_ALL_PARAMETERS} if name in computing else {"weight"}
+        handed, unnamed = set(), False
+        for path, of_self, called in paths:
+            at = next((i for i, part in enumerate(path) if part in accessors), None)
+            if at is None:
+                handed.add(path[:-1] if called else path)  # a call of a layer is no read of its weight
+            elif not _HARMLESS.intersection(path[at + 1 : at + 2]):
+                layers.add(path[:at])
+                unnamed |= not at and not of_self
+                if path[at] != "weight":
+                    owners.add(path[:at])
+        if unnamed:  # `layer.weight` or `self.layers[0].weight`: it may be any that the method names
+            holders |= handed
+    return Reads(frozenset(layers | holders) - {()}, frozenset(holders) - {()}, frozenset(owners))
+
+
+def _reached_from_forward(methods: list[tuple[str, list[tuple[Path, bool, bool]]]]) -> set[str]:
+    """`forward`, the attributes of `self` that it names, those that these name, and so on."""
+    reached: set[str] = set()
+    found = {"forward"}
+    while found:
+        reached |= found
+        found = {p[0] for name, paths in methods if name in found for p, of_self, _ in paths if of_self}
+        found -= reached
+    return reached
 
 
 def _paths_of(member: object) -> Iterator[tuple[Path, bool, bool]]:
@@ -72,7 +99,11 @@ def _paths(code: CodeType) -> Iterator[tuple[Path, bool, bool]]:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             path.append(instruction.argval)
-            called = instruction.opname == "LOAD_METHOD" or "NULL|self" in instruction.argrepr
+            # From Python 3.12, the low bit of LOAD_ATTR's argument marks the load of a method.
+            marked = sys.version_info >= (3, 12) and bool((instruction.arg or 0) & 1)
+            called = instruction.opname == "LOAD_METHOD" or marked
+        elif instruction.opname in ("PRECALL", "CALL") and path[-1:] == ["parameters"]:
+            continue  # `next(self.fc.parameters()).dtype` is one run
         elif instruction.opname != "EXTENDED_ARG":
             if path:
                 yield tuple(path), of_self, called
