@@ -1,5 +1,10 @@
-"""When a launcher may reuse a compiled kernel. A stand-in takes the place of the GPU."""
+"""The path from a layer to the CUDA driver. Stand-ins take the place of the GPU."""
 
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +13,36 @@ import torch
 from tests.support import DEVICE, assert_near
 from tnlearn import TNLinear
 from tnlearn.runtime.launcher import Launcher
+from tnlearn.runtime.options import configure
+
+COMPILER = shutil.which("gcc") or shutil.which("clang")
+
+
+@pytest.mark.offline
+@pytest.mark.skipif(not COMPILER, reason="needs a C compiler")
+def test_every_family_reaches_the_driver_as_triton_would(tmp_path):
+    script = Path(__file__).parent / "stand_in" / "cases.py"
+    settings = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.run(
+        [sys.executable, script, tmp_path, COMPILER],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0 and "launched:" in child.stdout, child.stderr[-4000:]
+
+
+@pytest.mark.parametrize(("capability", "switch"), [(90, None), (100, "1")])
+def test_blackwells_switch_is_set_only_during_a_compile(capability, switch, monkeypatch):
+    class Function:
+        def _do_compile(self):
+            return os.environ.get("DISABLE_MMA_V5")
+
+    monkeypatch.delenv("DISABLE_MMA_V5", raising=False)
+    function = Function()
+    for _ in range(2):
+        assert configure(function, capability, 4, 1)["enable_fp_fusion"]
+        assert function._do_compile() == switch and "DISABLE_MMA_V5" not in os.environ
 
 
 def test_a_kernel_is_reused_only_for_the_same_types_alignments_and_device(monkeypatch):
