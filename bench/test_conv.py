@@ -49,9 +49,11 @@ SHAPES = {
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
 
 
-def case(shape, dtype, *marks, last=False, compiled=True):
-    name = f"{shape}, {dtype}" + ", channels-last" * last
-    return pytest.param(name, SHAPES[shape], getattr(torch, dtype), last, compiled, marks=marks, id=name)
+def case(shape, dtype, *marks, channels_last=False, compiled=True):
+    name = f"{shape}, {dtype}" + ", channels-last" * channels_last
+    return pytest.param(
+        name, SHAPES[shape], getattr(torch, dtype), channels_last, compiled, marks=marks, id=name
+    )
 
 
 _COMPILED = (
@@ -70,22 +72,24 @@ CASES = [
         if "few channels" not in name
     ),
     *(
-        case(name, "float32", CPU, last=True, compiled=False)
+        case(name, "float32", CPU, channels_last=True, compiled=False)
         for name in ("few channels", "ResNet early", "1x1", "depthwise")
     ),
     case("1x1", "bfloat16", GPU, QUICK),
     *(case(name, "bfloat16", GPU) for name in SHAPES if name != "1x1"),
-    *(case(name, "bfloat16", GPU, last=True) for name in ("ResNet early", "depthwise")),
+    *(case(name, "bfloat16", GPU, channels_last=True) for name in ("ResNet early", "depthwise")),
     case("few channels", "float32", GPU),
     case("few channels", "float64", GPU, compiled=False),
 ]
 
 
-def contenders(shape, dtype, last, device, compiled=True):
+def contenders(shape, dtype, channels_last, device, compiled=True):
     """Each way to run the layer, as a training step; and the least arithmetic and traffic of one."""
     factory, rank = {"device": device, "dtype": dtype}, len(shape.size)
     layout = (
-        (None, None, torch.channels_last, torch.channels_last_3d)[rank] if last else torch.contiguous_format
+        (None, None, torch.channels_last, torch.channels_last_3d)[rank]
+        if channels_last
+        else torch.contiguous_format
     )
     layer = shape.make(tnlearn, "TN", symbolic_expression=EXPRESSION, **factory)
     wide = shape.make(nn, "", widen=3, **factory)
@@ -94,7 +98,7 @@ def contenders(shape, dtype, last, device, compiled=True):
         for conv, weight in zip([wide, *apart], [layer.weight, *layer.term_weights()]):
             conv.weight.copy_(weight)
         wide.bias.copy_(apart[0].bias.copy_(layer.bias))
-    if last:
+    if channels_last:
         nn.ModuleList([layer, wide, apart]).to(memory_format=layout)
 
     def each(x):
@@ -104,7 +108,7 @@ def contenders(shape, dtype, last, device, compiled=True):
     def joined(x):
         if shape.groups == 1:
             return wide(torch.cat(terms(x), 1))
-        if last:
+        if channels_last:
             return wide(
                 torch.stack([term.movedim(1, -1) for term in terms(x)], -1).flatten(-2).movedim(-1, 1)
             )
@@ -134,9 +138,9 @@ def contenders(shape, dtype, last, device, compiled=True):
 
 
 @pytest.mark.parametrize(("name", "shape", "dtype", "last", "compiled"), CASES)
-def test_conv(race, device, name, shape, dtype, last, compiled):
+def test_conv(race, device, name, shape, dtype, channels_last, compiled):
     torch.compiler.reset()
-    steps, work = contenders(shape, dtype, last, device, compiled)
+    steps, work = contenders(shape, dtype, channels_last, device, compiled)
     tolerance = (
         0.02 if dtype.itemsize == 2 else 1e-4 if device == "cpu" else 5e-3
     )  # cuDNN uses TF32 by default

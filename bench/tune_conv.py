@@ -13,13 +13,10 @@ import torch
 import tnlearn
 from bench.sweep import NEEDS, show
 from bench.test_conv import EXPRESSION, SHAPES, Shape
-from tnlearn.ops.conv import builtin
-from tnlearn.ops.conv import launches as conv_plans
+from tnlearn.ops.conv import builtin, launches, routes, tuning
 from tnlearn.ops.conv import op as conv_op
-from tnlearn.ops.conv import routes as conv_routes
-from tnlearn.ops.conv import tuning as conv_tiles
 from tnlearn.ops.conv.geometry import Geometry
-from tnlearn.ops.conv.shape import Layer
+from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.runtime.gpus import gpu_of
 from tnlearn.runtime.router import is_fast
 
@@ -49,7 +46,7 @@ KERNELS = ("forward", "grad_input", "grad_weight")
 @functools.lru_cache(1)
 def tensors(name, precision, layout, device="cuda"):
     """A layer's description, then x, the weight, the bias and dy."""
-    shape, last = LAYERS[name], layout == "last"
+    shape, channels_last = LAYERS[name], layout == "last"
     torch.backends.cudnn.conv.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     dtype = "float32" if precision == "tf32" else precision
     module = shape.make(
@@ -58,10 +55,10 @@ def tensors(name, precision, layout, device="cuda"):
     axes = (module.stride, module.dilation, module.padding, module.output_padding)
     geometry, weight = (
         Geometry(*axes, shape.groups, shape.transposed),
-        builtin.dense(module.weight.data, last),
+        builtin.dense(module.weight.data, channels_last),
     )
-    x = builtin.empty(weight, (shape.batches[1], shape.n_in, *shape.size), last).normal_()
-    dy = builtin.empty(weight, geometry.output_shape(x.shape, weight.shape), last).normal_()
+    x = builtin.empty(weight, (shape.batches[1], shape.n_in, *shape.size), channels_last).normal_()
+    dy = builtin.empty(weight, geometry.output_shape(x.shape, weight.shape), channels_last).normal_()
     fast, groups = is_fast(weight.dtype, conv=True), shape.groups
     sizes = (
         module.kernel_size,
@@ -70,17 +67,17 @@ def tensors(name, precision, layout, device="cuda"):
         shape.n_out // groups,
         module.neuron.blocks,
     )
-    layer = Layer(gpu_of(x.device), geometry, *sizes, last, x.itemsize, x.itemsize, fast)
+    layer = ConvShape(gpu_of(x.device), geometry, *sizes, channels_last, x.itemsize, x.itemsize, fast)
     return layer, x, weight, module.bias.data, dy
 
 
 def prepare(case, what, route, choice=None):
     """One pass on one route. `choice` is a fused kernel's tile, or whether the expand route transposes."""
     (layer, x, weight, bias, dy), basis = tensors(*case), tnlearn.compile(EXPRESSION).basis
-    module, chosen = conv_tiles, "depthwise" if layer.is_depthwise else what
+    module, chosen = tuning, "depthwise" if layer.is_depthwise else what
     if route == "expand":
-        module, chosen = conv_routes, "transposes"
-    conv_plans.plan_of.cache_clear()
+        module, chosen = routes, "transposes"
+    launches.setup_of.cache_clear()
     with contextlib.nullcontext() if choice is None else mock.patch.object(module, chosen, lambda *_: choice):
         passes = conv_op.passes(basis, route, layer, len(x))
     if what == "forward":
@@ -109,9 +106,9 @@ def neighbours(tile, what, depthwise):
 def tile_jobs(*case):
     layer = tensors(*case, "meta")[0]
     for what in KERNELS:
-        plan = conv_plans.plan_of(layer, what)
-        for tile in dict.fromkeys([plan.tile, *neighbours(plan.tile, what, layer.is_depthwise)]):
-            yield case, what, "fused", (tile, plan.args[-1])
+        setup = launches.setup_of(layer, what)
+        for tile in dict.fromkeys([setup.tile, *neighbours(setup.tile, what, layer.is_depthwise)]):
+            yield case, what, "fused", (tile, setup.args[-1])
 
 
 def route_jobs(*case):

@@ -1,6 +1,7 @@
 """What the tests of every kernel and layer share."""
 
 import contextlib
+import itertools
 import math
 
 import torch
@@ -12,6 +13,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUTES = ("fused", "expand", "torch")
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _GUARD = 4096
+_NEEDS = [needs for needs in itertools.product([False, True], repeat=3) if any(needs)]
 
 
 def assert_near(actual, expected, tolerance=None):
@@ -37,6 +39,21 @@ def assert_same_function(function, reference, inputs, tolerance=None):
     expected = value_and_grads(reference, [tensor.cpu().double() for tensor in inputs])
     for got, want in zip(value_and_grads(function, inputs), expected, strict=True):
         assert_near(got, want, tolerance)
+
+
+def check_each_set_of_gradients(ours, expected, tensors):
+    """`ours` has the output and gradients of `expected`, whichever of the three tensors need one."""
+    exact = [tensor.double().detach().requires_grad_() for tensor in tensors]
+    y = expected(*exact)
+    dy = torch.randn_like(y).to(tensors[0].dtype)
+    grads = torch.autograd.grad(y, exact, dy.double())
+    for needs in _NEEDS:
+        inputs = [tensor.detach().requires_grad_(need) for tensor, need in zip(tensors, needs)]
+        got = ours(*inputs)
+        assert_near(got, y)
+        got.backward(dy)
+        for tensor, grad in itertools.compress(zip(inputs, grads), needs):
+            assert_near(tensor.grad, grad)
 
 
 @contextlib.contextmanager

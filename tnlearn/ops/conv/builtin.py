@@ -19,36 +19,36 @@ def is_channels_last(t: Tensor) -> bool:
     """Whether `t` would give torch's convolution a channels-last output. One spatial axis never does."""
     if t.dim() < 4:
         return False
-    batch, channel, first, *_, last = t.stride()
-    return 0 < channel < first and channel <= last <= first <= batch
+    batch, channel, first, *_, final = t.stride()
+    return 0 < channel < first and channel <= final <= first <= batch
 
 
-def empty(like: Tensor, shape: Sequence[int], last: bool) -> Tensor:
-    if not last or len(shape) < 3:
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    if not channels_last or len(shape) < 3:
         return like.new_empty(shape)
     if len(shape) == 3:
         return like.new_empty((shape[0], shape[2], shape[1])).mT
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=_CHANNELS_LAST[len(shape)])
 
 
-def dense(t: Tensor, last: bool) -> Tensor:
-    if not last:
+def dense(t: Tensor, channels_last: bool) -> Tensor:
+    if not channels_last:
         return t.contiguous()
     return to_last(t) if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
 
 
 def to_last(t: Tensor) -> Tensor:
-    """`dense(t, last=True)` in a form that also works under `vmap`."""
+    """`dense(t, channels_last=True)` in a form that also works under `vmap`."""
     return t.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def join(terms: Sequence[Tensor], groups: int, last: bool) -> Tensor:
+def join(terms: Sequence[Tensor], groups: int, channels_last: bool) -> Tensor:
     """The expansion, in differentiable torch."""
     if len(terms) == 1:
         return terms[0]
     if groups == 1:
         return torch.cat(list(terms), 1)
-    if last:
+    if channels_last:
         grouped = [term.movedim(1, -1).unflatten(-1, (groups, -1)) for term in terms]
         return torch.cat(grouped, -1).flatten(-2).movedim(-1, 1)
     return torch.cat([term.unflatten(1, (groups, -1)) for term in terms], 2).flatten(1, 2)
@@ -86,10 +86,10 @@ def filters(terms: int, geometry: Geometry, weight: Tensor) -> Sequence[Tensor]:
 
 
 def operands(
-    terms: Sequence[Tensor], geometry: Geometry, last: bool, weights: Sequence[Tensor]
+    terms: Sequence[Tensor], geometry: Geometry, channels_last: bool, weights: Sequence[Tensor]
 ) -> list[Tensor]:
     """What each of the `filters` is convolved with."""
-    inputs = terms if len(weights) > 1 else [join(terms, geometry.groups, last)]
+    inputs = terms if len(weights) > 1 else [join(terms, geometry.groups, channels_last)]
     return [cast(e, weights[0].dtype) for e in inputs]
 
 
@@ -98,32 +98,34 @@ def total(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
     bias: Tensor | None,
-    last: bool = False,
+    channels_last: bool = False,
 ) -> Tensor:
     """The sum of the convolutions of `inputs` with `weights`, and the bias."""
-    y = convolve(geometry, inputs[0], weights[0], bias, last)
+    y = convolve(geometry, inputs[0], weights[0], bias, channels_last)
     for e, weight in zip(inputs[1:], weights[1:]):
-        more = convolve(geometry, e, weight, None, last)
+        more = convolve(geometry, e, weight, None, channels_last)
         y = y + more if torch.is_grad_enabled() else y.add_(more)  # selective checkpointing may be keeping y
     return y
 
 
 def reference(
-    basis: Basis, geometry: Geometry, last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
+    basis: Basis, geometry: Geometry, channels_last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The whole layer, in differentiable torch."""
     weights = filters(basis.size, geometry, weight)
-    y = total(geometry, operands(basis.torch.terms(widen(x)), geometry, last, weights), weights, bias)
+    y = total(
+        geometry, operands(basis.torch.terms(widen(x)), geometry, channels_last, weights), weights, bias
+    )
     # A slice of the weight may have lost its layout.
-    return to_last(y) if last and not is_channels_last(y) else y
+    return to_last(y) if channels_last and not is_channels_last(y) else y
 
 
 def convolve(
-    geometry: Geometry, e: Tensor, weight: Tensor, bias: Tensor | None, last: bool = False
+    geometry: Geometry, e: Tensor, weight: Tensor, bias: Tensor | None, channels_last: bool = False
 ) -> Tensor:
-    """torch's convolution. `last` says that `e` is channels-last, which torch heeds only with two axes or more."""
+    """torch's convolution. `channels_last` says that `e` is channels-last, which torch heeds only with two axes or more."""
     stride, dilation, padding, extra, groups, transposed = geometry
-    if last and len(stride) == 1:
+    if channels_last and len(stride) == 1:
         return convolve(geometry.with_unit_axis(), e.unsqueeze(2), weight.unsqueeze(2), bias).squeeze(2)
     if transposed:
         return _CONV_TRANSPOSE[len(stride) - 1](e, weight, bias, stride, padding, extra, groups, dilation)
@@ -131,11 +133,16 @@ def convolve(
 
 
 def gradients(
-    geometry: Geometry, needs: Sequence[bool], dy: Tensor, e: Tensor, weight: Tensor, last: bool = False
+    geometry: Geometry,
+    needs: Sequence[bool],
+    dy: Tensor,
+    e: Tensor,
+    weight: Tensor,
+    channels_last: bool = False,
 ) -> list[Tensor]:
     """The gradients of `convolve` that `needs` asks for. That of `e` reads only its shape and layout."""
     stride, dilation, padding, extra, groups, transposed = geometry
-    if last and len(stride) == 1:
+    if channels_last and len(stride) == 1:
         *found, db = gradients(
             geometry.with_unit_axis(), needs, dy.unsqueeze(2), e.unsqueeze(2), weight.unsqueeze(2)
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tnlearn.ops.conv import routes, tuning, windows
-from tnlearn.ops.conv.shape import Layer
+from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.sums import Parts
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.launcher import Launcher
@@ -18,19 +18,19 @@ def launcher(basis: Basis, shape: Sequence[int], layouts: tuple[bool, bool], ele
     channels, pixels = shape[1], math.prod(shape[2:])
     tile = tuning.copy(channels, pixels, elements)
     grid = (shape[0] * cdiv(pixels, tile.rows) * cdiv(channels, tile.cols),)
-    sides = [windows.whole(channels, pixels, last) for last in layouts]
+    sides = [windows.whole(channels, pixels, channels_last) for channels_last in layouts]
     return Launcher(basis, "conv_copy", grid, (pixels,), *sides, tile.rows, tile.cols, warps=tile.warps)
 
 
 class GradBias:
     """The sum of each channel of dy. Given `copy`, the same pass writes dy there, channels-last."""
 
-    def __init__(self, basis: Basis, layer: Layer, batch: int) -> None:
+    def __init__(self, basis: Basis, layer: ConvShape, batch: int) -> None:
         shape, self.is_large = layer.output_shape(batch), routes.is_large(layer, batch)
         channels, pixels, elements = shape[1], math.prod(shape[2:]), 8192
-        self.fill = launcher(basis, shape, (layer.last, True), elements)
-        blocks = batch * cdiv(pixels, tuning.copy(channels, pixels, elements).rows)
-        self.parts = Parts(basis, layer.itemsize, blocks, channels)
+        self.fill = launcher(basis, shape, (layer.channels_last, True), elements)
+        chunks = batch * cdiv(pixels, tuning.copy(channels, pixels, elements).rows)
+        self.parts = Parts(basis, layer.itemsize, chunks, channels)
 
     def __call__(self, dy: Tensor, copy: Tensor | None = None) -> Tensor:
         if copy is None and not self.is_large:

@@ -7,23 +7,26 @@ from torch import Tensor
 
 from tnlearn.ops import expand
 from tnlearn.ops.conv import builtin, copies, routes, tuning, windows
-from tnlearn.ops.conv.shape import Layer, strides
+from tnlearn.ops.conv.shape import ConvShape, strides
 from tnlearn.ops.op import Grads
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
 
 
-class Expanded:
-    """The passes of one layer, over `batch` images. `last` says whether cuDNN works channels-last."""
+class ExpandedConv:
+    """The passes of one layer, over `batch` images. `channels_last` says whether cuDNN works channels-last."""
 
-    def __init__(self, basis: Basis, layer: Layer, batch: int) -> None:
-        self.layer, self.last = layer, layer.last or routes.transposes(layer, batch)
-        self.transposes, self.is_large = self.last != layer.last, routes.is_large(layer, batch)
+    def __init__(self, basis: Basis, layer: ConvShape, batch: int) -> None:
+        self.layer, self.channels_last = layer, layer.channels_last or routes.transposes(layer, batch)
+        self.transposes, self.is_large = (
+            self.channels_last != layer.channels_last,
+            routes.is_large(layer, batch),
+        )
         groups, pixels = layer.geometry.groups, math.prod(layer.size)
         channels, y_shape = groups * layer.n_in, layer.output_shape(batch)
         e_shape = (batch, layer.terms * channels, *layer.size)
-        self.e, self.dy = ((shape, strides(shape, self.last)) for shape in (e_shape, y_shape))
+        self.e, self.dy = ((shape, strides(shape, self.channels_last)) for shape in (e_shape, y_shape))
         if self.transposes:
             tile = tuning.copy(channels, pixels, 2048)
             window = windows.whole(channels, pixels, False)
@@ -32,30 +35,30 @@ class Expanded:
             self.contract = both = Launcher(basis, "conv_expand", grid, *numbers, warps=tile.warps)
             self.expand = lambda x, e: both(x, None, None, e)
         else:
-            rows, width = (pixels, 1) if self.last else (1, pixels)
+            rows, width = (pixels, 1) if self.channels_last else (1, pixels)
             self.expand, self.contract = expand.launchers(
                 basis, batch * groups * rows, layer.n_in * width, layer.fast
             )
-        self.finish = copies.launcher(basis, y_shape, (self.last, layer.last), 4096)
+        self.finish = copies.launcher(basis, y_shape, (self.channels_last, layer.channels_last), 4096)
         self.transpose = copies.launcher(basis, y_shape, (False, True), 4096)
         self.grad_bias = copies.GradBias(basis, layer, batch)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        layer, geometry, last = self.layer, self.layer.geometry, self.last
-        self.expand(builtin.dense(x, layer.last), e := weight.new_empty_strided(*self.e))
+        layer, geometry, channels_last = self.layer, self.layer.geometry, self.channels_last
+        self.expand(builtin.dense(x, layer.channels_last), e := weight.new_empty_strided(*self.e))
         weight = builtin.by_group(weight, layer.terms, geometry)
         if not self.transposes and (bias is None or not self.is_large):
-            return builtin.dense(builtin.convolve(geometry, e, weight, bias), last)
+            return builtin.dense(builtin.convolve(geometry, e, weight, bias), channels_last)
         # torch would add the bias in a pass of its own, and a slower one.
-        product = builtin.dense(builtin.convolve(geometry, e, weight, None, last), last)
+        product = builtin.dense(builtin.convolve(geometry, e, weight, None, channels_last), channels_last)
         del e
         y = product.new_empty(product.shape) if self.transposes else product
         self.finish(product, None if bias is None else bias.contiguous(), y, None)
         return y
 
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-        layer, geometry, last = self.layer, self.layer.geometry, self.last
-        x, dy = builtin.dense(x, layer.last), builtin.dense(dy, layer.last)
+        layer, geometry, channels_last = self.layer, self.layer.geometry, self.channels_last
+        x, dy = builtin.dense(x, layer.channels_last), builtin.dense(dy, layer.channels_last)
         copy = dy.new_empty_strided(*self.dy) if self.transposes else None
         dx = dw = db = None
         if needs[2]:
@@ -64,15 +67,18 @@ class Expanded:
             self.transpose(dy, None, copy, None)
         dy = dy if copy is None else copy
         e, weight = weight.new_empty_strided(*self.e), builtin.by_group(weight, layer.terms, geometry)
-        if last:  # once, where each of the two gradients would do it
-            weight = builtin.dense(weight, last)
+        if channels_last:  # once, where each of the two gradients would do it
+            weight = builtin.dense(weight, channels_last)
         if needs[0]:
-            g = builtin.dense(builtin.gradients(geometry, (True, False, False), dy, e, weight, last)[0], last)
-            self.contract(x, g, dx := builtin.empty(x, x.shape, layer.last), e if needs[1] else None)
+            g = builtin.dense(
+                builtin.gradients(geometry, (True, False, False), dy, e, weight, channels_last)[0],
+                channels_last,
+            )
+            self.contract(x, g, dx := builtin.empty(x, x.shape, layer.channels_last), e if needs[1] else None)
             del g
         elif needs[1]:
             self.expand(x, e)
         if needs[1]:
-            dw = builtin.gradients(geometry, (False, True, False), dy, e, weight, last)[1]
-            dw = builtin.dense(builtin.by_term(dw, layer.terms, geometry), layer.last)
+            dw = builtin.gradients(geometry, (False, True, False), dy, e, weight, channels_last)[1]
+            dw = builtin.dense(builtin.by_term(dw, layer.terms, geometry), layer.channels_last)
         return dx, dw, db

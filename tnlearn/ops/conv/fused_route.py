@@ -8,8 +8,8 @@ from torch import Tensor
 from tnlearn.compiler.backends.triton import GROUP
 from tnlearn.ops.conv import builtin
 from tnlearn.ops.conv.copies import GradBias
-from tnlearn.ops.conv.launches import Plan, plan_of, view_of
-from tnlearn.ops.conv.shape import Layer, strides
+from tnlearn.ops.conv.launches import KernelSetup, setup_of, view_of
+from tnlearn.ops.conv.shape import ConvShape, strides
 from tnlearn.ops.op import Grads
 from tnlearn.ops.sums import Parts
 from tnlearn.runtime import tiles
@@ -18,25 +18,31 @@ from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
 
 
-class Fused:
+class FusedConv:
     """The passes of one layer, over `batch` images."""
 
-    def __init__(self, basis: Basis, layer: Layer, batch: int) -> None:
-        y, dx, dw = (plan_of(layer, job) for job in ("forward", "grad_input", "grad_weight"))
+    def __init__(self, basis: Basis, layer: ConvShape, batch: int) -> None:
+        y, dx, dw = (setup_of(layer, job) for job in ("forward", "grad_input", "grad_weight"))
 
-        def launcher(plan: Plan, grid: tuple[int, ...], *numbers: int) -> Launcher:
+        def launcher(setup: KernelSetup, grid: tuple[int, ...], *numbers: int) -> Launcher:
             return Launcher(
-                basis, plan.kernel, grid, *numbers, *plan.args, warps=plan.tile.warps, stages=plan.tile.stages
+                basis,
+                setup.kernel,
+                grid,
+                *numbers,
+                *setup.args,
+                warps=setup.tile.warps,
+                stages=setup.tile.stages,
             )
 
         self.layer, self.orders, shape = layer, (y.order, dx.order, dw.order), layer.output_shape(batch)
-        self.y = shape, strides(shape, layer.last)
-        self.output, self.grad_input = (launcher(p, (batch * p.row_blocks * p.tiles,)) for p in (y, dx))
+        self.y = shape, strides(shape, layer.channels_last)
+        self.output, self.grad_input = (launcher(p, (batch * p.chunks * p.tiles,)) for p in (y, dx))
         # The weight's gradient sums the bias's too, if it meets each pixel of dy once.
         self.biases, self.grad_bias = 0 if dw.on_x else shape[1], GradBias(basis, layer, batch)
-        blocks, groups = batch * dw.row_blocks, cdiv(layer.terms, GROUP)
-        steps = tiles.steps(layer.gpu, blocks, dw.tiles * groups, dw.tile.warps)
-        count, weights = cdiv(blocks, steps), shape[1] * layer.terms * layer.n_in * math.prod(layer.kernel)
+        chunks, groups = batch * dw.chunks, cdiv(layer.terms, GROUP)
+        steps = tiles.steps(layer.gpu, chunks, dw.tiles * groups, dw.tile.warps)
+        count, weights = cdiv(chunks, steps), shape[1] * layer.terms * layer.n_in * math.prod(layer.kernel)
         self.grad_weight = {
             n: (
                 launcher(dw, (count * dw.tiles, groups), batch, steps, n),
@@ -48,23 +54,29 @@ class Fused:
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y, ordered = weight.new_empty_strided(*self.y), self._ordered(weight, 0).contiguous()
         self.output(
-            builtin.dense(x, self.layer.last), ordered, None if bias is None else bias.contiguous(), y
+            builtin.dense(x, self.layer.channels_last),
+            ordered,
+            None if bias is None else bias.contiguous(),
+            y,
         )
         return y
 
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-        last = self.layer.last
-        x, dy = builtin.dense(x, last), builtin.dense(dy, last)
+        channels_last = self.layer.channels_last
+        x, dy = builtin.dense(x, channels_last), builtin.dense(dy, channels_last)
         dx = dw = db = None
         if needs[0]:
             self.grad_input(
-                x, self._ordered(weight, 1).contiguous(), dy, dx := builtin.empty(x, x.shape, last)
+                x, self._ordered(weight, 1).contiguous(), dy, dx := builtin.empty(x, x.shape, channels_last)
             )
         if needs[1]:
             biases = self.biases if needs[2] else 0
             fill, parts = self.grad_weight[biases]
             fill(x, dy, partial := parts.empty(x))
-            dw, db = builtin.empty(weight, weight.shape, last), weight.new_empty(biases) if biases else None
+            dw, db = (
+                builtin.empty(weight, weight.shape, channels_last),
+                weight.new_empty(biases) if biases else None,
+            )
             ordered = self._ordered(dw, 2)
             sums = ordered if ordered.is_contiguous() else weight.new_empty(ordered.shape)
             parts.add(partial, sums, db)

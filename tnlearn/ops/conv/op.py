@@ -10,10 +10,10 @@ from torch import Tensor
 from tnlearn.errors import InputError
 from tnlearn.ops import op
 from tnlearn.ops.conv import builtin, routes, torch_route
-from tnlearn.ops.conv.expand_route import Expanded
-from tnlearn.ops.conv.fused_route import Fused
+from tnlearn.ops.conv.expand_route import ExpandedConv
+from tnlearn.ops.conv.fused_route import FusedConv
 from tnlearn.ops.conv.geometry import Geometry
-from tnlearn.ops.conv.shape import Layer
+from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.linear import op as linear_op
 from tnlearn.ops.op import Call, Grads, Passes, Traits, WeightedOp, match_parameters, takes_autograd
 from tnlearn.runtime.basis import Basis
@@ -21,9 +21,9 @@ from tnlearn.runtime.router import forced_route, linear_route, resolve
 from tnlearn.runtime.tiles import Shape
 
 
-def _options(geometry: Geometry, last: bool) -> tuple[int, ...]:
+def _options(geometry: Geometry, channels_last: bool) -> tuple[int, ...]:
     stride, dilation, padding, extra, groups, transposed = geometry
-    return int(last), groups, int(transposed), *stride, *dilation, *padding, *extra
+    return int(channels_last), groups, int(transposed), *stride, *dilation, *padding, *extra
 
 
 def _read(options: tuple[int, ...]) -> tuple[Geometry, bool]:
@@ -54,7 +54,7 @@ class _AsLinear(NamedTuple):
         return None if dx is None else dx.movedim(-1, 1), None if dw is None else dw.view(weight.shape), db
 
 
-def passes(basis: Basis, route: str, layer: Layer, batch: int) -> Passes:
+def passes(basis: Basis, route: str, layer: ConvShape, batch: int) -> Passes:
     """The passes over `batch` images on `route`, which may be "auto" if Triton can run."""
     route = route if batch else "torch"
     if layer.is_linear:
@@ -65,9 +65,14 @@ def passes(basis: Basis, route: str, layer: Layer, batch: int) -> Passes:
             return _AsLinear(linear_op.passes(basis, route, shape, pixels))
     if route == "torch":
         return _Pair(partial(torch_route.forward, basis, layer), partial(torch_route.backward, basis, layer))
-    routes = [routes.route(layer, basis.nodes, back) if route == "auto" else route for back in (False, True)]
-    made = {name: (Fused if name == "fused" else Expanded)(basis, layer, batch) for name in set(routes)}
-    return _Pair(made[routes[0]].forward, made[routes[1]].backward)
+    forward, backward = (
+        routes.route(layer, basis.nodes, back) if route == "auto" else route for back in (False, True)
+    )
+    made = {
+        name: (FusedConv if name == "fused" else ExpandedConv)(basis, layer, batch)
+        for name in {forward, backward}
+    }
+    return _Pair(made[forward].forward, made[backward].backward)
 
 
 class Conv(WeightedOp):
@@ -77,15 +82,15 @@ class Conv(WeightedOp):
         return [builtin.reference(call.basis, *_read(call.options), *tensors)]
 
     def passes(self, call: Call, traits: Traits) -> Passes:
-        basis, (geometry, last), (device, x, weight) = call.basis, _read(call.options), traits[:3]
+        basis, (geometry, channels_last), (device, x, weight) = call.basis, _read(call.options), traits[:3]
         n_in, n_out = (channels // geometry.groups for channels in geometry.channels(weight, basis.size))
         sizes = (tuple(weight[2:]), tuple(x[2:]), n_in, n_out, basis.size)
-        layer = Layer(basis.gpu(device), geometry, *sizes, last, *traits[3:])
+        layer = ConvShape(basis.gpu(device), geometry, *sizes, channels_last, *traits[3:])
         return passes(basis, resolve(call.route, device, basis.missing), layer, x[0])
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        (x, weight, _), (geometry, last) = tensors, _read(call.options)
-        return [builtin.empty(weight, geometry.output_shape(x.shape, weight.shape), last)]
+        (x, weight, _), (geometry, channels_last) = tensors, _read(call.options)
+        return [builtin.empty(weight, geometry.output_shape(x.shape, weight.shape), channels_last)]
 
     def empty_grad(self, call: Call, tensor: Tensor) -> Tensor:
         return builtin.empty(tensor, tensor.shape, _read(call.options)[1])
@@ -103,15 +108,17 @@ def conv(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, geometry:
     if basis.is_identity and route in ("auto", "torch"):
         return builtin.convolve(geometry, x, weight, bias)
     _check_shapes(basis.size, geometry, x, weight, bias)
-    last = builtin.is_channels_last(x) or builtin.is_channels_last(weight)
+    channels_last = builtin.is_channels_last(x) or builtin.is_channels_last(weight)
     weight, bias = match_parameters(x, weight, bias)
-    if takes_autograd(basis, route, x, weight) or (route == "auto" and _is_middling(basis, geometry, x)):
-        return builtin.reference(basis, geometry, last, x, weight, bias)
-    return CONV(Call(basis, route, _options(geometry, last)), x, weight, bias)[0]
+    if takes_autograd(basis, route, x, weight) or (
+        route == "auto" and _is_too_small_for_chunks(basis, geometry, x)
+    ):
+        return builtin.reference(basis, geometry, channels_last, x, weight, bias)
+    return CONV(Call(basis, route, _options(geometry, channels_last)), x, weight, bias)[0]
 
 
-def _is_middling(basis: Basis, geometry: Geometry, x: Tensor) -> bool:
-    """Whether blocks would save less on a CPU than it costs to compute the terms twice. Few channels gain sooner."""
+def _is_too_small_for_chunks(basis: Basis, geometry: Geometry, x: Tensor) -> bool:
+    """Whether chunks would save less on a CPU than it costs to compute the terms twice. Few channels gain sooner."""
     return x.is_cpu and (x.shape[1] >= 8 or geometry.transposed) and x.numel() * basis.size < 4 * op.SMALL
 
 

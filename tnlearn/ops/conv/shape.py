@@ -7,7 +7,7 @@ from tnlearn.ops.conv.geometry import Geometry, Sizes
 from tnlearn.runtime.gpus import Gpu
 
 
-class Layer(NamedTuple):
+class ConvShape(NamedTuple):
     """A call without its tensors. The batch is not here, so a new batch size compiles next to nothing."""
 
     gpu: Gpu
@@ -17,7 +17,7 @@ class Layer(NamedTuple):
     n_in: int  # in one group
     n_out: int
     terms: int
-    last: bool  # whether the tensors are channels-last
+    channels_last: bool  # whether the tensors are channels-last
     itemsize: int  # of the weight
     x_itemsize: int
     fast: bool
@@ -36,10 +36,17 @@ class Layer(NamedTuple):
     @property
     def is_linear(self) -> bool:
         """Whether the tensors are those of a linear layer, with a row for each pixel."""
-        return self.last and self.geometry.groups == 1 and not self.geometry.transposed and self.is_pointwise
+        return (
+            self.channels_last
+            and self.geometry.groups == 1
+            and not self.geometry.transposed
+            and self.is_pointwise
+        )
 
 
-def strides(shape: Sizes, last: bool) -> Sizes:
+def strides(shape: Sizes, channels_last: bool) -> Sizes:
     """Those of a dense (batch, channels, *size) tensor."""
     within = tuple(math.prod(shape[axis + 1 :]) for axis in range(1, len(shape)))
-    return math.prod(shape[1:]), *((1, *(shape[1] * step for step in within[1:])) if last else within)
+    return math.prod(shape[1:]), *(
+        (1, *(shape[1] * step for step in within[1:])) if channels_last else within
+    )

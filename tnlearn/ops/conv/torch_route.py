@@ -1,4 +1,4 @@
-"""The torch route of the convolutions: blocks of the batch small enough that the terms stay in the cache."""
+"""The torch route of the convolutions: chunks of the batch small enough that the terms stay in the cache."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
@@ -8,97 +8,118 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.ops.conv import builtin
-from tnlearn.ops.conv.shape import Layer
+from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.op import Grads, cast, widen
 from tnlearn.ops.pages import prepared
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.tiles import cdiv
 
-_CPU_BLOCK = 1 << 22  # elements of the expansion or the output; smaller blocks lose to the cost of each call
-_THIN_BLOCK = 1 << 21  # with few channels, when memory is the cost and the cache counts for more
-_OTHER_BLOCK = 1 << 26  # off the CPU, blocks only bound the memory
+_CPU_CHUNK = 1 << 22  # elements of the expansion or the output; smaller chunks lose to the cost of each call
+_FEW_CHANNELS_CHUNK = 1 << 21  # with few channels, when memory is the cost and the cache counts for more
+_OTHER_CHUNK = 1 << 26  # off the CPU, chunks only bound the memory
 _LANES = 8  # oneDNN works on channels in vectors of at least this many
 
 
-def _cuts(layer: Layer, x: Tensor, weight: Tensor, y_shape: Sequence[int]) -> list[int]:
-    """The first image of each block but the first."""
-    elements = _THIN_BLOCK if _is_thin(layer, x) else _CPU_BLOCK if x.is_cpu else _OTHER_BLOCK
-    # Each block reorders the whole weight, so a wide layer needs enough images to pay for that.
+def _cuts(layer: ConvShape, x: Tensor, weight: Tensor, y_shape: Sequence[int]) -> list[int]:
+    """The first image of each chunk but the first."""
+    elements = (
+        _FEW_CHANNELS_CHUNK if _has_few_channels(layer, x) else _CPU_CHUNK if x.is_cpu else _OTHER_CHUNK
+    )
+    # Each chunk reorders the whole weight, so a wide layer needs enough images to pay for that.
     elements = max(elements, 16 * weight.numel())
-    blocks = cdiv(max(layer.terms * x.numel(), torch.Size(y_shape).numel()), elements)
-    # Threads share a block by its images. A lone volume would miss oneDNN, and take many times as long.
+    chunks = cdiv(max(layer.terms * x.numel(), torch.Size(y_shape).numel()), elements)
+    # Threads share a chunk by its images. A lone volume would miss oneDNN, and take many times as long.
     step = max(2, torch.get_num_threads()) if x.is_cpu else 1
     steps = x.shape[0] // step
-    blocks = min(blocks, steps)
-    return [step * (steps * block // blocks) for block in range(1, blocks)]
+    chunks = min(chunks, steps)
+    return [step * (steps * chunk // chunks) for chunk in range(1, chunks)]
 
 
-def _is_thin(layer: Layer, x: Tensor) -> bool:
+def _has_few_channels(layer: ConvShape, x: Tensor) -> bool:
     """Whether the channels are so few that oneDNN is quicker in channels-last, by more than the transposes cost."""
     few = layer.geometry.groups == 1 and layer.n_in < _LANES and not layer.is_pointwise
     return few and not layer.geometry.transposed and x.is_cpu and x.dtype != torch.float64
 
 
-def _laid(t: Tensor, last: bool) -> Tensor:
+def _in_layout(t: Tensor, channels_last: bool) -> Tensor:
     """`builtin.dense`, by the one vectorised transpose that torch has on a CPU: a shuffle of channels-last pixels."""
-    source, target = (t, t.movedim(1, -1))[:: 1 if last else -1]
+    by_pixel = t.movedim(1, -1)
+    source, target = (t, by_pixel) if channels_last else (by_pixel, t)
     if target.is_contiguous() or not (t.is_cpu and source.is_contiguous()):
-        return builtin.dense(t, last)
+        return builtin.dense(t, channels_last)
     pixels = source.view(1, 1, t.shape[0], -1).movedim(-1, 1)  # each holds a whole image
-    shuffled = torch.channel_shuffle(pixels, t.shape[1] if last else t.shape[2:].numel())
+    shuffled = torch.channel_shuffle(pixels, t.shape[1] if channels_last else t.shape[2:].numel())
     moved = shuffled.movedim(1, -1).reshape(target.shape)
-    return moved.movedim(-1, 1) if last else moved
+    return moved.movedim(-1, 1) if channels_last else moved
 
 
-def _operands(layer: Layer, last: bool, terms: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-    return [_laid(e, last) for e in builtin.operands(terms, layer.geometry, layer.last, weights)]
+def _operands(
+    layer: ConvShape, channels_last: bool, terms: Sequence[Tensor], weights: Sequence[Tensor]
+) -> list[Tensor]:
+    return [
+        _in_layout(e, channels_last)
+        for e in builtin.operands(terms, layer.geometry, layer.channels_last, weights)
+    ]
 
 
-def forward(basis: Basis, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    geometry, last = layer.geometry, layer.last or _is_thin(layer, x)
-    weights = [builtin.dense(w, last) for w in builtin.filters(layer.terms, geometry, weight)]
+def forward(basis: Basis, layer: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    geometry, channels_last = layer.geometry, layer.channels_last or _has_few_channels(layer, x)
+    weights = [builtin.dense(w, channels_last) for w in builtin.filters(layer.terms, geometry, weight)]
 
-    def output(block: Tensor) -> Tensor:
-        inputs = _operands(layer, last, basis.torch.terms(widen(block)), weights)
-        return _laid(builtin.total(geometry, inputs, weights, bias, last), layer.last)
+    def output(chunk: Tensor) -> Tensor:
+        inputs = _operands(layer, channels_last, basis.torch.terms(widen(chunk)), weights)
+        return _in_layout(builtin.total(geometry, inputs, weights, bias, channels_last), layer.channels_last)
 
     shape = geometry.output_shape(x.shape, weight.shape)
     cuts = _cuts(layer, x, weight, shape)
     if not cuts:
         return output(x).detach()  # autograd forbids a write to an output that is a view
-    y = prepared(builtin.empty(weight, shape, layer.last))
-    for x_block, y_block in zip(x.tensor_split(cuts), y.tensor_split(cuts)):
-        y_block.copy_(output(x_block))
+    y = prepared(builtin.empty(weight, shape, layer.channels_last))
+    for x_chunk, y_chunk in zip(x.tensor_split(cuts), y.tensor_split(cuts)):
+        y_chunk.copy_(output(x_chunk))
     return y
 
 
 def backward(
-    basis: Basis, layer: Layer, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
+    basis: Basis, layer: ConvShape, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
 ) -> Grads:
-    geometry, thin, cuts = layer.geometry, _is_thin(layer, x), _cuts(layer, x, weight, dy.shape)
+    geometry, few_channels, cuts = (
+        layer.geometry,
+        _has_few_channels(layer, x),
+        _cuts(layer, x, weight, dy.shape),
+    )
     # With one axis, the weight's gradient is the exception: channels-last makes it slower.
-    last, dw_last = layer.last or thin, layer.last or (thin and x.dim() > 3)
-    weights = [builtin.dense(w, dw_last) for w in builtin.filters(layer.terms, geometry, weight)]
-    dx_weights = [builtin.dense(_in_whole_vectors(weights[0]), last)] if thin else weights
+    channels_last, dw_channels_last = (
+        layer.channels_last or few_channels,
+        layer.channels_last or (few_channels and x.dim() > 3),
+    )
+    weights = [builtin.dense(w, dw_channels_last) for w in builtin.filters(layer.terms, geometry, weight)]
+    dx_weights = [builtin.dense(_in_whole_vectors(weights[0]), channels_last)] if few_channels else weights
 
     def shares(x: Tensor, dy: Tensor, dx: Tensor) -> list[Tensor]:
-        """Fill a block of `dx`. Return its share of the gradient of each of `weights`, then of the bias's."""
+        """Fill a chunk of `dx`. Return its share of the gradient of each of `weights`, then of the bias's."""
         # oneDNN can take as long over this sum as over the weight's gradient.
         db = [widen(dy).sum((0, *range(2, dy.dim())))] if needs[2] else []
-        x, dy_laid = widen(x), cache(partial(_laid, dy))
+        x, dy_in_layout = widen(x), cache(partial(_in_layout, dy))
         if needs[0]:
-            grads = (_grad_operand(layer, last, dy_laid(last), w) for w in dx_weights)
+            grads = (_grad_operand(layer, channels_last, dy_in_layout(channels_last), w) for w in dx_weights)
             terms = _fill_grad_input(basis, layer, x, grads, dx, with_terms=needs[1])
         if not needs[1]:
             return db
-        inputs = _operands(layer, dw_last, terms if needs[0] else basis.torch.terms(x), weights)
-        found = partial(builtin.gradients, geometry, (False, True, False), dy_laid(dw_last), last=dw_last)
+        inputs = _operands(layer, dw_channels_last, terms if needs[0] else basis.torch.terms(x), weights)
+        found = partial(
+            builtin.gradients,
+            geometry,
+            (False, True, False),
+            dy_in_layout(dw_channels_last),
+            channels_last=dw_channels_last,
+        )
         return [widen(found(e, w)[1]) for e, w in zip(inputs, weights)] + db
 
-    dx = prepared(builtin.empty(x, x.shape, layer.last)) if needs[0] else None
-    blocks = map(shares, *(t.tensor_split(cuts) for t in (x, dy, x if dx is None else dx)))
-    sums = next(blocks)
-    for parts in blocks:
+    dx = prepared(builtin.empty(x, x.shape, layer.channels_last)) if needs[0] else None
+    chunks = map(shares, *(t.tensor_split(cuts) for t in (x, dy, x if dx is None else dx)))
+    sums = next(chunks)
+    for parts in chunks:
         sums = list(map(Tensor.add_, sums, parts))
     db = cast(sums.pop(), weight.dtype) if needs[2] else None
     if not needs[1]:
@@ -107,7 +128,7 @@ def backward(
         dw = torch.cat(sums, 0 if geometry.transposed else 1)
     else:
         dw = builtin.by_term(sums[0], layer.terms, geometry)
-    return dx, builtin.dense(cast(dw, weight.dtype), layer.last), db
+    return dx, builtin.dense(cast(dw, weight.dtype), layer.channels_last), db
 
 
 def _in_whole_vectors(weight: Tensor) -> Tensor:
@@ -115,17 +136,22 @@ def _in_whole_vectors(weight: Tensor) -> Tensor:
     return F.pad(weight, (0, 0) * (weight.dim() - 2) + (0, -weight.shape[1] % _LANES))
 
 
-def _grad_operand(layer: Layer, last: bool, dy: Tensor, weight: Tensor) -> Tensor:
+def _grad_operand(layer: ConvShape, channels_last: bool, dy: Tensor, weight: Tensor) -> Tensor:
     """The gradient of what `weight` is convolved with."""
     shape = (dy.shape[0], layer.geometry.channels(weight.shape, 1)[0], *layer.size)
     g = builtin.gradients(
-        layer.geometry, (True, False, False), dy, builtin.empty(dy, shape, last), weight, last
+        layer.geometry,
+        (True, False, False),
+        dy,
+        builtin.empty(dy, shape, channels_last),
+        weight,
+        channels_last,
     )
-    return _laid(widen(g[0]), layer.last)
+    return _in_layout(widen(g[0]), layer.channels_last)
 
 
 def _fill_grad_input(
-    basis: Basis, layer: Layer, x: Tensor, grads: Iterable[Tensor], dx: Tensor, with_terms: bool
+    basis: Basis, layer: ConvShape, x: Tensor, grads: Iterable[Tensor], dx: Tensor, with_terms: bool
 ) -> list[Tensor]:
     """Fill `dx` from the gradients of the operands. Return the terms, if asked, since the two share work."""
     x, dx, *grads = (t.unflatten(1, (layer.geometry.groups, -1)) for t in (x, dx, *grads))

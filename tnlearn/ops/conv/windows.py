@@ -37,7 +37,7 @@ class Window(NamedTuple):
     channels: int  # in one group
     columns: int  # taps * channels
     direct: bool  # whether the grid is the tensor's own pixels
-    last: bool  # whether it is channels-last
+    channels_last: bool  # whether it is channels-last
     flat: bool  # whether its elements are read one by one, and not as vectors
     huge: bool  # whether offsets within an image need 64 bits
 
@@ -138,19 +138,21 @@ HUGE = 1 << 30
 
 
 def window(
-    axes: tuple[Axis, ...] | None, rank: int, groups: int, channels: int, last: bool, elements: int
+    axes: tuple[Axis, ...] | None, rank: int, groups: int, channels: int, channels_last: bool, elements: int
 ) -> Window:
     """`elements` is the most that the kernel reaches from one 64-bit pointer: an image, or the weight."""
     kernel, stride, dilation, padding, divisor, step = zip(*(axes or [Axis()] * rank))
     taps, huge = math.prod(kernel), elements >= HUGE
     counts = (rank, taps, groups, channels, taps * channels)
-    flat = channels % 2 == 1 and channels < 16 if last else axes is not None
-    return Window(kernel, stride, dilation, padding, divisor, step, *counts, axes is None, last, flat, huge)
+    flat = channels % 2 == 1 and channels < 16 if channels_last else axes is not None
+    return Window(
+        kernel, stride, dilation, padding, divisor, step, *counts, axes is None, channels_last, flat, huge
+    )
 
 
-def whole(channels: int, pixels: int, last: bool) -> Window:
+def whole(channels: int, pixels: int, channels_last: bool) -> Window:
     """The window in which each pixel sees all of its own channels."""
-    return window(None, 1, 1, channels, last, channels * pixels)
+    return window(None, 1, 1, channels, channels_last, channels * pixels)
 
 
 def weights(order: str, sizes: dict[str, int], kernel: Sizes) -> Weights:

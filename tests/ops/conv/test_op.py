@@ -19,11 +19,7 @@ from tests.support import (
 )
 from tnlearn.errors import InputError
 from tnlearn.ops import op
-from tnlearn.ops.conv import builtin
-from tnlearn.ops.conv import launches as conv_plans
-from tnlearn.ops.conv import routes as conv_routes
-from tnlearn.ops.conv import torch_route as conv_blocks
-from tnlearn.ops.conv import windows as conv_windows
+from tnlearn.ops.conv import builtin, launches, routes, torch_route, windows
 from tnlearn.ops.conv.geometry import Geometry
 from tnlearn.ops.conv.op import CONV, conv
 
@@ -41,16 +37,19 @@ class Case(NamedTuple):
     kernel: tuple
     geometry: Geometry
     expression: str = "x + x**2 + cos(x)"
-    last: bool = False
+    channels_last: bool = False
     bias: bool = True
 
     def weight_shape(self, terms):
-        rows, cols = (terms * self.x[1], self.n_out)[:: 1 if self.geometry.transposed else -1]
+        n_in = terms * self.x[1]
+        rows, cols = (n_in, self.n_out) if self.geometry.transposed else (self.n_out, n_in)
         return rows, cols // self.geometry.groups, *self.kernel
 
     def tensors(self, dtype=torch.float32):
         """x, which stays clear of the poles at 0, the weight and any bias."""
-        x = builtin.dense((torch.rand(self.x) + 0.25) * (torch.randint(2, self.x) * 2 - 1), self.last)
+        x = builtin.dense(
+            (torch.rand(self.x) + 0.25) * (torch.randint(2, self.x) * 2 - 1), self.channels_last
+        )
         weight = torch.randn(self.weight_shape(tnlearn.compile(self.expression).blocks))
         return [tensor.to(DEVICE, dtype) for tensor in (x, weight, torch.randn(self.n_out))[: 2 + self.bias]]
 
@@ -132,12 +131,12 @@ def test_random_configurations(route, seed):
 
 SEVERAL_TILES = {
     "plain": case((1, 10, 10, 9), 36, 2),
-    "channels-last": case((2, 16, 35, 1), 32, 2, 2, 1, last=True),
+    "channels-last": case((2, 16, 35, 1), 32, 2, 2, 1, channels_last=True),
     "transposed": case((1, 16, 150), 40, 4, 2, 1, transposed=True),
     "1x1": case((2, 48, 9, 16), 24, 1),
-    "1x1 as a linear layer": case((2, 48, 7, 9), 24, 1, last=True),
+    "1x1 as a linear layer": case((2, 48, 7, 9), 24, 1, channels_last=True),
     "depthwise": case((1, 3, 530), 3, 11, padding=2, groups=3),
-    "depthwise, channels-last": case((2, 72, 5, 4), 72, 2, 2, 1, groups=72, last=True),
+    "depthwise, channels-last": case((2, 72, 5, 4), 72, 2, 2, 1, groups=72, channels_last=True),
 }
 
 
@@ -154,7 +153,9 @@ def test_layers_of_several_tiles(name):
 def test_depthwise_strips(kernel, stride, padding, transposed):
     geometry = Geometry((stride, 2), (1, 1), (padding, 0), (stride - 1, 0), 2, transposed)
     expression = list(BASES)[(kernel + padding) % 4]
-    check(Case((1, 2, 9, 3), 2 * stride, (kernel, 2), geometry, expression, last=kernel == 3), "fused")
+    check(
+        Case((1, 2, 9, 3), 2 * stride, (kernel, 2), geometry, expression, channels_last=kernel == 3), "fused"
+    )
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -166,32 +167,32 @@ def test_other_dtypes(route, dtype, groups):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_expand_route_of_large_inputs(monkeypatch, seed):
-    monkeypatch.setattr(conv_routes, "is_large", lambda *_: True)
-    monkeypatch.setattr(conv_routes, "transposes", lambda layer, _: not layer.last and seed % 4 < 3)
+    monkeypatch.setattr(routes, "is_large", lambda *_: True)
+    monkeypatch.setattr(routes, "transposes", lambda layer, _: not layer.channels_last and seed % 4 < 3)
     chosen = random_case(seed)._replace(bias=seed != 0)
     assert "conv_copy" in check(chosen, "expand")
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_torch_route_in_several_blocks(monkeypatch, seed):
-    monkeypatch.setattr(conv_blocks, "_cuts", lambda *_: [2, 4])
+def test_the_torch_route_in_several_chunks(monkeypatch, seed):
+    monkeypatch.setattr(torch_route, "_cuts", lambda *_: [2, 4])
     chosen = random_case(seed)
     check(chosen._replace(x=(7, *chosen.x[1:])), "torch")
 
 
-@pytest.mark.parametrize("last", [False, True])
-def test_the_torch_route_with_a_convolution_for_each_term(last):
-    check(case((2, 16, 5, 4), 4, 1, padding=1, last=last), "torch")
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_torch_route_with_a_convolution_for_each_term(channels_last):
+    check(case((2, 16, 5, 4), 4, 1, padding=1, channels_last=channels_last), "torch")
 
 
 @pytest.mark.parametrize("seed", [0, 1, 4])
 def test_offsets_in_64_bits(monkeypatch, seed):
-    monkeypatch.setattr(conv_windows, "HUGE", 0)
-    conv_plans.plan_of.cache_clear()
+    monkeypatch.setattr(windows, "HUGE", 0)
+    launches.setup_of.cache_clear()
     try:
         check(random_case(seed), "fused")
     finally:
-        conv_plans.plan_of.cache_clear()
+        launches.setup_of.cache_clear()
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -223,10 +224,10 @@ def test_backward_keeps_only_the_inputs(route):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kernel", [1, 2])
-@pytest.mark.parametrize("last", [False, True])
-def test_the_operator_keeps_its_promises_to_torch_compile(route, kernel, last):
-    small = case((1, 4, 5, 6), 6, kernel, last=last)
-    static = (small.expression, route, [int(last), 1, 0, 1, 1, 1, 1, 0, 0, 0, 0])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_operator_keeps_its_promises_to_torch_compile(route, kernel, channels_last):
+    small = case((1, 4, 5, 6), 6, kernel, channels_last=channels_last)
+    static = (small.expression, route, [int(channels_last), 1, 0, 1, 1, 1, 1, 0, 0, 0, 0])
     tensors, checks = small.tensors(), ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.tnlearn.conv, (*static, *tensors), test_utils=checks)
     grads = [torch.randn_like(small.ours(*tensors))]

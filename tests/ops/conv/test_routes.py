@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import tnlearn
-from tests.ops.test_conv import case
+from tests.ops.conv.test_op import case
 from tnlearn.ops.conv import op as conv_op
-from tnlearn.ops.conv import routes as conv_routes
-from tnlearn.ops.conv.shape import Layer
+from tnlearn.ops.conv import routes
+from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.offline.resources import Recorder, compile_launches
 
@@ -17,7 +17,7 @@ THREE = "x + x**2 + sin(x)"
 def described(basis, layer, dtype=torch.bfloat16, fast=True, gpu=GPUS["sm_90"]):
     geometry, (_, n_in, *size) = layer.geometry, layer.x
     sizes = (layer.kernel, tuple(size), n_in // geometry.groups, layer.n_out // geometry.groups, basis.size)
-    return Layer(gpu, geometry, *sizes, layer.last, dtype.itemsize, dtype.itemsize, fast)
+    return ConvShape(gpu, geometry, *sizes, layer.channels_last, dtype.itemsize, dtype.itemsize, fast)
 
 
 def launches(layer, gpu=GPUS["sm_90"], route="fused", expression=THREE, dtype=torch.bfloat16, fast=True):
@@ -29,10 +29,10 @@ def launches(layer, gpu=GPUS["sm_90"], route="fused", expression=THREE, dtype=to
     return [launch for launch in recorder.launches if launch.kernel != "sum_parts"]
 
 
-def routes(layer, expression=THREE, **precision):
+def chosen_routes(layer, expression=THREE, **precision):
     basis = tnlearn.compile(expression).basis
     description = described(basis, layer, **precision)
-    return tuple(conv_routes.route(description, basis.nodes, backward) for backward in (False, True))
+    return tuple(routes.route(description, basis.nodes, backward) for backward in (False, True))
 
 
 @pytest.mark.parametrize(
@@ -42,23 +42,26 @@ def routes(layer, expression=THREE, **precision):
         (case((64, 3, 224, 224), 64, 7, 2, 3), "fused", "fused"),
         (case((512, 16, 32, 32), 16, 3, padding=1), "fused", "fused"),
         (case((128, 32, 56, 56), 32, 3, padding=1), "fused", "expand"),
-        (case((128, 32, 56, 56), 32, 3, padding=1, last=True), "fused", "fused"),
-        (case((128, 64, 56, 56), 64, 3, padding=1, last=True), "fused", "expand"),
+        (case((128, 32, 56, 56), 32, 3, padding=1, channels_last=True), "fused", "fused"),
+        (case((128, 64, 56, 56), 64, 3, padding=1, channels_last=True), "fused", "expand"),
         (case((128, 512, 7, 7), 512, 3, padding=1), "expand", "expand"),
         (case((128, 512, 28, 28), 128, 1), "fused", "fused"),
         (case((128, 384, 14, 14), 384, 7, padding=3, groups=384), "fused", "fused"),
         (case((64, 64, 4096), 64, 5, padding=2), "fused", "expand"),
-        (case((128, 64, 32, 32), 32, 4, 2, 1, transposed=True, last=True), "fused", "fused"),
+        (case((128, 64, 32, 32), 32, 4, 2, 1, transposed=True, channels_last=True), "fused", "fused"),
     ],
 )
 def test_routes(layer, forward, backward):
-    assert routes(layer) == (forward, backward)
+    assert chosen_routes(layer) == (forward, backward)
 
 
 def test_dear_terms_fuse_less():
-    layer, waves = case((128, 32, 56, 56), 32, 3, last=True), " + ".join(f"sin({k}*x)" for k in range(1, 9))
-    assert routes(layer) == ("fused", "fused")
-    assert routes(layer, waves) == ("expand", "expand")
+    layer, waves = (
+        case((128, 32, 56, 56), 32, 3, channels_last=True),
+        " + ".join(f"sin({k}*x)" for k in range(1, 9)),
+    )
+    assert chosen_routes(layer) == ("fused", "fused")
+    assert chosen_routes(layer, waves) == ("expand", "expand")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_dear_terms_fuse_less():
     ],
 )
 def test_routes_at_full_precision(layer, dtype, forward, backward):
-    assert routes(layer, dtype=dtype, fast=False) == (forward, backward)
+    assert chosen_routes(layer, dtype=dtype, fast=False) == (forward, backward)
 
 
 @pytest.mark.parametrize("groups", [1, 4])
@@ -88,10 +91,8 @@ def test_batch_and_image_sizes_share_their_constants(groups):
 
 def test_only_a_huge_image_takes_64_bit_offsets():
     for shape, huge in [((2**20, 8, 2**12), False), ((1, 8, 2**28), True)]:
-        windows = [
-            arg for launch in launches(case(shape, 8, 3)) for arg in launch.args if hasattr(arg, "huge")
-        ]
-        assert {window.huge for window in windows} == {huge}
+        sides = [arg for launch in launches(case(shape, 8, 3)) for arg in launch.args if hasattr(arg, "huge")]
+        assert {window.huge for window in sides} == {huge}
 
 
 def test_the_kernels_are_in_the_source():
@@ -105,7 +106,7 @@ def test_the_kernels_are_in_the_source():
 def test_offline_compiles(name):
     gpu = GPUS[name]
     if name == "sm_90":
-        found = launches(case((64, 32, 32, 32), 32, 4, 2, 1, transposed=True, last=True), gpu)
+        found = launches(case((64, 32, 32, 32), 32, 4, 2, 1, transposed=True, channels_last=True), gpu)
         found += launches(case((64, 64, 56, 56), 64, 3, 2, 1, 64), gpu)
     else:
         found = launches(case((8, 2, 32, 32, 32), 16, 2), gpu, dtype=torch.float32)
