@@ -10,7 +10,7 @@ from torch import nn
 
 import tnlearn
 from tests.modules.contract import EXPRESSION, LayerContract
-from tests.ops.test_conv import conv_settings  # noqa: F401
+from tests.ops.conv.test_op import conv_settings  # noqa: F401
 from tests.support import DEVICE, ROUTES, assert_near, assert_same_function
 from tnlearn import TNConv1d, TNConv2d, TNConvTranspose2d
 from tnlearn.errors import InputError

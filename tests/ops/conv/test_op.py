@@ -205,6 +205,20 @@ def test_padding_is_zero_after_the_terms(route, groups):
     assert y[0, 0].tolist() == [taps * 4 / groups for taps in (1, 2, 3, 3, 2, 1)]
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "groups"), [(3, 2, 1), (1, 2, 1), (4, 2, 1), (4, 3, 1), (3, 2, 2)]
+)
+@pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+def test_an_infinite_pixel_spoils_only_the_outputs_that_it_reaches(kernel, stride, groups, transposed):
+    layer = case((1, 2, 7, 7), 4, kernel, stride, 0, groups, transposed, expression="1/x + x")
+    x, *parameters = layer.tensors()
+    x[0, 0, 2, 2] = torch.inf
+    with tnlearn.backend("fused"):
+        got = layer.ours(x, *parameters)
+    expected = layer.expected(*(tensor.cpu().double() for tensor in (x, *parameters)))
+    torch.testing.assert_close(got.cpu().double(), expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_float32_is_exact_unless_cudnn_may_use_tf32(route, tf32):
     identity = case((1, 32, 64), 32, 1, expression="x + x**2")

@@ -55,6 +55,11 @@ def test_routes(layer, forward, backward):
     assert chosen_routes(layer) == (forward, backward)
 
 
+def test_auto_may_take_one_route_forward_and_another_back():
+    found = launches(case((128, 32, 56, 56), 32, 3, padding=1), route="auto")
+    assert [launch.kernel for launch in found] == ["conv_forward", "conv_copy", "conv_expand"]
+
+
 def test_dear_terms_fuse_less():
     layer, waves = (
         case((128, 32, 56, 56), 32, 3, channels_last=True),

@@ -14,9 +14,9 @@ NODES = 7
 
 
 @pytest.fixture(params=["fused", "torch"])
-def route(request, monkeypatch):
-    monkeypatch.setenv("TNLEARN_BACKEND", request.param)  # on a GPU, backward has a thread of its own
-    return request.param
+def route(request):
+    with tnlearn.backend(request.param):
+        yield request.param
 
 
 @pytest.mark.parametrize(("count", "size", "width"), [(2, 150, 20), (1, 5, 1100), (2, 1, 1), (2, 0, 3)])
@@ -49,11 +49,21 @@ def test_second_and_batched_derivatives(route):
 
 
 @pytest.mark.gpu
-def test_a_large_graph_takes_the_kernel():
+@pytest.mark.parametrize("route", ["auto", "fused"])
+def test_a_large_graph_takes_the_kernel_only_when_forced(route):
     ends, table = torch.randint(1000, (2, 300_000), device=DEVICE), torch.randn(1000, 48, device=DEVICE)
-    with tnlearn.backend("auto"), guarded_launches() as launched:
+    with tnlearn.backend(route), guarded_launches() as launched:
         assert_near(edges.gather(table, ends), table[ends[0], :24] + table[ends[1], 24:])
-    assert launched == ["gather_ends"]
+    assert launched == ["gather_ends"] * (route == "fused")
+
+
+def test_a_gradient_with_no_memory(route):
+    ends, values = (
+        torch.randint(3, (1, 4), device=DEVICE),
+        torch.randn(4, 2, device=DEVICE, requires_grad=True),
+    )
+    edges.scatter(values, ends, 3).sgn().sum().backward()
+    assert values.grad.tolist() == [[0, 0]] * 4
 
 
 @pytest.mark.offline

@@ -58,7 +58,7 @@ def setup_of(layer: ConvShape, job: str) -> KernelSetup:
 
 def _walk(layer: ConvShape, job: str, size: Sizes, on_wide: bool) -> Walk:
     if on_wide:
-        walk = windows.spread(layer.geometry, layer.kernel, size, cells=not layer.is_depthwise)
+        walk = windows.spread(layer.geometry, layer.kernel, size, tuning.cells(layer, job))
     else:
         walk = windows.gather(layer.geometry, layer.kernel, size)
     rows = tuning.strip_rows(layer, job)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from tnlearn.compiler.backends.triton import GROUP
 from tnlearn.compiler.ir import Node, walk
 from tnlearn.ops.conv.shape import ConvShape
-from tnlearn.ops.conv.tuning import ROWS
+from tnlearn.ops.conv.tuning import ROWS, cells
 from tnlearn.runtime.tiles import cdiv
 
 _ARITHMETIC = ("const", "var", "add", "sub", "mul", "neg", "pow", "abs", "relu")
@@ -40,9 +40,9 @@ def route(layer: ConvShape, nodes: Sequence[Node], backward: bool) -> str:
 def _limit(layer: ConvShape, backward: bool) -> int:
     """The most products for each element, and term, at which fusing won."""
     if not layer.fast and layer.is_pointwise:  # cuDNN hands these to cuBLAS
-        return (160 if backward else 96) if layer.itemsize == 4 else (0 if backward else 48)
+        return (136 if backward else 96) if layer.itemsize == 4 else (0 if backward else 32)
     if not layer.fast:
-        return 192  # fusing still won at the most that was measured: about 160 in float32, 90 in float64
+        return 164 if layer.itemsize == 4 else 90  # the most that was measured, where fusing still won
     if min(layer.n_in, layer.n_out) < 8:  # cuDNN has no good kernel for so few channels
         return 256
     if backward:
@@ -54,8 +54,8 @@ def _waste(layer: ConvShape, backward: bool) -> float:
     """How many times over a pass multiplies, counting the taps that a stride makes a kernel mask."""
     if backward == layer.geometry.transposed:
         return 1
-    axes = zip(layer.kernel, layer.geometry.stride, layer.geometry.dilation)
-    waste = math.prod(s if d > 1 else cdiv(k, s) * s / k for k, s, d in axes)
+    axes = zip(layer.kernel, layer.geometry.stride, cells(layer, "grad_input" if backward else "forward"))
+    waste = math.prod(cdiv(k, s) * s / k if in_cells else s for k, s, in_cells in axes)
     return (1 + waste) / 2 if backward else waste  # the weight's gradient has none
 
 

@@ -72,6 +72,17 @@ def grad_weight(layer: ConvShape, x: Window, y: Window) -> tuple[Tile, int]:
     return fit(Tile(rows, cols, outs, max(cols // 16, outs // 32), 3), layer.gpu, shared), 1
 
 
+def cells(layer: ConvShape, job: str) -> list[bool]:
+    """For each axis, whether a kernel that walks the wide side takes it in the cells of `windows.spread`.
+
+    Unless the stride divides the kernel, cells pad it with zero weights. Those would turn an infinite pixel
+    into NaN in outputs that it does not reach, so forward does without. Backward keeps their speed: an
+    infinite gradient spoils the step in any case.
+    """
+    axes = zip(layer.kernel, layer.geometry.stride, layer.geometry.dilation)
+    return [not layer.is_depthwise and d == 1 and (k % s == 0 or job != "forward") for k, s, d in axes]
+
+
 def strip_rows(layer: ConvShape, job: str) -> int:
     """The rows of the narrow side in a depthwise kernel's strip; 0 where a strip would be long, or share nothing."""
     stride, kernel = layer.geometry.stride[0], layer.kernel[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tnlearn.ops.conv.geometry import Geometry, Sizes
@@ -83,17 +84,19 @@ def gather(geometry: Geometry, kernel: Sizes, narrow: Sizes) -> Walk:
     return Walk(narrow, None if geometry.is_pointwise(kernel) else axes, None)
 
 
-def spread(geometry: Geometry, kernel: Sizes, wide: Sizes, cells: bool) -> Walk:
+def spread(geometry: Geometry, kernel: Sizes, wide: Sizes, cells: Sequence[bool]) -> Walk:
     """Walk the wide side, so that each of its pixels is met once.
 
-    With a stride, only one tap in `stride` reaches a given pixel. So as not to multiply by the others, with
-    `cells` a grid pixel is `stride` neighbours, which all see the same pixels of the narrow side.
+    With a stride, only one tap in `stride` reaches a given pixel. So as not to multiply by the others, along
+    an axis with `cells` a grid pixel is `stride` neighbours, which all see the same pixels of the narrow side.
     """
     if geometry.is_pointwise(kernel):
         return Walk(wide, None, None)
     steps = []
-    for n, k, s, d, p in zip(wide, kernel, geometry.stride, geometry.dilation, geometry.padding):
-        if cells and d == 1:
+    for n, k, s, d, p, in_cells in zip(
+        wide, kernel, geometry.stride, geometry.dilation, geometry.padding, cells
+    ):
+        if in_cells:
             cell, seen = Axis(s, s, 1, p % s), Axis(-(-k // s), 1, -1, -(p // s), step=s)
             steps.append((-(-(n + p % s) // s), cell, seen))
         else:

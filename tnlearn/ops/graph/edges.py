@@ -1,25 +1,25 @@
 """Moving rows between a graph's nodes and its edges. Each of the two operations is the other's gradient.
 
 `ends` is (1 or 2, edges), contiguous and in range. A table is (nodes, len(ends) * width): a part for each end.
+The kernel has not yet run on a GPU, so only a forced route takes it.
 """
 
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.triton import render
-from tnlearn.ops.op import needs_plain_torch
+from tnlearn.locks import compiled_once
+from tnlearn.ops.op import addressable, needs_plain_torch
 from tnlearn.runtime import tiles
 from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.private_torch import count_dispatch_modes
 from tnlearn.runtime.router import forced_route, resolve
-
-_MANY = 1 << 18  # edges; with fewer, the host takes longer than torch's own kernels
 
 
 class Edges(Kernels):
-    @cached_property
+    @compiled_once
     def source(self) -> str:  # type: ignore[override]
         return render(("edges",), "The Triton kernel of message passing.")
 
@@ -29,8 +29,12 @@ _KERNELS = Edges()
 
 def gather(table: Tensor, ends: Tensor) -> Tensor:
     """(edges, width): for each edge, the sum over its ends of that node's part."""
-    if _in_triton(table, ends):
-        return _Gather.apply(table, ends)
+    return _gather(table, ends, _wants_kernel(table))
+
+
+def _gather(table: Tensor, ends: Tensor, wants_kernel: bool) -> Tensor:
+    if wants_kernel and (plain := _readable(table, ends)):
+        return _Gather.apply(*plain)
     parts = [
         part.index_select(0, end) for part, end in zip(table.tensor_split(ends.shape[0], 1), ends.unbind())
     ]
@@ -39,8 +43,12 @@ def gather(table: Tensor, ends: Tensor) -> Tensor:
 
 def scatter(values: Tensor, ends: Tensor, nodes: int) -> Tensor:
     """The table whose parts are the sums of `values`, (edges, width), over the edges with that end at the node."""
-    if _in_triton(values, ends):
-        return _Scatter.apply(values, ends, nodes)
+    return _scatter(values, ends, nodes, _wants_kernel(values))
+
+
+def _scatter(values: Tensor, ends: Tensor, nodes: int, wants_kernel: bool) -> Tensor:
+    if wants_kernel and (plain := _readable(values, ends)):
+        return _Scatter.apply(*plain, nodes)
     parts = [sum_at(values, end, nodes) for end in ends.unbind()]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
@@ -58,13 +66,15 @@ def launch(kernels: Kernels, table: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-def _in_triton(rows: Tensor, ends: Tensor) -> bool:
-    """Whatever traces or transforms a call gets torch's own operations; torch.compile makes its own kernels of them."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or needs_plain_torch(rows, ends):
-        return False
-    route = resolve(forced_route(), rows.device, [])
-    wanted = route != "torch" and (route != "auto" or ends.shape[1] >= _MANY)
-    return wanted and not torch._C._functorch.is_legacy_batchedtensor(rows)
+def _wants_kernel(rows: Tensor) -> bool:
+    if torch.compiler.is_compiling() or (route := forced_route()) == "auto":
+        return False  # torch.compile makes its own kernels of torch's operations
+    return resolve(route, rows.device, []) != "torch"
+
+
+def _readable(rows: Tensor, ends: Tensor) -> list[Tensor] | None:
+    """The tensors as the kernel needs them; None if something that needs torch's own operations is watching."""
+    return None if count_dispatch_modes() or needs_plain_torch(rows, ends) else addressable((rows, ends))
 
 
 class _Gather(torch.autograd.Function):
@@ -76,7 +86,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return scatter(grad, ctx.saved_tensors[0], ctx.nodes), None
+        return _scatter(grad, ctx.saved_tensors[0], ctx.nodes, wants_kernel=True), None
 
 
 class _Scatter(torch.autograd.Function):
@@ -90,4 +100,4 @@ class _Scatter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return gather(grad, ctx.saved_tensors[0]), None, None
+        return _gather(grad, ctx.saved_tensors[0], wants_kernel=True), None, None
