@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import tnlearn
 from tests.modules.contract import LayerContract
@@ -431,3 +433,70 @@ def test_a_loss_on_the_last_memory_alone(route):
     with tnlearn.backend(route):
         got = everything(layer, x.requires_grad_(), call=lambda x: layer(x)[1][1])
     assert_near(got[1], torch.func.grad(lambda x: layer(x)[1][1].sin().sum())(x))
+
+
+class Unpacked(nn.Module):
+    """A layer on plain tensors, which is all that `torch.jit.trace` takes."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, sizes=None):
+        return tuple(floats(self.layer(x if sizes is None else PackedSequence(x, sizes))))
+
+
+def traced_and_inputs(layer, packed):
+    """A trace that was saved and loaded, an input of the traced length, and one of another length."""
+
+    def example(*sizes):
+        x = torch.randn((sum(sizes), 3) if packed else (len(sizes), sizes[0], 3), **DOUBLE)
+        return (x, torch.tensor(sizes)) if packed else (x,)
+
+    torch.jit.save(torch.jit.trace(Unpacked(layer), example(3, 3, 2, 1)), file := io.BytesIO())
+    same = example(3, 3, 2, 1) if packed else example(5, 5, 5, 5)
+    others = [example(4, 2, 2, 1) if packed else example(3, 3), example(2, 2, 2, 1, 1, 1)]
+    return torch.jit.load(io.BytesIO(file.getvalue())), same, others
+
+
+tracing = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+
+
+@tracing
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "expression"), [("RNN", "x + <v, x>*<w, x>"), ("LSTM", "x + sin(x)"), ("GRU", "x + sin(x)")]
+)
+def test_a_trace_refuses_other_lengths_by_name(kind, expression, packed):
+    layer = build(kind, 3, 4, bidirectional=True, symbolic_expression=expression)
+    traced, same, others = traced_and_inputs(layer, packed)
+    assert_all_near(traced(*same), Unpacked(layer)(*same))
+    for other in others:
+        with pytest.raises(torch.jit.Error, match="unrolled this tnlearn recurrent layer"):
+            traced(*other)
+
+
+@tracing
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "expression"), [("RNN", "x"), ("LSTM", "x + sin(x)"), ("GRU", "x + sin(x)")]
+)
+def test_a_trace_of_torchs_kernel_takes_any_length(kind, expression, packed):
+    layer = build(kind, 3, 4, symbolic_expression=expression, basis_on="input")
+    traced, same, others = traced_and_inputs(layer, packed)
+    for args in (same, *others):
+        assert_all_near(traced(*args), Unpacked(layer)(*args))
+
+
+@pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU"])
+@pytest.mark.parametrize("route", ["auto", "fused"])
+def test_flops_are_those_of_the_products_with_every_term(kind, route):
+    layer = build(kind, 3, 4, 2, bidirectional=True, symbolic_expression="x + x**2 + sin(x)")
+    x, hx = torch.randn(9, 2, 3, **DOUBLE, requires_grad=True), state(kind, 4, 2, 4)
+    gates = {"RNN": 1, "LSTM": 4, "GRU": 3}[kind]
+    forward = 2 * (9 * 2) * (2 * gates * 4) * 3 * ((3 + 4) + (8 + 4))
+    with tnlearn.backend(route), FlopCounterMode(display=False) as counter:
+        y = layer(x, hx)[0]
+        assert counter.get_total_flops() == forward
+        y.sum().backward()
+    assert counter.get_total_flops() == 3 * forward

@@ -14,7 +14,7 @@ from tests.support import DEVICE, TOLERANCE, assert_near, guarded_launches, kept
 from tnlearn.errors import BackendError
 from tnlearn.ops.recurrent import steps as recurrent_steps
 from tnlearn.ops.recurrent import tuning
-from tnlearn.ops.recurrent.op import joined, plan_for, recurrent, tensors_of
+from tnlearn.ops.recurrent.op import plan_for, recurrent
 from tnlearn.ops.recurrent.tuning import RecurrentTile
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.kernels import Kernels
@@ -86,7 +86,7 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 
     def ours(x, states, weights):
         x, sizes = (x[present], present.sum(1)) if lengths else (x, None)
-        return recurrent(basis, mode, directions, tensors_of(x, sizes, states, joined(weights)))
+        return recurrent(basis, mode, x, sizes, states, weights)
 
     def theirs(x, states, weights):
         y, *finals = textbook(mode, BASES[expression], x, ends, states, weights)

@@ -14,7 +14,7 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.op import needs_plain_torch
-from tnlearn.ops.recurrent.op import joined, recurrent, tensors_of
+from tnlearn.ops.recurrent.op import joined, recurrent
 from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.router import forced_route
 
@@ -95,10 +95,9 @@ class Recurrence(NeuronModule):
         self, neuron: CompiledNeuron, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Any
     ) -> Sequence[Tensor]:
         """One layer's output and final states, or one step's new states. `weights` has a list for each direction."""
-        layer = tensors_of(x, sizes, states, joined(weights))
         if neuron.has_products:
-            return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, len(weights), layer)
-        return recurrent(neuron.basis, self.mode, len(weights), layer)
+            return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, x, sizes, states, weights)
+        return recurrent(neuron.basis, self.mode, x, sizes, states, weights)
 
 
 class TNRNNBase(Recurrence, nn.RNNBase):
@@ -170,6 +169,8 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             x = self.neuron.expand(x)
         if (on_input or twin) and _native_kernel_serves():
             return self._run_native(x, sizes, states)
+        if torch.jit.is_tracing():
+            x = _with_traced_steps(x, sizes, [int(x.shape[0])] if sizes is None else sizes.tolist())
         weights, directions, each = self._weights(), 1 + self.bidirectional, 4 if self.bias else 2
         finals = []
         for first in range(0, self.num_layers * directions, directions):
@@ -188,8 +189,8 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         if x.dtype != weights[0].dtype and not torch.is_autocast_enabled(x.device.type):
             raise InputError(f"the input has dtype {x.dtype}, but the weights have {weights[0].dtype}")
         if not states:
-            batch = x.shape[1] if sizes is None else int(sizes[0])
-            shape = (self.num_layers * (1 + self.bidirectional), batch, self.hidden_size)
+            batch = x.shape[1] if sizes is None else sizes[0]  # a trace would fix an int
+            shape: Any = (self.num_layers * (1 + self.bidirectional), batch, self.hidden_size)
             states = [x.new_zeros(shape) for _ in range(1 + (self.mode == "LSTM"))]
         hx = states if self.mode == "LSTM" else states[0]
         options = (weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
@@ -207,6 +208,18 @@ def _native_kernel_serves() -> bool:
     if torch._C._are_functorch_transforms_active():
         return False
     return not torch.compiler.is_compiling() or needs_plain_torch()
+
+
+@torch.jit.script_if_tracing
+def _with_traced_steps(x: Tensor, sizes: Tensor | None, traced: list[int]) -> Tensor:
+    """`x`, checked each time that a trace runs. `traced` is the length, or a packed sequence's batch sizes."""
+    steps = [x.shape[0]] if sizes is None else [int(size) for size in sizes]
+    if steps != traced:
+        raise ValueError(
+            "torch.jit.trace unrolled this tnlearn recurrent layer for sequences of other lengths; "
+            "trace it again, or use torch.compile, which takes any length"
+        )
+    return x
 
 
 def _check_packing(packed: PackedSequence) -> None:

@@ -1,20 +1,22 @@
 """One recurrent layer over a whole sequence, in one or both directions, or over one step, on its three routes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.errors import BackendError
-from tnlearn.ops.linear.op import LINEAR, passes
+from tnlearn.ops.expand import torch_expand
+from tnlearn.ops.linear.op import passes
 from tnlearn.ops.op import Call, Grads, Op, Passes, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent import tuning
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
 from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
-from tnlearn.ops.recurrent.unrolled import RecurrentTensors, unrolled
+from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.router import forced_route, is_fast, resolve
 from tnlearn.runtime.tiles import Shape
@@ -33,7 +35,7 @@ class RecurrentPlan(NamedTuple):
 
 
 def _shapes(call: Call, x: torch.Size, columns: int, packed: bool) -> tuple[list[Any], Any]:
-    """Those of the outputs; and, if backward may run, that of the states of every step."""
+    """The shapes of the outputs; and, if backward may run, the shape of the states that it keeps."""
     mode, directions, batch, keep = call.options
     cell, width, is_step = CELLS[mode], columns // call.basis.size, len(x) == 2 and not packed
     finals = [(batch, width) if is_step else (directions, batch, width)] * (1 + cell.has_memory)
@@ -67,10 +69,15 @@ def _kept(shape: tuple[int, ...], weight: Tensor) -> Tensor:
     return weight.new_empty(shape, dtype=torch.float64 if weight.dtype == torch.float64 else torch.float32)
 
 
-class Recurrent(Op):
-    """Its tensors are a `RecurrentTensors`; its options are the cell, directions, batch, and whether backward may run.
+def _plain_linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(torch_expand(basis, x, weight.dtype), weight, bias)
 
-    If it may, the outputs are followed by the gates and states of every step.
+
+class Recurrent(Op):
+    """Its tensors are x, sizes, h, c, w_ih, w_hh, b_ih and b_hh, as in `unrolled`, with the directions joined.
+
+    Its options are the cell, the directions, the batch, and whether backward may run. If it may, the outputs
+    are followed by the gates and states of every step.
     """
 
     takes_none = True
@@ -78,11 +85,11 @@ class Recurrent(Op):
     def hidden(self, call: Call) -> int:
         return 2 * call.options[3]
 
-    def reference(self, call: Call, *tensors: Any, by_step: bool = False) -> Sequence[Tensor]:
-        def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return LINEAR.reference(call, x, weight, bias)[0]
-
-        return unrolled(CELLS[call.options[0]], plain, call.options[1], RecurrentTensors(*tensors), by_step)
+    def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        (x, sizes, h, c, *parameters), (mode, directions, _, _) = tensors, call.options
+        parts = [[None] * directions if tensor is None else tensor.chunk(directions) for tensor in parameters]
+        starts, linear = [state for state in (h, c) if state is not None], partial(_plain_linear, call.basis)
+        return unrolled(CELLS[mode], linear, x, sizes, starts, list(zip(*parts)))
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, sizes, _, _, w_ih, w_hh, _, _ = tensors
@@ -129,7 +136,7 @@ class Recurrent(Op):
         return dx, None, *dstarts, dw_ih, dw_hh, db_ih, db_hh
 
 
-_RECURRENT = Recurrent("recurrent", inputs=len(RecurrentTensors._fields))
+_RECURRENT = Recurrent("recurrent", inputs=8)
 
 
 def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
@@ -139,29 +146,30 @@ def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
     return [None if same[0] is None else torch.cat(same) for same in zip(*groups)]
 
 
-def tensors_of(
-    x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Sequence[Any]
-) -> RecurrentTensors:
-    """`states` may be empty. `weights` is (w_ih, w_hh, b_ih, b_hh), or the first two."""
-    h, c = (*states, None, None)[:2]
-    return RecurrentTensors(x, sizes, h, c, *weights)
-
-
-def recurrent(basis: Basis, mode: str, directions: int, layer: RecurrentTensors) -> Sequence[Tensor]:
-    """What `unrolled` returns. The caller has checked the shapes."""
-    x, sizes, h, c, w_ih, w_hh, b_ih, b_hh = layer
-    w_ih, b_ih = match_parameters(x, w_ih, b_ih)
-    w_hh, b_hh = match_parameters(x, w_hh, b_hh)
-    tensors, route = (x, sizes, h, c, w_ih, w_hh, b_ih, b_hh), forced_route()
-    given = [tensor for tensor in tensors if tensor is not None]
-    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])  # noqa: C419
-    batch = x.shape[-2] if sizes is None else int(sizes[0])
-    call = Call(basis, route, (MODES.index(mode), directions, batch, int(keep)))
+def recurrent(
+    basis: Basis, mode: str, x: Tensor, sizes: Tensor | None, starts: Sequence[Tensor], weights: Any
+) -> Sequence[Tensor]:
+    """What `unrolled` returns, from the same tensors, on the route that suits them. The shapes are not checked."""
+    index, route, is_step = MODES.index(mode), forced_route(), sizes is None and x.dim() == 2
+    loop = partial(unrolled, CELLS[index], partial(_plain_linear, basis), x, sizes, starts)
     on_cpu = x.is_cpu and route in ("auto", "torch")
-    if (on_cpu and layer.steps < _FEW_STEPS) or x.numel() == 0 or needs_plain_torch(*given):
-        return _RECURRENT.reference(call, *tensors)
-    gates = w_hh.shape[0] // directions  # a wide layer would pay for a weight gradient in every step
+    is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _FEW_STEPS)
+    if is_short and x.dtype is weights[0][0].dtype:  # F.linear follows autocast, and checks the rest
+        return loop(weights)
+    weights = [_matched(x, *own) for own in weights]
+    tensors = (x, sizes, *(*starts, None, None)[:2], *joined(weights))
+    given = [tensor for tensor in tensors if tensor is not None]
+    if is_short or x.numel() == 0 or needs_plain_torch(*given):
+        return loop(weights)
+    batch, gates = x.shape[-2] if sizes is None else int(sizes[0]), weights[0][1].shape[0]
+    # Step by step, the input's weight gets a gradient in every step, which only a narrow layer can afford.
     if on_cpu and not torch.compiler.is_compiling() and gates < batch and gates * batch > _LARGE_STEP:
-        return _RECURRENT.reference(call, *tensors, by_step=True)
-    outputs = _RECURRENT(call, *tensors)
-    return outputs[: 1 + (not layer.is_step) + (mode == "LSTM")]
+        return loop(weights, by_step=True)
+    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])  # noqa: C419
+    outputs = _RECURRENT(Call(basis, route, (index, len(weights), batch, int(keep))), *tensors)
+    return outputs[: 1 + (not is_step) + (mode == "LSTM")]
+
+
+def _matched(x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> tuple[Any, ...]:
+    (w_ih, b_ih), (w_hh, b_hh) = match_parameters(x, w_ih, b_ih), match_parameters(x, w_hh, b_hh)
+    return w_ih, w_hh, b_ih, b_hh
