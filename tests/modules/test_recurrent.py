@@ -24,6 +24,11 @@ DOUBLE = {"device": DEVICE, "dtype": torch.float64}
 kinds = pytest.mark.parametrize("kind", KINDS)
 
 
+@pytest.fixture(autouse=True)
+def _four_steps_take_the_stepping_passes(monkeypatch):
+    monkeypatch.setattr("tnlearn.ops.recurrent.op._few_steps", lambda cell: 4)
+
+
 def build(kind, *sizes, twin=False, cell=False, **options):
     name = kind.split()[0] + "Cell" * cell
     return (getattr(nn, name) if twin else getattr(tnlearn, "TN" + name))(

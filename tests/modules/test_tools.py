@@ -216,7 +216,7 @@ class Caller(nn.Module):
         return self.layer(*[inputs[i] for i in range(self.count)])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[:3] not in ("rnn", "lst", "gru")])
+@pytest.mark.parametrize("kind", KINDS)
 def test_symbolic_trace_and_the_refusal_of_torchscript(kind):
     layer, inputs = KINDS[kind][0](PLAIN), inputs_of(kind)
     want = output_of(layer, inputs)

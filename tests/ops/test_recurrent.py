@@ -109,7 +109,8 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 
 
 @pytest.fixture(autouse=True)
-def _no_plan_outlives_its_patch():
+def _no_plan_outlives_its_patch(monkeypatch):
+    monkeypatch.setattr("tnlearn.ops.recurrent.op._few_steps", lambda cell: 4)  # the interpreter needs few
     plan_for.cache_clear()
     yield
     plan_for.cache_clear()

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.modules.recurrent import Device, Recurrence, elman_mode
+from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 
 
@@ -36,6 +38,8 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The next state, (batch, hidden_size) or (hidden_size,); for an LSTM, the pair (h, c)."""
+        if isinstance(input, Proxy):
+            return fx_call(self, input, hx)
         self._check_input(input, (1, 2), "(batch, {0}) or ({0},)")
         if input.dim() == 2:
             new = self._step(input, self._states(hx, (input.shape[0], self.hidden_size), input))

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.op import needs_plain_torch
 from tnlearn.ops.recurrent.op import joined, recurrent
 from tnlearn.ops.recurrent.unrolled import unrolled
+from tnlearn.runtime.private_torch import is_transforming
 from tnlearn.runtime.router import forced_route
 
 Device = torch.device | str | None
@@ -135,6 +138,8 @@ class TNRNNBase(Recurrence, nn.RNNBase):
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         """The last layer's output at every step, and every layer's final state, shaped as the twin's."""
+        if isinstance(input, Proxy):
+            return fx_call(self, input, hx)
         count = self.num_layers * (1 + self.bidirectional)
         output: Tensor | PackedSequence
         if isinstance(input, PackedSequence):
@@ -205,7 +210,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
 
 def _native_kernel_serves() -> bool:
     """torch's layers have no rule for `vmap`, and `torch.compile` unrolls them or fails. Export keeps them whole."""
-    if torch._C._are_functorch_transforms_active():
+    if is_transforming():
         return False
     return not torch.compiler.is_compiling() or needs_plain_torch()
 

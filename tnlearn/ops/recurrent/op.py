@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tnlearn.compiler.cells import CELLS, MODES
+from tnlearn.compiler.cells import CELLS, MODES, Cell
 from tnlearn.errors import BackendError
 from tnlearn.ops.expand import torch_expand
 from tnlearn.ops.linear.op import passes
@@ -21,7 +21,6 @@ from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.router import forced_route, is_fast, resolve
 from tnlearn.runtime.tiles import Shape
 
-_FEW_STEPS = 4  # below this, plain autograd is the fastest way on a CPU
 _LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the cache of a CPU
 
 
@@ -153,7 +152,7 @@ def recurrent(
     index, route, is_step = MODES.index(mode), forced_route(), sizes is None and x.dim() == 2
     loop = partial(unrolled, CELLS[index], partial(_plain_linear, basis), x, sizes, starts)
     on_cpu = x.is_cpu and route in ("auto", "torch")
-    is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _FEW_STEPS)
+    is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _few_steps(CELLS[index]))
     if is_short and x.dtype is weights[0][0].dtype:  # F.linear follows autocast, and checks the rest
         return loop(weights)
     weights = [_matched(x, *own) for own in weights]
@@ -168,6 +167,13 @@ def recurrent(
     keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])  # noqa: C419
     outputs = _RECURRENT(Call(basis, route, (index, len(weights), batch, int(keep))), *tensors)
     return outputs[: 1 + (not is_step) + (mode == "LSTM")]
+
+
+def _few_steps(cell: Cell) -> int:
+    """On a CPU, the plain loop is faster for fewer steps than this: it has less to set up."""
+    if torch.compiler.is_compiling():  # each unrolled length is a graph of its own
+        return 4
+    return (5 if cell.gates > 1 else 8) * (1 if torch.is_grad_enabled() else 2)
 
 
 def _matched(x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> tuple[Any, ...]:

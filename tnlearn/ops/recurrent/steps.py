@@ -6,6 +6,7 @@ another step is done for a whole chunk at once.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from tnlearn.compiler.cells import Cell
 from tnlearn.ops import expand
-from tnlearn.ops.op import as_matrix, cast, widen
+from tnlearn.ops.op import cast, widen
 from tnlearn.ops.recurrent.unrolled import CELL_CODE
 from tnlearn.runtime.basis import Basis
 
@@ -50,46 +51,49 @@ class SteppedRecurrence(NamedTuple):
         `gates`, (rows, D * G * H), holds the input's projection, and is left with what backward needs.
         """
         cell, by_gate = self.scan.cell, (self.scan.directions, self.scan.cell.gates, self.scan.width)
-        gates, ys = as_matrix(gates).unflatten(1, by_gate), as_matrix(y).chunk(by_gate[0], 1)
+        gates = gates.unflatten(-1, by_gate)
         bias = widen(w.new_zeros(by_gate) if bias is None else bias.reshape(by_gate))[:, :, None]
-        for direction, weight in enumerate(w.unflatten(0, by_gate).mT):
+        for direction, weight in enumerate(w.unflatten(0, by_gate).mT.unbind()):
             states, order = self._states(starts, direction, y), _order(reverse=direction == 1)
             for cut, batch in self._chunks(sizes, y)[order]:
-                stored = cut(gates[:, direction]).transpose(1, 2)
-                chunk, extras = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
+                stored = cut(gates.select(-3, direction)).transpose(1, 2)
+                chunk, inputs_last = (
+                    torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)),
+                    None,
+                )
                 if cell.splits_last:
-                    chunk[:, -1], extras = bias[direction, -1], widen(stored[:, -1])
-                hs, cs = [states[0][:batch]], [states[-1][:batch]]
-                self._advance(order, chunk, extras, weight, hs, cs, keep=kept is not None)
-                torch.stack(hs[1:][order], out=cut(ys[direction]))
+                    chunk[:, -1], inputs_last = bias[direction, -1], widen(stored[:, -1])
+                running = [state[:batch] for state in states]
+                hs, cs = self._steps_forward(order, chunk, inputs_last, weight, running, kept is not None)
+                torch.stack(hs[1:][order], out=cut(self._own(y, direction)))
                 if kept is not None:
                     stored.copy_(chunk)
                     needed = (hs[:-1], cs[:-1] if cell.has_memory else cs[1:])
-                    for values, out in zip(needed, kept[direction]):
-                        torch.stack(values[order], out=cut(as_matrix(out)))
-                for state, values in zip(states, (hs, cs)):
-                    state[:batch] = values[-1]
+                    for values, out in zip(needed, kept[direction].unbind()):
+                        torch.stack(values[order], out=cut(out))
+                for state, values in zip(running, (hs, cs)):
+                    state.copy_(values[-1])
             _store(states, direction, finals)
 
-    def _advance(
-        self, order: slice, chunk: Tensor, extras: Any, weight: Tensor, hs: list, cs: list, keep: bool
-    ) -> None:
-        """Append each step's h and second value. `chunk`, (steps, G, batch, H), has the input's sums."""
+    def _steps_forward(
+        self, order: slice, chunk: Tensor, inputs_last: Any, weight: Tensor, states: Any, keep: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """h and c before the chunk and after each step. `chunk`, (steps, G, batch, H), has the input's sums."""
         inputs, product = chunk.unbind()[order], self._product(weight, chunk.shape[2])
         places: Iterator[tuple[Tensor, Sequence[Tensor]]]
-        if (
-            keep or chunk.shape[1] == 1
-        ):  # in a cell with one gate, that gate becomes h, so it needs its own place
+        # All steps reuse one buffer, unless backward needs the gates, or a cell's only gate becomes its h.
+        if keep or chunk.shape[1] == 1:
             places = zip(inputs, _steps(order, *chunk.unbind(1)))
-        else:  # all steps reuse one buffer, which saves making views of each
+        else:
             places = itertools.repeat((sums := torch.empty_like(inputs[0]), sums.unbind()))
-        h, c, step = hs[0], cs[0], CELL_CODE[self.scan.cell.mode].step
-        extras = itertools.repeat(None) if extras is None else extras.unbind()[order]
-        for p, (sums, gates), extra in zip(inputs, places, extras):
+        h, c, step = states[0], states[-1], CELL_CODE[self.scan.cell.mode].step
+        hs, cs = [h], [c]
+        for p, (sums, gates), (last,) in zip(inputs, places, _steps(order, inputs_last)):
             product(p, h, sums)
-            h, c = step(gates, h, c if extra is None else extra)
+            h, c = step(gates, h, c if last is None else last)
             hs.append(h)
             cs.append(c)
+        return hs, cs
 
     @torch.inference_mode()
     def backward(
@@ -99,40 +103,39 @@ class SteppedRecurrence(NamedTuple):
 
         The second is None where it equals the first, and the last two where they are not needed.
         """
-        scan, cell, (dp, dq, *dstarts) = self.scan, self.scan.cell, grads
+        scan, (dp, dq, *dstarts) = self.scan, grads
         for direction, weight in enumerate(w.chunk(scan.directions)):
             states, order = self._states(dfinals, direction, dy), _order(reverse=direction == 0)
-            own = [as_matrix(tensor).chunk(scan.directions, 1)[direction] for tensor in (gates, dy, dp)]
-            own += [as_matrix(kept[direction, k]) for k in (0, -1)]
+            own = [*(self._own(tensor, direction) for tensor in (dp, dy, gates)), *kept[direction].unbind()]
             for cut, batch in self._chunks(sizes, dy)[order]:
-                chunk, dy_chunk, dp_chunk, before, extra = map(cut, own)
-                target = dp_chunk if dq is None else cut(as_matrix(dq[direction]))
-                sums = target if target.dtype == kept.dtype else kept.new_empty(target.shape)
-                dh, dc = states[0][:batch], states[-1][:batch]
-                dh, dlast = self._retreat(order, sums, widen(chunk), before, extra, dy_chunk, weight, dh, dc)
-                states[0][:batch] = dh  # dc was changed in place
-                target.copy_(sums)
+                dp_chunk, *saved = map(cut, own)
+                target = dp_chunk if dq is None else cut(dq[direction])
+                dsums = target if target.dtype == kept.dtype else kept.new_empty(target.shape)
+                dlast = self._steps_backward(
+                    order, dsums, weight, [state[:batch] for state in states], *saved
+                )
+                target.copy_(dsums)
                 dp_chunk.copy_(target)
-                if cell.splits_last:
+                if scan.cell.splits_last:
                     dp_chunk[..., -scan.width :] = dlast
             _store(states, direction, dstarts)
 
-    def _retreat(self, order: slice, dsums: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        """Fill `dsums`, (steps, batch, G * H). Returns the first h's gradient, and each old c's if c is no state."""
-        (gates, hs, cs, dys, weight, dh, dc), cell = tensors, self.scan.cell
-        out, product = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, len(dh))
-        others = CELL_CODE[cell.mode].slopes(out.unbind(2), gates.chunk(cell.gates, -1), hs, cs)
-        # In a cell with memory, every gate but the last acts through it.
-        factors = (
-            (out[:, :, :-1].transpose(1, 2), out[:, :, -1])
-            if cell.has_memory
-            else (None, out.transpose(1, 2).squeeze(1))
-        )
+    def _steps_backward(
+        self, order: slice, dsums: Tensor, weight: Tensor, dstates: Any, *saved: Any
+    ) -> Tensor:
+        """Fill `dsums`, (steps, batch, G * H), and take `dstates` back to before the chunk.
+
+        Where the cell splits its last gate, this returns the gradient of the input's part.
+        """
+        (dys, gates, *kept), cell, dh, dc = saved, self.scan.cell, dstates[0], dstates[-1]
+        out, product = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, dh.shape[0])
+        factors, by_gate = out.unbind(2), out.transpose(1, 2)
+        others = CELL_CODE[cell.mode].slopes(factors, widen(gates).chunk(cell.gates, -1), kept[0], kept[-1])
+        # Each gate's factor is multiplied by dh or dc. With a memory, all gates but the last act through it.
+        by_grad = (by_gate[:, :-1], factors[-1]) if cell.has_memory else (None, by_gate.squeeze(1))
         by_term = dsums[:, None].expand(-1, self.scan.basis.size, -1, -1)
-        is_mask = "relu" in cell.activations.values()
-        for dsum, h, dy, by_dc, by_dh, to_new_c, to_c, to_h in _steps(
-            order, by_term, hs, dys, *factors, *others
-        ):
+        steps, is_mask = _steps(order, by_term, kept[0], dys, *by_grad, *others), cell.mode == "RNN_RELU"
+        for dsum, h, dy, by_dc, by_dh, to_new_c, to_c, to_h in steps:
             dh.add_(dy)
             if is_mask:  # where a unit is off, a term such as sqrt(x) hands back an infinite dh
                 torch.ops.aten.threshold_backward.grad_input(dh, by_dh, 0, grad_input=by_dh)
@@ -144,7 +147,12 @@ class SteppedRecurrence(NamedTuple):
             elif to_c is not None:
                 to_c.mul_(dh)
             dh = product(dsum, h) if to_h is None else dh.mul_(to_h).add_(product(dsum, h))
-        return dh, others[1]
+        dstates[0].copy_(dh)
+        return others[1]
+
+    def _own(self, tensor: Tensor, direction: int) -> Tensor:
+        """One direction's part of the last axis."""
+        return tensor if self.scan.directions == 1 else tensor.chunk(2, -1)[direction]
 
     def _states(self, given: Any, direction: int, like: Tensor) -> Sequence[Tensor]:
         """Working copies of one direction's states."""
@@ -156,7 +164,7 @@ class SteppedRecurrence(NamedTuple):
         return states
 
     def _chunks(self, sizes: Tensor | None, like: Tensor) -> list[tuple[Callable[[Tensor], Tensor], int]]:
-        """For each chunk, a function from (rows, ...) to its (steps, batch, ...), and its batch size."""
+        """For each chunk, a function from rows like those of `like` to its (steps, batch, ...), and its batch."""
         scan, chunks, start = self.scan, [], 0
         runs = [(scan.batch, scan.steps)]
         if sizes is not None:
@@ -166,7 +174,12 @@ class SteppedRecurrence(NamedTuple):
             most = max(4, rows // batch)
             for first in range(0, count, most):
                 steps = min(most, count - first)
-                chunks.append((_cutter(start, steps, batch), batch))
+                cut = (
+                    itemgetter(slice(first, first + steps))
+                    if like.dim() == 3
+                    else _cutter(start, steps, batch)
+                )
+                chunks.append((cut, batch))
                 start += steps * batch
         return chunks
 
