@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tnlearn
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators import backprop, batches, graphs, progress, training
+from tnlearn.estimators.training import backprop, batches, graphs, loop, progress
 from tnlearn.runtime.launcher import Launcher
 
 X, Y = regression(rows=403)
@@ -84,7 +84,7 @@ def test_a_step_replays_without_the_host(neurons, optimizer, monkeypatch):
     }
     monkeypatch.setattr(backprop, "applies", lambda *args: False)
     expected = MLPRegressor(neurons, **params).fit(X, Y)
-    monkeypatch.setattr(training, "graphed", Taped)
+    monkeypatch.setattr(loop, "graphed", Taped)
     assert_same_fit(MLPRegressor(neurons, **params).fit(X, Y), expected, 1e-6)
 
 

@@ -15,7 +15,7 @@ from sklearn.base import clone
 
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators.step import Step
+from tnlearn.estimators.training.step import Step
 
 FORMAT_1 = Path(__file__).with_name("format-1.pth")
 X, Y = regression()

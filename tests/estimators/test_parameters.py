@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators.split import split
+from tnlearn.estimators.data.split import split
 
 EPOCHS = 6
 PLAIN = {"layers_list": [6, 5], "standardize": False, "stabilize": False, "valid_size": 0, "max_iter": EPOCHS}

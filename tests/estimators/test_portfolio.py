@@ -7,8 +7,8 @@ import torch
 
 from tests.estimators.tables import classification, regression
 from tnlearn import TNMLP, MLPClassifier, MLPRegressor
-from tnlearn.estimators.portfolio import blend_weights
-from tnlearn.estimators.targets import Loss
+from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.model.portfolio import blend_weights
 
 X, Y = regression()
 

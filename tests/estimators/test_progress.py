@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from tests.estimators.tables import regression
 from tnlearn import MLPRegressor
-from tnlearn.estimators import progress
+from tnlearn.estimators.training import progress
 
 LIVE = {"max_iter": 5, "visual": True, "visual_interval": 2}
 

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 import tnlearn
 from tests.estimators.tables import classification, regression
 from tnlearn import TNMLP, DataPreprocessor, MLPClassifier, MLPRegressor
-from tnlearn.estimators.split import split
+from tnlearn.estimators.data.split import split
 
 FULL_BATCH = {"layers_list": [8], "max_iter": 25, "lr": 0.05, "valid_size": 0, "batch_size": 1000}
 

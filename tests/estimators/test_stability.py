@@ -6,7 +6,8 @@ from sklearn.datasets import load_diabetes
 
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators import backprop, inference
+from tnlearn.estimators.model import inference
+from tnlearn.estimators.training import backprop
 
 TRAIN, TEST = regression(rows=800), regression(seed=1)
 PRODUCT = "<w1, x**2> + <w2, x>*<w3, x> + x"
@@ -91,7 +92,7 @@ def test_predictions_do_not_depend_on_the_blocks(neurons, monkeypatch):
     model = MLPRegressor(neurons, [12, 9, 4], ["relu", "sigmoid", "relu"], max_iter=1).fit(*TRAIN)
     X = regression(rows=1100)[0]  # enough for the form that centres the weights
     expected = model.predict(X)
-    monkeypatch.setitem(inference.BLOCK, "cpu", 1)
+    monkeypatch.setitem(inference.CHUNK, "cpu", 1)
     np.testing.assert_allclose(model.predict(X), expected, rtol=1e-12)
 
 

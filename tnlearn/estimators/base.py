@@ -15,15 +15,17 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from tnlearn.estimators import model_file
-from tnlearn.estimators.devices import read_devices
-from tnlearn.estimators.fitting import Fit, Memory
-from tnlearn.estimators.imported import imported_model
-from tnlearn.estimators.model import Model
-from tnlearn.estimators.options import architecture_params, flag
-from tnlearn.estimators.portfolio import Blend
-from tnlearn.estimators.split import Part, read_weights
-from tnlearn.estimators.targets import Labels, Loss, Values
+from tnlearn.estimators.data.split import Part
+from tnlearn.estimators.data.targets import Labels, Loss, Values
+from tnlearn.estimators.model import file as model_file
+from tnlearn.estimators.model.fitted import FittedModel
+from tnlearn.estimators.model.imported import imported_model
+from tnlearn.estimators.model.portfolio import Blend
+from tnlearn.estimators.options import architecture_params
+from tnlearn.estimators.training.devices import read_devices
+from tnlearn.estimators.training.fitting import Fit, Memory
+from tnlearn.inputs.arrays import read_weights
+from tnlearn.inputs.parameters import flag
 from tnlearn.modules.importer.mlp import is_mlp_state
 
 if TYPE_CHECKING:
@@ -162,7 +164,7 @@ class BaseMLP(BaseEstimator):
         twin.neurons = list(self.neurons) if isinstance(self.neurons, list) else self.neurons
         return twin
 
-    def _task(self, y: np.ndarray, train: Part, start: Model | None) -> tuple[Values | Labels, Loss]:
+    def _task(self, y: np.ndarray, train: Part, start: FittedModel | None) -> tuple[Values | Labels, Loss]:
         raise NotImplementedError
 
     def _checked_y(self, y: np.ndarray) -> np.ndarray:
@@ -174,7 +176,7 @@ class BaseMLP(BaseEstimator):
         Ctrl-C ends training, and keeps the best weights so far.
         """
         goes_on = flag("warm_start", self.warm_start) or getattr(self, "_just_loaded", False)
-        start: Model | None = getattr(self, "_model", None) if goes_on else None
+        start: FittedModel | None = getattr(self, "_model", None) if goes_on else None
         draft = copy.copy(self)  # validate_data records the features on what it is given
         X, y = validate_data(draft, X, y, reset=not start, dtype=_FLOATS, multi_output=True)
         y, weights = self._checked_y(y), read_weights(sample_weight, len(X))
@@ -187,7 +189,9 @@ class BaseMLP(BaseEstimator):
         fit.progress.finish()
         return self
 
-    def _adopt(self, model: Model, feature_names: Any, memory: Memory | None, just_loaded: bool) -> None:
+    def _adopt(
+        self, model: FittedModel, feature_names: Any, memory: Memory | None, just_loaded: bool
+    ) -> None:
         self._model, self._memory, self._just_loaded = model, memory, just_loaded
         self.n_features_in_, self.n_outputs_ = model.architecture.sizes[0], model.architecture.sizes[-1]
         self.__dict__.pop("feature_names_in_", None)

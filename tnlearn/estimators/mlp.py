@@ -7,10 +7,10 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, column_or_1d
 
 from tnlearn.estimators.base import BaseMLP
-from tnlearn.estimators.model import Model
-from tnlearn.estimators.options import choice
-from tnlearn.estimators.split import Part
-from tnlearn.estimators.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.data.split import Part
+from tnlearn.estimators.data.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.model.fitted import FittedModel
+from tnlearn.inputs.parameters import choice
 
 
 def _loss_name(given: str | None, default: str) -> str:
@@ -37,7 +37,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     def _checked_y(self, y: np.ndarray) -> np.ndarray:
         return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
 
-    def _task(self, y: np.ndarray, train: Part, start: Model | None) -> tuple[Values | Labels, Loss]:
+    def _task(self, y: np.ndarray, train: Part, start: FittedModel | None) -> tuple[Values | Labels, Loss]:
         name = _loss_name(self.loss_function, "mse")
         loss = Loss(name, {"bce": "sigmoid", "crossentropy": "softmax"}.get(name, "identity"))
         standardize = self.standardize and loss.link == "identity"
@@ -70,7 +70,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
         return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
-    def _task(self, y: np.ndarray, train: Part, start: Model | None) -> tuple[Values | Labels, Loss]:
+    def _task(self, y: np.ndarray, train: Part, start: FittedModel | None) -> tuple[Values | Labels, Loss]:
         labels: Any = start.targets if start else Labels.of(y)
         name = _loss_name(self.loss_function, "crossentropy")
         if labels.multilabel or labels.n_out == 1 or name == "bce":

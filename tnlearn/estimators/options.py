@@ -1,18 +1,17 @@
 """From an estimator's parameters, as people type them, to the checked settings of a fit."""
 
 import math
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from tnlearn.estimators.architecture import Architecture
-from tnlearn.estimators.optimizers import OPTIMIZERS
-from tnlearn.estimators.portfolio import AUTO
+from tnlearn.estimators.model.architecture import Architecture
+from tnlearn.estimators.model.portfolio import AUTO
+from tnlearn.estimators.training.optimizers import OPTIMIZERS
+from tnlearn.inputs.parameters import choice, count, flag, number
 from tnlearn.modules.mlp import ACTIVATIONS
 from tnlearn.neuron import CompiledNeuron, compile
 
@@ -40,44 +39,6 @@ class Settings:
         if isinstance(self.rates, tuple):
             return self.lr * self.rates[1] ** (epoch // self.rates[0])
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.rates else self.lr
-
-
-def choice(name: str, value: Any, known: Collection[str]) -> str:
-    key = re.sub(r"[\s_-]", "", value.lower()) if isinstance(value, str) else None
-    if key is None or key not in known:
-        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, known))}")
-    return key
-
-
-def flag(name: str, value: Any) -> bool:
-    if not (value is None or (isinstance(value, Integral | np.bool_) and value in (0, 1))):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value) if isinstance(value, Integral) else int(float(value))
-
-
-def number(name: str, value: Any, positive: bool = False, below: float = math.inf) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 0 <= float(value) < below
-        or positive > bool(value)
-    ):
-        raise ValueError(f"{name} must be a number in {'(' if positive else '['}0, {below}), not {value!r}")
-    return float(value)
-
-
-def read_seed(random_state: Any) -> int:
-    if random_state is None:
-        return int(np.random.default_rng().integers(1 << 32))
-    if isinstance(random_state, np.random.RandomState | np.random.Generator):
-        return int.from_bytes(random_state.bytes(4))
-    return count("random_state", random_state, least=0) % (1 << 63)
 
 
 def read_settings(params: Mapping[str, Any]) -> Settings:

@@ -14,7 +14,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tnlearn.estimators.portfolio import Member
+from tnlearn.estimators.model.portfolio import Member
 
 
 class Curves:

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from tnlearn.estimators.options import choice
+from tnlearn.inputs.parameters import choice
 
 
 def _columns(names: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from torch import Tensor
 
-from tnlearn.estimators.scaling import Scaling, moments
+from tnlearn.estimators.data.scaling import Scaling, moments
 
 LOSSES = ("mse", "l1", "crossentropy", "bce")
 

@@ -10,18 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators import distributed, options
-from tnlearn.estimators.batches import Table
-from tnlearn.estimators.devices import read_devices
-from tnlearn.estimators.inference import blame, outputs
-from tnlearn.estimators.model import History, Model
-from tnlearn.estimators.portfolio import Member, blend_weights
-from tnlearn.estimators.progress import Progress
-from tnlearn.estimators.scaling import Scaling, moments
-from tnlearn.estimators.split import Part, split
-from tnlearn.estimators.stack import Stack
-from tnlearn.estimators.targets import Labels, Loss, Values, dense
-from tnlearn.estimators.training import Epoch, Job
+from tnlearn.estimators import options
+from tnlearn.estimators.data.scaling import Scaling, moments
+from tnlearn.estimators.data.split import Part, split
+from tnlearn.estimators.data.targets import Labels, Loss, Values, dense
+from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
+from tnlearn.estimators.model.inference import blame, outputs
+from tnlearn.estimators.model.portfolio import Member, blend_weights
+from tnlearn.estimators.training import distributed
+from tnlearn.estimators.training.batches import Table
+from tnlearn.estimators.training.devices import read_devices
+from tnlearn.estimators.training.flat import FlatNetworks
+from tnlearn.estimators.training.loop import Epoch, Job
+from tnlearn.estimators.training.progress import Progress
+from tnlearn.inputs.parameters import flag, number, read_seed
 from tnlearn.modules.mlp import TNMLP
 
 _SAMPLE = 1024  # rows on which the terms' sizes are measured
@@ -36,7 +38,7 @@ class Memory(NamedTuple):
     tensors: list[Tensor]
 
 
-Task = Callable[[np.ndarray, Part, Model | None], tuple[Values | Labels, Loss]]
+Task = Callable[[np.ndarray, Part, FittedModel | None], tuple[Values | Labels, Loss]]
 """The targets and the loss, from y, the training rows, and the model that the fit goes on from."""
 
 
@@ -51,14 +53,14 @@ class Fit:
         weights: np.ndarray,
         task: Task,
         stratify: bool,
-        start: Model | None,
+        start: FittedModel | None,
     ) -> None:
         self.X, self.y, self.start = X, y, start
         self.settings = options.read_settings(params)
         self.devices = read_devices(params["gpu"])
-        self.standardize = options.flag("standardize", params["standardize"])
-        share = options.number("valid_size", params["valid_size"], below=1)
-        seed = start.history.seed if start else options.read_seed(params["random_state"])
+        self.standardize = flag("standardize", params["standardize"])
+        share = number("valid_size", params["valid_size"], below=1)
+        seed = start.history.seed if start else read_seed(params["random_state"])
         self.seed = distributed.shared_seed(seed, self.devices[0])
         self.train, self.valid = split(X, y, weights, share, stratify, self.settings.batch_size, self.seed)
         self.targets, self.loss = task(y, self.train, start)
@@ -67,10 +69,10 @@ class Fit:
             self._check_continues(start)
             self.architecture = start.architecture
         self.scaling = start.scaling if start else self._scaling()
-        self.stack = Stack(self.architecture)
+        self.flat = FlatNetworks(self.architecture)
         self.progress = Progress(params, self.settings.epochs, start.history if start else None)
 
-    def _check_continues(self, start: Model) -> None:
+    def _check_continues(self, start: FittedModel) -> None:
         before, now = (options.architecture_params(a) for a in (start.architecture, self.architecture))
         before.update(standardize=start.standardized, loss_function=start.loss.link)
         now.update(standardize=self.standardize, loss_function=self.loss.link)
@@ -99,9 +101,9 @@ class Fit:
         train, valid = self._table(self.train), self._table(self.valid) if self.valid else None
         sample = train.x[:: -(-len(train.x) // _SAMPLE)]
         generator = torch.Generator().manual_seed(self.seed)
-        given = self.start.weights() if self.start else [None] * self.stack.members
+        given = self.start.weights() if self.start else [None] * self.flat.members
         starts = [self.architecture.start(member, sample, generator, own) for member, own in enumerate(given)]
-        weights, scales = (self.stack.pack(tensors) for tensors in zip(*starts))
+        weights, scales = (self.flat.pack(tensors) for tensors in zip(*starts))
         holds = memory and memory.optimizer == self.settings.optimizer and torch.equal(memory.best, weights)
         done = max(1, len(self.start.history.train_loss)) if self.start else 0
         tensors = memory.tensors if memory and holds else None
@@ -118,7 +120,7 @@ class Fit:
             tensors,
         )
 
-    def run(self, memory: Memory | None) -> tuple[Model, Memory | None]:
+    def run(self, memory: Memory | None) -> tuple[FittedModel, Memory | None]:
         job, last = self._job(memory), None
         try:
             with self.progress, closing(distributed.run(job, self.devices)) as epochs:
@@ -146,9 +148,9 @@ class Fit:
         for failure in failures:
             warnings.warn(f"{failure}. It is left out of the blend.", RuntimeWarning, stacklevel=5)
 
-    def _model(self, job: Job, last: Epoch, best: Tensor) -> Model:
+    def _model(self, job: Job, last: Epoch, best: Tensor) -> FittedModel:
         expressions = self.architecture.expressions
-        networks = [self.architecture.network(m, self.stack.unpack(best, m)) for m in range(len(expressions))]
+        networks = [self.architecture.network(m, self.flat.unpack(best, m)) for m in range(len(expressions))]
         if not last.alive.all():
             self._report_failures(job, networks, last.alive)
         weights, scores, score = last.alive / last.alive.sum(), np.full(len(networks), np.nan), None
@@ -160,8 +162,8 @@ class Fit:
         best_epoch = int(last.best_epoch[weights.argmax()])
         if self.start and best_epoch == job.epochs_done:  # no epoch beat the starting weights
             best_epoch = self.start.history.best_epoch
-        history = History(self.seed, *curves, best_epoch, score)
-        return Model(
+        history = TrainingRecord(self.seed, *curves, best_epoch, score)
+        return FittedModel(
             self.architecture,
             networks,
             members,

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.stack import Stack
-from tnlearn.estimators.targets import dense
+from tnlearn.estimators.data.targets import dense
+from tnlearn.estimators.training.flat import FlatNetworks
 
 CHUNK = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements of the widest tensor of a chunk
 _HOST_ROOM = 1 << 29  # bytes that prepared rows may take on a CPU
@@ -34,10 +34,10 @@ def room(device: torch.device) -> int:
 class Rows:
     """A table as one of `world` processes reads it."""
 
-    def __init__(self, table: Table, stack: Stack, device: torch.device, rank: int, world: int) -> None:
-        self.stack, self.device, self.rank, self.world = stack, device, rank, world
-        self.count, self.n_out = len(table.x), stack.shapes[-1][0]
-        self.chunk = max(1, CHUNK[device.type] // stack.widest)
+    def __init__(self, table: Table, flat: FlatNetworks, device: torch.device, rank: int, world: int) -> None:
+        self.flat, self.device, self.rank, self.world = flat, device, rank, world
+        self.count, self.n_out = len(table.x), flat.shapes[-1][0]
+        self.chunk = max(1, CHUNK[device.type] // flat.widest)
         free = room(device) - table.y.nbytes
         self.home = device if table.x.nbytes < free else table.x.device
         self.x, self.y = table.x.to(self.home), table.y.to(self.home)
@@ -45,13 +45,13 @@ class Rows:
         self.weights = (
             torch.cat([table.weights, table.weights.new_zeros(1)]).to(self.home)[:, None] / self.n_out
         )
-        self.prepared = not stack.expands or 4 * self.count * stack.prepared_width < free
-        if self.prepared and stack.expands:
-            shape = (self.count, stack.prepared_width)
+        self.prepared = not flat.expands or 4 * self.count * flat.prepared_width < free
+        if self.prepared and flat.expands:
+            shape = (self.count, flat.prepared_width)
             # NumPy asks for huge pages, which are much quicker to map.
             prepared = torch.from_numpy(np.zeros(shape, "f4")) if self.x.is_cpu else self.x.new_zeros(shape)
             for block, target in zip(self.x.split(self.chunk), prepared.split(self.chunk)):
-                stack.prepare(block, target)
+                flat.prepare(block, target)
             self.x = prepared
         self.gathered = self.x.new_empty(0)  # kept, as a CPU takes longer to map new memory than to fill it
 
@@ -83,5 +83,5 @@ class Rows:
         # A copy to the device waits for the steps before it, so the host runs one chunk ahead and no more.
         x, y, factors = (tensor.to(self.device) for tensor in tensors)
         if not self.prepared:
-            x = self.stack.prepare(x, x.new_zeros((len(x), self.stack.prepared_width)))
+            x = self.flat.prepare(x, x.new_zeros((len(x), self.flat.prepared_width)))
         return x, dense(y, self.n_out), factors

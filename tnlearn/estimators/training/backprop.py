@@ -7,22 +7,22 @@ once, and every other kind of network is left to autograd.
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.stabilizers import NARROW, NORM_EPSILON
-from tnlearn.estimators.stack import Stack
-from tnlearn.estimators.targets import Loss
+from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.model.stabilizers import NARROW, NORM_EPSILON
+from tnlearn.estimators.training.flat import FlatNetworks
 from tnlearn.runtime.router import forced_route
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 _RESIDUAL_LOSSES = (Loss("mse", "identity"), Loss("bce", "sigmoid"), Loss("crossentropy", "softmax"))
 
 
-def applies(stack: Stack, loss: Loss) -> bool:
+def applies(flat: FlatNetworks, loss: Loss) -> bool:
     """Whether the layers are sums of terms, normalised, under ReLU, and the loss's slope is its residual."""
-    architecture = stack.architecture
+    architecture = flat.architecture
     return (
         architecture.stabilize
         and not architecture.lifted
-        and stack.expands
+        and flat.expands
         and set(architecture.activations) == {"relu"}
         and min(architecture.sizes[1:-1]) >= NARROW
         and loss in _RESIDUAL_LOSSES
@@ -31,24 +31,24 @@ def applies(stack: Stack, loss: Loss) -> bool:
 
 
 class Backprop:
-    """Fills `gradient` from `weights`, both laid out by `stack`. It must run with gradients off.
+    """Fills `gradient` from `weights`, both laid out by `flat`. It must run with gradients off.
 
     Activations are (width, rows), after any axis of members: layers are narrow and batches are long, so
     products and means then vectorise along the rows.
     """
 
-    def __init__(self, stack: Stack, loss: Loss, weights: Tensor, gradient: Tensor) -> None:
-        self.stack, self.loss = stack, loss
-        self.slope = {"mse": 2, "bce": 1, "crossentropy": stack.shapes[-1][0]}[loss.name]
+    def __init__(self, flat: FlatNetworks, loss: Loss, weights: Tensor, gradient: Tensor) -> None:
+        self.flat, self.loss = flat, loss
+        self.slope = {"mse": 2, "bce": 1, "crossentropy": flat.shapes[-1][0]}[loss.name]
         # bmm runs as one call only into contiguous memory, so a portfolio's gradients are joined afterwards.
-        views, slots = stack.views(weights), [slot.contiguous() for slot in stack.views(gradient)]
-        self.gradient, self.pieces = gradient, [slot.view(stack.members, -1) for slot in slots]
+        views, slots = flat.views(weights), [slot.contiguous() for slot in flat.views(gradient)]
+        self.gradient, self.pieces = gradient, [slot.view(flat.members, -1) for slot in slots]
         self.weights, self.transposed = views[::2], [view.mT for view in views[::2]]
         self.biases = [view.unsqueeze(-1) for view in views[1::2]]
         self.weight_slots, self.bias_slots = slots[::2], slots[1::2]
         # A product with one of these is the mean over a layer's width.
         means = [torch.full_like(bias, 1 / bias.shape[-2]).mT.contiguous() for bias in self.biases]
-        bases = [None if neuron.basis.is_identity else neuron.basis for neuron in stack.later]
+        bases = [None if neuron.basis.is_identity else neuron.basis for neuron in flat.later]
         # Each hidden layer keeps three buffers: a CPU takes longer to map new memory than to fill it.
         empty = weights.new_empty
         self.hidden = [(mean, basis, empty(0), empty(0), empty(0)) for mean, basis in zip(means, bases)]
@@ -56,9 +56,9 @@ class Backprop:
 
     def __call__(self, x: Tensor, y: Tensor, factors: Tensor) -> Tensor:
         """Returns the loss of each output. Every batch must have the same number of rows."""
-        batched = self.stack.batched
+        batched = self.flat.batched
         affine, product = (torch.baddbmm, torch.bmm) if batched else (torch.addmm, torch.mm)
-        x = self.stack.by_member(x) if batched else x
+        x = self.flat.by_member(x) if batched else x
         terms, saved = x.mT, []
         for (mean, basis, z, active, spare), weight, bias in zip(self.hidden, self.weights, self.biases):
             affine(bias, weight, terms, out=z)

@@ -1,9 +1,8 @@
 """Which rows train, which validate, and what each weighs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from sklearn.utils import check_array
 
 
 class Part(NamedTuple):
@@ -11,19 +10,6 @@ class Part(NamedTuple):
 
     rows: np.ndarray
     weights: np.ndarray
-
-
-def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(rows)
-    if np.isscalar(sample_weight):
-        sample_weight = np.full(rows, sample_weight)
-    weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weights.shape != (rows,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {rows} rows")
-    if weights.min() < 0 or not weights.any():
-        raise ValueError("sample_weight must not be negative, and must have at least one non-zero weight")
-    return weights
 
 
 def _part(rows: np.ndarray, weights: np.ndarray) -> Part:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from tnlearn.estimators import backprop
-from tnlearn.estimators.batches import Batch
-from tnlearn.estimators.optimizers import ADAM_DECAYS, OPTIMIZERS, TINY, Moments
+from tnlearn.estimators.data.targets import Loss
 from tnlearn.estimators.options import Settings
-from tnlearn.estimators.stack import Stack
-from tnlearn.estimators.targets import Loss
+from tnlearn.estimators.training import backprop
+from tnlearn.estimators.training.batches import Batch
+from tnlearn.estimators.training.flat import FlatNetworks
+from tnlearn.estimators.training.optimizers import ADAM_DECAYS, OPTIMIZERS, TINY, Moments
 
 _AVERAGE_SHARE = 0.1  # the average of the weights spans about this share of the steps so far,
 _AVERAGE_STEPS = 300  # and at most this many
@@ -20,15 +20,17 @@ class Step:
     `scales` holds a factor for each weight. Training runs as if on `weights / scales`.
     """
 
-    def __init__(self, stack: Stack, loss: Loss, settings: Settings, weights: Tensor, scales: Tensor) -> None:
-        self.stack, self.loss, self.settings = stack, loss, settings
-        self.stabilize = stack.architecture.stabilize
+    def __init__(
+        self, flat: FlatNetworks, loss: Loss, settings: Settings, weights: Tensor, scales: Tensor
+    ) -> None:
+        self.flat, self.loss, self.settings = flat, loss, settings
+        self.stabilize = flat.architecture.stabilize
         self.optimizer = OPTIMIZERS[settings.optimizer]
         self.weights, self.scales = weights.clone(), scales.clone()
         self.average = weights.clone() if self.stabilize else self.weights
         self.gradient, self.rates = torch.zeros_like(weights), torch.zeros_like(weights)
-        self.leaves = [view.detach().requires_grad_() for view in stack.views(self.weights)]
-        self.averages = stack.views(self.average)
+        self.leaves = [view.detach().requires_grad_() for view in flat.views(self.weights)]
+        self.averages = flat.views(self.average)
         # A running mean gives a new value the share 1 / total, where total = decay * total + increment.
         self.decays = weights.new_tensor([*ADAM_DECAYS, 1 - _AVERAGE_SHARE / _AVERAGE_STEPS])
         self.increments = weights.new_tensor([1, 1, _AVERAGE_SHARE])
@@ -38,11 +40,11 @@ class Step:
         first, second = torch.zeros_like(weights), torch.zeros_like(weights)
         self.moments = Moments(first, second, first_share, second_share, weights.new_tensor(TINY))
         self.penalized = torch.zeros_like(weights)
-        for view in stack.views(self.penalized)[::2]:
+        for view in flat.views(self.penalized)[::2]:
             view.fill_(1)
         self.losses = weights.new_zeros(())
-        direct = weights.is_cpu and not settings.mixed_precision and backprop.applies(stack, loss)
-        self.backprop = backprop.Backprop(stack, loss, self.weights, self.gradient) if direct else None
+        direct = weights.is_cpu and not settings.mixed_precision and backprop.applies(flat, loss)
+        self.backprop = backprop.Backprop(flat, loss, self.weights, self.gradient) if direct else None
 
     @property
     def memory(self) -> list[Tensor]:
@@ -51,8 +53,8 @@ class Step:
 
     def begin(self, rows: int) -> list[Tensor]:
         """Make room for the losses of batches of `rows`, and return every tensor that a step builds on."""
-        members = (self.stack.members,) if self.stack.batched else ()
-        self.losses = self.weights.new_zeros((*members, rows, self.stack.shapes[-1][0]))
+        members = (self.flat.members,) if self.flat.batched else ()
+        self.losses = self.weights.new_zeros((*members, rows, self.flat.shapes[-1][0]))
         return [*self.memory, self.gradient, self.losses]
 
     def begin_epoch(self, rate: float) -> None:
@@ -62,9 +64,9 @@ class Step:
 
     def _losses(self, x: Tensor, y: Tensor, views: list[Tensor]) -> Tensor:
         if not self.settings.mixed_precision:
-            return self.loss.elements(self.stack.forward(x, views), y)
+            return self.loss.elements(self.flat.forward(x, views), y)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            outputs = self.stack.forward(x, views)
+            outputs = self.flat.forward(x, views)
         return self.loss.elements(outputs.float(), y)
 
     def differentiate(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
@@ -75,7 +77,7 @@ class Step:
         gradients = torch.autograd.grad(
             losses, self.leaves, factors.expand_as(losses), materialize_grads=True
         )
-        torch.cat([gradient.reshape(self.stack.members, -1) for gradient in gradients], 1, out=self.gradient)
+        torch.cat([gradient.reshape(self.flat.members, -1) for gradient in gradients], 1, out=self.gradient)
         self.losses.addcmul_(losses.detach(), factors)
 
     def update(self) -> None:
@@ -98,7 +100,7 @@ class Step:
         self.update()
 
     def by_member(self, losses: Tensor) -> Tensor:
-        return losses.view(self.stack.members, -1).sum(1)
+        return losses.view(self.flat.members, -1).sum(1)
 
     def evaluate(self, batch: Batch) -> Tensor:
         """Each member's loss on `batch`, with the averaged weights."""

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tnlearn.estimators.devices import under_torchrun
-from tnlearn.estimators.training import Epoch, Job, train
+from tnlearn.estimators.training.devices import under_torchrun
+from tnlearn.estimators.training.loop import Epoch, Job, train
 from tnlearn.runtime.router import forced_route
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
-_WORKER = "import sys; from tnlearn.estimators.distributed import work; work(*sys.argv[1:])"
+_WORKER = "import sys; from tnlearn.estimators.training.distributed import work; work(*sys.argv[1:])"
 
 
 def run(job: Job, devices: list[torch.device]) -> Generator[Epoch, None, None]:

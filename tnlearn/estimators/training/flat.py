@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tnlearn.estimators.architecture import Architecture, Weights
+from tnlearn.estimators.model.architecture import Architecture, Weights
 
 
 def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
-class Stack:
+class FlatNetworks:
     """Lays the members' weights out as the rows of one (members, size) tensor, and runs them together.
 
     An optimiser then takes a few operations for the whole model, and a member that diverges spoils only
@@ -39,23 +39,23 @@ class Stack:
         self.prepared_width = self.members * self.shapes[0][1] if self.expands else self.n_in
         self.widest = max(self.prepared_width, self.members * max(architecture.sizes[1:]))
 
-    def views(self, flat: Tensor) -> list[Tensor]:
-        """Each layer's weight and bias as views of `flat`. Several members add a first axis."""
-        pieces = flat.split([torch.Size(shape).numel() for shape in self.shapes], 1)
+    def views(self, buffer: Tensor) -> list[Tensor]:
+        """Each layer's weight and bias as views of `buffer`. Several members add a first axis."""
+        pieces = buffer.split([torch.Size(shape).numel() for shape in self.shapes], 1)
         return [piece.view((-1,) * self.batched + shape) for piece, shape in zip(pieces, self.shapes)]
 
-    def unpack(self, flat: Tensor, member: int) -> Weights:
-        """A member's own weights, as views of `flat`."""
-        weights = [view[member] if self.batched else view for view in self.views(flat)]
+    def unpack(self, buffer: Tensor, member: int) -> Weights:
+        """A member's own weights, as views of `buffer`."""
+        weights = [view[member] if self.batched else view for view in self.views(buffer)]
         weights[0] = weights[0][:, : self.firsts[member].blocks * self.n_in]
         return weights
 
     def pack(self, members: Sequence[Weights]) -> Tensor:
-        flat = members[0][0].new_zeros((self.members, self.size))
+        buffer = members[0][0].new_zeros((self.members, self.size))
         for member, weights in enumerate(members):
-            for view, tensor in zip(self.unpack(flat, member), weights, strict=True):
+            for view, tensor in zip(self.unpack(buffer, member), weights, strict=True):
                 view.copy_(tensor)
-        return flat
+        return buffer
 
     def prepare(self, x: Tensor, out: Tensor) -> Tensor:
         """Fill `out`, zeros of (rows, prepared_width), with each member's terms of `x`, which is (rows, in)."""

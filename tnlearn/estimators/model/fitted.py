@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.architecture import Architecture, Weights
-from tnlearn.estimators.inference import outputs
-from tnlearn.estimators.portfolio import Member
-from tnlearn.estimators.scaling import Scaling
-from tnlearn.estimators.targets import Labels, Loss, Values
+from tnlearn.estimators.data.scaling import Scaling
+from tnlearn.estimators.data.targets import Labels, Loss, Values
+from tnlearn.estimators.model.architecture import Architecture, Weights
+from tnlearn.estimators.model.inference import outputs
+from tnlearn.estimators.model.portfolio import Member
 from tnlearn.modules.mlp import TNMLP
 
 
 @dataclass(frozen=True)
-class History:
+class TrainingRecord:
     """Losses by epoch, and the seed that chose the validation rows, which a continued fit must keep apart."""
 
     seed: int
@@ -26,7 +26,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Model:
+class FittedModel:
     """`networks` and `members` have one entry for each expression of the architecture."""
 
     architecture: Architecture
@@ -36,7 +36,7 @@ class Model:
     standardized: bool
     targets: Values | Labels
     loss: Loss
-    history: History
+    history: TrainingRecord
 
     def weights(self) -> list[Weights]:
         return [

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tnlearn.estimators.targets import Loss
+from tnlearn.estimators.data.targets import Loss
 from tnlearn.modules.mlp import TNMLP
 
 

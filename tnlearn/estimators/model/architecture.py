@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from tnlearn.estimators.stabilizers import NARROW, Bounded, is_blind_at_zero, term_scales
+from tnlearn.estimators.model.stabilizers import NARROW, Bounded, is_blind_at_zero, term_scales
 from tnlearn.modules.mlp import TNMLP, activation_module
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.runtime.router import backend

@@ -8,14 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from tnlearn.estimators import options
-from tnlearn.estimators.model import History, Model
-from tnlearn.estimators.portfolio import Member
-from tnlearn.estimators.scaling import Scaling
-from tnlearn.estimators.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.data.scaling import Scaling
+from tnlearn.estimators.data.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
+from tnlearn.estimators.model.portfolio import Member
+from tnlearn.inputs.parameters import choice, read_seed
 from tnlearn.modules.importer.mlp import has_plain_head, import_mlp
 
 
-def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Model:
+def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> FittedModel:
     """It scales nothing and stabilises nothing, as tnlearn 0.2 did not. A classifier's classes are numbers."""
     neurons = params["neurons"]
     expression = neurons.get_neuron() if hasattr(neurons, "get_neuron") else neurons
@@ -29,7 +30,7 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Mo
         raise ValueError("the weights in this file of tnlearn 0.2 are not finite: its training had diverged")
     targets: Values | Labels
     if has_plain_head(state):
-        name = options.choice("loss_function", params["loss_function"] or "mse", LOSSES)
+        name = choice("loss_function", params["loss_function"] or "mse", LOSSES)
         targets, loss = (
             Values(Scaling.none(n_out), n_out == 1),
             Loss("l1" if name == "l1" else "mse", "identity"),
@@ -46,7 +47,7 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Mo
     architecture = replace(architecture, neuron_in_head=isinstance(targets, Labels))
     if architecture.neurons(0) != [layer.neuron for layer in old.layers]:
         raise ValueError("this file of tnlearn 0.2 holds plain linear layers; load it with neurons='x'")
-    return Model(
+    return FittedModel(
         architecture,
         [architecture.network(0, weights)],
         [Member(architecture.expressions[0], 1.0, np.nan)],
@@ -54,5 +55,5 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Mo
         False,
         targets,
         loss,
-        History(options.read_seed(params["random_state"]), [], [], 0, None),
+        TrainingRecord(read_seed(params["random_state"]), [], [], 0, None),
     )

@@ -11,19 +11,19 @@ import torch.distributed as dist
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from tnlearn.estimators.architecture import Architecture
-from tnlearn.estimators.batches import Rows, Table
-from tnlearn.estimators.graphs import graphed
+from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.options import Settings
-from tnlearn.estimators.stack import Stack
-from tnlearn.estimators.step import Step
-from tnlearn.estimators.targets import Loss
+from tnlearn.estimators.training.batches import Rows, Table
+from tnlearn.estimators.training.flat import FlatNetworks
+from tnlearn.estimators.training.graphs import graphed
+from tnlearn.estimators.training.step import Step
 
 _PARALLEL = 1 << 21  # rows times weights in a step; below this a second thread gains nothing
 
 
 class Job(NamedTuple):
-    """All that training needs, on the CPU. `weights` and `scales` are laid out by `Stack`.
+    """All that training needs, on the CPU. `weights` and `scales` are laid out by `FlatNetworks`.
 
     A fit that goes on from another has `epochs_done`, and the other's `memory` if it ran to its end.
     """
@@ -77,7 +77,7 @@ def _stepper(step: Step, rows: int, together: bool) -> Callable[..., None]:
 
 def _measurer(step: Step, valid: Rows | None, together: bool) -> Callable[[], np.ndarray]:
     """A function for each member's summed training loss, validation loss, and 0 if it is finite."""
-    found = step.weights.new_zeros((3, step.stack.members))
+    found = step.weights.new_zeros((3, step.flat.members))
     small = valid is None or (valid.count <= valid.chunk and valid.home == valid.device)
     kept = list(valid.blocks()) if valid and small else []
 
@@ -102,19 +102,19 @@ def _measurer(step: Step, valid: Rows | None, together: bool) -> Callable[[], np
 def train(job: Job, device: torch.device, together: bool = False) -> Generator[Epoch, None, None]:
     """Train, and report after each epoch. `together` shares every batch among the default process group."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
-    settings, stack = job.settings, Stack(job.architecture)
-    rows = Rows(job.train, stack, device, rank, world)
-    valid = job.valid and Rows(job.valid, stack, device, rank, world)
+    settings, flat = job.settings, FlatNetworks(job.architecture)
+    rows = Rows(job.train, flat, device, rank, world)
+    valid = job.valid and Rows(job.valid, flat, device, rank, world)
     size = min(settings.batch_size, rows.count)
     best = job.weights.to(device)
-    step = Step(stack, job.loss, settings, best, job.scales.to(device))
+    step = Step(flat, job.loss, settings, best, job.scales.to(device))
     advance, measure = _stepper(step, -(-size // world), together), _measurer(step, valid, together)
 
-    alive, best_epoch = np.ones(stack.members, dtype=bool), np.full(stack.members, job.epochs_done)
+    alive, best_epoch = np.ones(flat.members, dtype=bool), np.full(flat.members, job.epochs_done)
     lowest = (
         np.nan_to_num(measure()[1], nan=np.inf)
         if valid and job.epochs_done
-        else np.full(stack.members, np.inf)
+        else np.full(flat.members, np.inf)
     )
     for tensor, saved in zip(step.memory, job.memory or ()):
         tensor.copy_(saved)

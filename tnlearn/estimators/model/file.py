@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tnlearn.estimators.architecture import Architecture
-from tnlearn.estimators.model import History, Model
-from tnlearn.estimators.portfolio import Member
-from tnlearn.estimators.scaling import Scaling
-from tnlearn.estimators.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.data.scaling import Scaling
+from tnlearn.estimators.data.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.model.architecture import Architecture
+from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
+from tnlearn.estimators.model.portfolio import Member
 
 FORMAT, VERSION = "tnlearn.mlp", 1
 
 
-def write(path: Path, model: Model, feature_names: np.ndarray | None) -> None:
+def write(path: Path, model: FittedModel, feature_names: np.ndarray | None) -> None:
     """Replace `path` in one step, so that a failure leaves the old file whole."""
     contents = {
         "format": FORMAT,
@@ -70,7 +70,7 @@ def read_contents(path: Path) -> Any:
             raise ValueError(f"{path} is not a tnlearn model file, or it is cut short or damaged") from error
 
 
-def read(path: Path, contents: Any) -> tuple[Model, list[str] | None]:
+def read(path: Path, contents: Any) -> tuple[FittedModel, list[str] | None]:
     """The model in the `contents` of a file, and the names of its features."""
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise ValueError(f"{path} is not a tnlearn model file; an estimator's save method writes one")
@@ -84,7 +84,7 @@ def read(path: Path, contents: Any) -> tuple[Model, list[str] | None]:
         raise ValueError(f"{path} is a damaged tnlearn model file: {error!r}") from error
 
 
-def _model(contents: dict[str, Any]) -> Model:
+def _model(contents: dict[str, Any]) -> FittedModel:
     architecture, fields = Architecture(**contents["architecture"]), contents["targets"]
     if "classes" in fields:
         targets: Values | Labels = Labels(
@@ -93,7 +93,7 @@ def _model(contents: dict[str, Any]) -> Model:
     else:
         targets = Values(Scaling(**fields["scaling"]), fields["flat"])
     each = list(zip(architecture.expressions, contents["members"], contents["weights"], strict=True))
-    model = Model(
+    model = FittedModel(
         architecture,
         [architecture.network(member, weights) for member, (*_, weights) in enumerate(each)],
         [Member(expression, *numbers) for expression, numbers, _ in each],
@@ -101,7 +101,7 @@ def _model(contents: dict[str, Any]) -> Model:
         contents["standardized"],
         targets,
         Loss(*contents["loss"]),
-        History(**contents["history"]),
+        TrainingRecord(**contents["history"]),
     )
     if (len(model.scaling.mean), targets.n_out) != (architecture.sizes[0], architecture.sizes[-1]):
         raise ValueError("its scaling or its targets do not fit its layers")

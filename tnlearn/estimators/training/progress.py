@@ -8,10 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tnlearn.estimators.distributed import is_chief
-from tnlearn.estimators.model import History
-from tnlearn.estimators.options import count, flag
-from tnlearn.estimators.training import Epoch
+from tnlearn.estimators.model.fitted import TrainingRecord
+from tnlearn.estimators.training.distributed import is_chief
+from tnlearn.estimators.training.loop import Epoch
+from tnlearn.inputs.parameters import count, flag
 
 FIGURE = "training_curves.png"
 BAR_DELAY = 2.0  # seconds; a shorter fit shows no bar
@@ -27,7 +27,7 @@ def _figure_path(save: Any) -> Path | None:
 class Progress:
     """Keeps the loss curves, each the mean over the members that are still finite, and shows them."""
 
-    def __init__(self, params: Mapping[str, Any], epochs: int, before: History | None) -> None:
+    def __init__(self, params: Mapping[str, Any], epochs: int, before: TrainingRecord | None) -> None:
         self.epochs, self.done = epochs, 0
         self.train_loss = list(before.train_loss) if before else []
         self.valid_loss = list(before.valid_loss) if before else []

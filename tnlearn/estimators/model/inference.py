@@ -1,4 +1,4 @@
-"""Fitted networks run in row blocks, and the term to blame when one is not finite."""
+"""Fitted networks run in chunks of rows, and the term to blame when one is not finite."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.scaling import Scaling
-from tnlearn.estimators.stabilizers import NARROW, Bounded, term_values, values_and_slopes
+from tnlearn.estimators.data.scaling import Scaling
+from tnlearn.estimators.model.stabilizers import NARROW, Bounded, term_values, values_and_slopes
 from tnlearn.neuron import CompiledNeuron
 from tnlearn.runtime.router import backend
 
-BLOCK = {"cpu": 1 << 18, "cuda": 1 << 25}  # elements of the widest layer of a block
+CHUNK = {"cpu": 1 << 18, "cuda": 1 << 25}  # elements of the widest layer of a chunk
 _LEAST_ROWS, _MANY_ROWS = 256, 1024
 
 
-class _Layer(NamedTuple):
+class _Stage(NamedTuple):
     neuron: CompiledNeuron
     weight: Tensor
     bias: Tensor
@@ -28,16 +28,16 @@ class _Layer(NamedTuple):
         return self.activation(x) if self.activation else x
 
 
-def _layers(network: Any, like: Tensor) -> Iterator[_Layer]:
-    """The layers of a `TNMLP`, for blocks of the type, device and length of `like`."""
+def _layers(network: Any, like: Tensor) -> Iterator[_Stage]:
+    """The layers of a `TNMLP`, for chunks of the type, device and length of `like`."""
     many = like.is_cpu and like.shape[0] >= _MANY_ROWS
     for layer, activation in zip(network.layers, [*network.activations, None]):
         neuron, weight, bias = layer.neuron, layer.weight.to(like), layer.bias.to(like)
         if many and isinstance(activation, Bounded) and len(bias) >= NARROW and not neuron.has_products:
             # A CPU's layer_norm is slow on short rows. Centred weights do half of its work for all rows at once.
-            yield _Layer(neuron, weight - weight.mean(0), bias - bias.mean(), activation.on_centred)
+            yield _Stage(neuron, weight - weight.mean(0), bias - bias.mean(), activation.on_centred)
         else:
-            yield _Layer(neuron, weight, bias, activation and activation.forward)
+            yield _Stage(neuron, weight, bias, activation and activation.forward)
 
 
 @torch.inference_mode()
@@ -50,7 +50,7 @@ def outputs(
     """
     sizes, members = networks[0].layer_sizes, None
     total = torch.from_numpy(np.zeros((len(X), sizes[-1])))
-    rows = max(_LEAST_ROWS, BLOCK[device.type] // max(sizes))
+    rows = max(_LEAST_ROWS, CHUNK[device.type] // max(sizes))
     for start in range(0, len(X), rows):
         # A copy, since torch refuses some of NumPy's views.
         x = scaling(torch.from_numpy(X[start : start + rows].copy()).to(device))

@@ -1,0 +1,1 @@
+"""From X and y to the numbers that a network trains on."""

@@ -1,0 +1,1 @@
+"""Fitting: from rows to the best weights, on one device or several."""
