@@ -12,8 +12,8 @@ import tnlearn
 from bench.measure import seconds
 from tnlearn import PolyTensorRegressor, RLRegressor, VecSymRegressor
 from tnlearn.ops.population import row_sums
-from tnlearn.search.operations import ARITHMETIC, read_operations
-from tnlearn.search.trees import Nursery
+from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
+from tnlearn.search.genetic.trees import Nursery
 
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
 WIDER = [*ARITHMETIC, *({"arg_count": 1, "format_str": f"{name}({{}})"} for name in ("sin", "exp"))]

@@ -12,7 +12,7 @@ from sklearn.model_selection import train_test_split
 import tnlearn
 from tests.search.server import Server
 from tests.support import DEVICE
-from tnlearn.search.providers import PROVIDERS
+from tnlearn.search.llm.providers import PROVIDERS
 
 
 def random(*shape):

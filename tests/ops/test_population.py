@@ -18,8 +18,8 @@ from tnlearn.ops.population import row_sums
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.offline.resources import Recorder, compile_launches
-from tnlearn.search.operations import ARITHMETIC, read_operations
-from tnlearn.search.trees import Nursery
+from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
+from tnlearn.search.genetic.trees import Nursery
 
 ROUTES = ("fused", "torch")
 CASES = {

@@ -16,19 +16,19 @@ from tnlearn.compiler.reading.parser import parse
 from tnlearn.compiler.reading.printer import show
 from tnlearn.compiler.symbolic import to_sympy
 from tnlearn.ops.population import row_sums
-from tnlearn.search import data as blocks
-from tnlearn.search import scoring
-from tnlearn.search.constants import Objective
-from tnlearn.search.finalists import Finalists
-from tnlearn.search.guards import protect, trainable
-from tnlearn.search.interpolation import RowSums
-from tnlearn.search.numbering import Numbering
-from tnlearn.search.refine import tidy
-from tnlearn.search.terms import pieces
+from tnlearn.search.engine import data as chunks
+from tnlearn.search.engine.constants import Objective
+from tnlearn.search.engine.finalists import Finalists
+from tnlearn.search.engine.guards import protect, trainable
+from tnlearn.search.engine.interpolation import RowSums
+from tnlearn.search.engine.refine import tidy
+from tnlearn.search.engine.terms import pieces
+from tnlearn.search.genetic import scoring
+from tnlearn.search.genetic.numbering import Numbering
 
 X = np.random.default_rng(0).uniform(-2, 2, (700, 3))
 Y = (np.sin(3 * X) + X**2).sum(1) + np.random.default_rng(1).normal(size=700)
-DATA = blocks.Data.of(X, Y, torch.device(DEVICE))
+DATA = chunks.Data.of(X, Y, torch.device(DEVICE))
 
 
 def least_squares(columns):
@@ -113,7 +113,7 @@ def test_interpolation_stands_in_only_where_it_is_right(spread):
 def test_the_true_constant_of_a_guarded_term_explains_sparse_data():
     inputs = np.tile(SPREADS["sparse"], (10, 1))
     values = np.sin(2 * inputs) * inputs / np.maximum(inputs**2, 1e-8)
-    data = blocks.Data.of(inputs, values.sum(1), torch.device(DEVICE))
+    data = chunks.Data.of(inputs, values.sum(1), torch.device(DEVICE))
     objective = Objective([protect(parse("sin(params[0]*x)/x", 1)), INPUT], [var("params[0]")], data)
     assert objective.fit(np.array([2.0]))[0] < 1e-20
 
@@ -129,7 +129,7 @@ def test_numbering_agrees_with_a_dict():
 
 
 def test_finalists_find_the_best_subsets_over_many_blocks(monkeypatch):
-    monkeypatch.setitem(blocks._BLOCK, DEVICE, 1)
+    monkeypatch.setitem(chunks._CHUNK, DEVICE, 1)
     columns = {"x": X, "x**2": X**2, "x**3": X**3, "sin(3*x)": np.sin(3 * X), "cos(x)": np.cos(X)}
     late_pole = f"1/(x - {float(abs(X[-1]).max())})/(x + {float(abs(X[-1]).max())})"
     finalists = Finalists(map(parse, [*columns, late_pole, "x - x"]), DATA)

@@ -13,9 +13,9 @@ import torch
 
 import tnlearn
 from tnlearn.compiler.functions import FUNCTIONS
-from tnlearn.search.data import Data
-from tnlearn.search.replies import read_reply
-from tnlearn.search.skeleton import Skeleton
+from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.replies import read_reply
+from tnlearn.search.llm.skeleton import Skeleton
 
 LEAVES = [*"xxxxxx", "params[0]", "params[1]", "params[2]", "0", "2", "-1", "0.5", "1e300", "-1e-300"]
 SCRAPS = [

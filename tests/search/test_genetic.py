@@ -11,11 +11,11 @@ import tnlearn
 from tnlearn import ExpressionError, Regressor, VecSymRegressor
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.compiler.reading.printer import show
-from tnlearn.search.data import Data
-from tnlearn.search.evolution import Evolution
-from tnlearn.search.guards import trainable
-from tnlearn.search.operations import ARITHMETIC, read_operations
-from tnlearn.search.trees import END, Nursery, lengths
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.guards import trainable
+from tnlearn.search.genetic.evolution import Evolution
+from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
+from tnlearn.search.genetic.trees import END, Nursery, lengths
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

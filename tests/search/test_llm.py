@@ -17,9 +17,10 @@ from sklearn.utils import estimator_html_repr
 
 from tests.search.server import QUADRATIC, completion
 from tnlearn import LLMSymRegressor
-from tnlearn.search import LLMError, providers
-from tnlearn.search.providers import read_config
-from tnlearn.search.skeleton import Skeleton
+from tnlearn.search import LLMError
+from tnlearn.search.llm import providers
+from tnlearn.search.llm.providers import read_config
+from tnlearn.search.llm.skeleton import Skeleton
 
 KEY = "sk-test-0123456789"
 X = np.random.default_rng(0).uniform(-2, 2, (100, 3))
@@ -192,7 +193,8 @@ def test_the_key_is_in_no_repr_log_pickle_or_file(serve, tmp_path, caplog, capsy
         (401, f"Incorrect API key {KEY}", "refused the key"),
         (402, "Payment required", "no balance"),
         (403, "Sorry, your account balance is insufficient", "no balance"),
-        (429, "insufficient_quota", "no balance"),
+        (403, "insufficient_quota", "no balance"),
+        (429, "账户余额不足", "no balance"),
         (404, "not here", "does not know the model 'm'"),
         (400, "Model does not exist. Please check it carefully.", "does not know the model 'm'"),
         (400, "Unsupported value: 'temperature'", "every request failed.*temperature"),
@@ -225,14 +227,16 @@ def test_passing_failures_cost_only_their_samples(serve):
         (200, completion(None)),
         (200, completion("<think>Let me see", "length")),
         lambda handler: None,
+        (500, b"zz", {"content-type": "text/plain; charset=hex"}),
+        (200, b"[" * 100_000),
         "No idea.",
     ]
     found = searcher(
         serve(failures[0], CUBE, *failures[1:], (200, b"\n\n" + json.dumps(completion(QUADRATIC)).encode())),
-        12,
+        14,
     )
     assert found.fit(X, Y).best_equation_ == QUADRATIC
-    assert [step["usable"] for step in found.history_] == [0, 1, *[0] * 9, 1]
+    assert [step["usable"] for step in found.history_] == [0, 1, *[0] * 11, 1]
     assert "raise max_tokens" in found.history_[8]["failures"][0]
 
 

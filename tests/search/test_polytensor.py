@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tnlearn import PolyTensorRegressor, TNLinear
-from tnlearn.search.data import Data
-from tnlearn.search.gates import GatedModel
-from tnlearn.search.lowrank import Problem
+from tnlearn.search.engine.data import Data
+from tnlearn.search.polytensor.gates import GatedModel
+from tnlearn.search.polytensor.lowrank import Problem
 
 
 def planted(powers, products, seed, rows=600, features=6):

@@ -8,9 +8,9 @@ from sklearn.linear_model import Ridge
 from tests.support import DEVICE
 from tnlearn import RLRegressor
 from tnlearn.compiler.reading.parser import parse
-from tnlearn.search import policy
-from tnlearn.search.data import Data
-from tnlearn.search.holdout import Holdout
+from tnlearn.search.engine.data import Data
+from tnlearn.search.reinforcement import policy
+from tnlearn.search.reinforcement.holdout import Holdout
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -9,9 +9,9 @@ import tnlearn
 from tests.support import DEVICE
 from tnlearn import ExpressionError
 from tnlearn.compiler.reading.parser import parse
-from tnlearn.search.data import Data
-from tnlearn.search.replies import read_reply
-from tnlearn.search.skeleton import Skeleton
+from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.replies import read_reply
+from tnlearn.search.llm.skeleton import Skeleton
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

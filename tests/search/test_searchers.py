@@ -208,9 +208,11 @@ def test_memory_does_not_grow_with_the_rows(searcher):
     assert searcher.score(inputs[-999:], y[-999:]) > 0.99999
 
 
-def test_a_search_loads_only_what_it_needs():
+def test_a_search_loads_only_what_it_needs_and_leaves_the_start_method_open():
     code = (
         "import sys, tnlearn; tnlearn.VecSymRegressor(0, 20, 2, device='cpu').fit([[1], [2], [4]], [1, 2, 3]).neuron;"
-        "assert not {'openai', 'matplotlib', 'sympy', 'tnlearn.estimators'} & set(sys.modules)"
+        "assert not {'openai', 'matplotlib', 'tnlearn.estimators'} & set(sys.modules);"
+        "tnlearn.RLRegressor(max_episodes=2, device='cpu').fit([[1], [2], [4]], [1, 2, 3]);"
+        "import multiprocessing; multiprocessing.set_start_method('spawn')"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

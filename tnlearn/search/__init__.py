@@ -2,9 +2,14 @@
 
 from tnlearn.search.genetic import VecSymRegressor
 from tnlearn.search.llm import LLMSymRegressor
+from tnlearn.search.llm.providers import Config, LLMError
+from tnlearn.search.pickles import moved
 from tnlearn.search.polytensor import PolyTensorRegressor
-from tnlearn.search.providers import LLMError
+from tnlearn.search.polytensor.polynomial import Polynomial
 from tnlearn.search.reinforcement import RLRegressor
+
+moved("tnlearn.search.polynomial", Polynomial=Polynomial)
+moved("tnlearn.search.providers", Config=Config, LLMError=LLMError)
 
 Regressor = VecSymRegressor
 

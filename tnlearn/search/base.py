@@ -3,50 +3,41 @@
 from __future__ import annotations
 
 import copy
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from numbers import Integral, Real
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import sympy
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import check_random_state, check_scalar, check_X_y
+from sklearn.utils import check_X_y
 from sklearn.utils.validation import check_is_fitted, validate_data
-from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from tnlearn.compiler.backends.bytecode import Floats
-from tnlearn.search.data import Data, choose_device, slices, transposed
-from tnlearn.search.formula import Model
+from tnlearn.inputs.arrays import from_torch
+from tnlearn.inputs.parameters import read_generator
+from tnlearn.search.engine.data import Data, choose_device, slices, transposed
+from tnlearn.search.formula import BaseFormula
+from tnlearn.search.pickles import Stored
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DTYPES = [np.float64, np.float32]  # float32 is widened a block at a time, not copied whole
+_DTYPES = [np.float64, np.float32]  # float32 is widened a chunk at a time, not copied whole
+
+Limits = dict[str, Callable[[str, Any], Any]]
+"""For each parameter, the function that checks and reads it."""
 
 
-class Limit(NamedTuple):
-    """The range of a numeric parameter. `closed` says which ends belong to it, as in `check_scalar`."""
+class ProgressBar(tqdm):
+    """tqdm's own lock is one for processes, and making it would fix the start method of `multiprocessing`."""
 
-    kind: type
-    low: float
-    high: float | None = None
-    closed: str = "both"
+    monitor_interval = 0  # and no thread is left behind
 
 
-COUNT = Limit(Integral, 1, closed="left")
-SHARE = Limit(Real, 0, 1)
-POSITIVE = Limit(Real, 0, math.inf, "neither")
-NOT_NEGATIVE = Limit(Real, 0, math.inf, "left")
-
-
-def check_limit(value: Any, name: str, limit: Limit) -> None:
-    check_scalar(
-        value, name, limit.kind, min_val=limit.low, max_val=limit.high, include_boundaries=limit.closed
-    )
-    if math.isnan(value):
-        raise ValueError(f"{name} is NaN")
+ProgressBar.set_lock(TqdmDefaultWriteLock.th_lock)
 
 
 class History(list[dict[str, Any]]):
@@ -54,20 +45,19 @@ class History(list[dict[str, Any]]):
 
     def __init__(self, unit: str, steps: int, verbose: int | None) -> None:
         self.unit = unit
-        self.bar = None if verbose == 0 else tqdm(total=steps, unit=unit, disable=False if verbose else None)
+        hidden = None if verbose is None else not verbose  # None is shown in a terminal
+        self.bar = ProgressBar(total=steps, unit=unit, disable=hidden)
 
     def add(self, r2: float, **figures: Any) -> None:
         self.append({self.unit: len(self) + 1, "r2": float(r2), **figures})
-        if self.bar is not None:
-            self.bar.set_postfix_str(f"R²={r2:.6f}", refresh=False)
-            self.bar.update()
+        self.bar.set_postfix_str(f"R²={r2:.6f}", refresh=False)
+        self.bar.update()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.bar is not None:
-            self.bar.close()
+        self.bar.close()
 
 
 class Found(NamedTuple):
@@ -76,14 +66,14 @@ class Found(NamedTuple):
     `error` cut the search short. It is raised once the searcher holds what had been found by then.
     """
 
-    front: Sequence[Model]
-    best: Model
+    front: Sequence[BaseFormula]
+    best: BaseFormula
     history: History
     attributes: dict[str, Any]
     error: BaseException | None = None
 
 
-class Searcher(RegressorMixin, BaseEstimator, ABC):
+class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
     """The interface of all searchers.
 
     Attributes:
@@ -94,20 +84,21 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
 
     device: str | torch.device | None
     random_state: Any
-    _limits: ClassVar[dict[str, Limit]]
+    _limits: ClassVar[Limits]
 
     @abstractmethod
     def _search(self, data: Data, rng: np.random.Generator) -> Found: ...
 
     def fit(self, X: Any, y: Any) -> Self:
         """Search for the neuron that explains y, of (rows,), from X, of (rows, features)."""
-        for name, limit in self._limits.items():
-            check_limit(getattr(self, name), name, limit)
-        device, X = choose_device(self.device), _from_torch(X)
+        checked = copy.copy(self)
+        for name, read in self._limits.items():
+            setattr(checked, name, read(name, getattr(self, name)))
+        device, X = choose_device(self.device), from_torch(X)
         values, y = check_X_y(
-            X, _from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self
+            X, from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self
         )
-        validate_data(copy.copy(self), X, skip_check_array=True)  # refuses bad column names before the search
+        validate_data(checked, X, skip_check_array=True)  # refuses bad column names before the search
         try:
             y = np.asarray(y, dtype=np.float64)
         except ValueError:
@@ -115,7 +106,7 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
         if not np.isfinite(y).all():  # None and "nan" have only now become numbers
             raise ValueError("Input y contains NaN or infinity.")
         with torch.inference_mode():
-            found = self._search(Data.of(values, y, device), _generator(self.random_state))
+            found = checked._search(Data.of(values, y, device), read_generator(self.random_state))
         # Nothing is set until now, so a fit that fails leaves the earlier model whole.
         validate_data(self, X, skip_check_array=True)
         self.formula_, self.history_ = found.best, list(found.history)
@@ -129,7 +120,7 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
     def predict(self, X: Any) -> Floats:
         """The formula on each row of X, with each term summed over the features and the constant added once."""
         check_is_fitted(self)
-        X = validate_data(self, _from_torch(X), dtype=_DTYPES, reset=False)
+        X = validate_data(self, from_torch(X), dtype=_DTYPES, reset=False)
         device, y = choose_device(self.device), np.empty(len(X))
         for rows in slices(len(X), X.shape[1] + len(self.formula_.terms), device):
             y[rows] = self.formula_(transposed(X[rows], device)).cpu().numpy()
@@ -152,8 +143,6 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
 
     def to_latex(self) -> str:
         """The formula in LaTeX."""
-        import sympy
-
         return sympy.latex(self.to_sympy())
 
     def plot(self, path: Any = None) -> Figure:
@@ -166,20 +155,15 @@ class Searcher(RegressorMixin, BaseEstimator, ABC):
             figure.savefig(path)
         return figure
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))  # without scikit-learn's version, on which nothing here depends
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            if name != "_sklearn_version":
+                setattr(self, name, value)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.regressor_tags.poor_score = True  # all features share one formula
         return tags
-
-
-def _from_torch(values: Any) -> Any:
-    if not isinstance(values, torch.Tensor):
-        return values
-    return values.to(torch.promote_types(values.dtype, torch.float32)).numpy(force=True)
-
-
-def _generator(seed: Any) -> np.random.Generator:
-    """None draws fresh entropy, where scikit-learn would advance NumPy's global generator."""
-    if seed is None or isinstance(seed, np.random.Generator):
-        return np.random.default_rng(seed)
-    return np.random.default_rng(check_random_state(seed).randint(2**31, size=4))

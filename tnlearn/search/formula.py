@@ -4,15 +4,20 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import encode
+from tnlearn.compiler.canonical import canonical
 from tnlearn.compiler.ir import Node
-from tnlearn.compiler.reading.printer import number, show_term
+from tnlearn.compiler.reading.parser import parse
+from tnlearn.compiler.reading.printer import number, show, show_term
+from tnlearn.compiler.symbolic import to_number, to_sympy
 from tnlearn.ops.population import row_sums
+from tnlearn.search.pickles import Stored
 
 
-class Model(ABC):
+class BaseFormula(Stored, ABC):
     """A fitted neuron. `str` gives its expression.
 
     Attributes:
@@ -36,9 +41,21 @@ class Model(ABC):
     def __repr__(self) -> str:
         return f"<{self}; R²={self.r2:.6g}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Its fields, with the terms as text."""
+        state = dict(vars(self))
+        if "nodes" in state:
+            state["terms"] = list(map(show, state.pop("nodes")))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "terms" in state:  # 1.0 and 1.1 stored the nodes themselves
+            vars(self)["nodes"] = tuple(canonical(parse(term)) for term in vars(self).pop("terms"))
+
 
 @dataclass(frozen=True, repr=False)
-class Formula(Model):
+class Formula(BaseFormula, kind="shared"):
     """`intercept + Σ_k coefficients[k] Σ_j nodes[k](x_j)`."""
 
     nodes: tuple[Node, ...]
@@ -64,9 +81,5 @@ class Formula(Model):
         return first + "".join(f" - {part[1:]}" if part[0] == "-" else f" + {part}" for part in rest)
 
     def to_sympy(self) -> Any:
-        import sympy
-
-        from tnlearn.compiler.symbolic import to_number, to_sympy
-
         products = (to_number(c) * to_sympy(node) for c, node in zip(self.coefficients, self.nodes))
         return sympy.Add(*products, to_number(self.intercept))

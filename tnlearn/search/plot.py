@@ -6,12 +6,12 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tnlearn.search.formula import Model
+from tnlearn.search.formula import BaseFormula
 
 _LEAST = 1e-16  # an exact fit needs a place on a logarithmic axis
 
 
-def draw(history: list[dict[str, Any]], front: dict[int, Model], chosen: Model) -> Figure:
+def draw(history: list[dict[str, Any]], front: dict[int, BaseFormula], chosen: BaseFormula) -> Figure:
     """A figure that pyplot does not know of, so that it needs no display and changes no global state."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     progress, sizes = figure.subplots(1, 2)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,15 +12,16 @@ import torch
 from tnlearn.compiler.backends.bytecode import Operation
 from tnlearn.compiler.ir import Node, X
 from tnlearn.compiler.reading.parser import substitute
-from tnlearn.search.base import COUNT, SHARE, Found, History, Limit, Searcher
-from tnlearn.search.data import Data
-from tnlearn.search.evolution import Evolution
-from tnlearn.search.finalists import Finalists
+from tnlearn.inputs.parameters import count, number
+from tnlearn.search.base import Found, History, Limits, Searcher
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.finalists import Finalists
+from tnlearn.search.engine.guards import MOST_NODES, cut_poles, trainable
+from tnlearn.search.engine.refine import tidy, tune
+from tnlearn.search.engine.terms import degree_of, pieces, power, size_of
 from tnlearn.search.formula import Formula
-from tnlearn.search.guards import MOST_NODES, blunt, trainable
-from tnlearn.search.operations import read_operations
-from tnlearn.search.refine import tidy, tune
-from tnlearn.search.terms import degree_of, pieces, power, size_of
+from tnlearn.search.genetic.evolution import Evolution
+from tnlearn.search.genetic.operations import read_operations
 
 _LEADERS = 24  # candidates whose terms reach the final
 _ROUNDS = 3
@@ -27,7 +29,7 @@ _TUNED = 4  # the most terms in a formula whose inner constants are tuned
 _FINALISTS = 24  # terms in the final, besides the powers of x
 
 
-class VecSymRegressor(Searcher):
+class VecSymRegressor(Searcher, kind="VecSymRegressor"):
     """Evolves the terms f_k of `y = b + Σ_k c_k Σ_j f_k(x_j)`; least squares gives b and the c_k.
 
     Args:
@@ -51,12 +53,12 @@ class VecSymRegressor(Searcher):
     '6@x**2 + 1.46@x - 0.1316'
     """
 
-    _limits: ClassVar[dict[str, Limit]] = {
-        **dict.fromkeys(("pop_size", "max_generations", "tournament_size"), COUNT),
-        "x_pct": SHARE._replace(closed="right"),
-        "xover_pct": SHARE,
-        "max_terms": COUNT._replace(high=32, closed="both"),
-        "max_samples": COUNT._replace(low=2),
+    _limits: ClassVar[Limits] = {
+        **dict.fromkeys(("pop_size", "max_generations", "tournament_size"), count),
+        "x_pct": partial(number, positive=True, most=1),
+        "xover_pct": partial(number, most=1),
+        "max_terms": partial(count, most=32),
+        "max_samples": partial(count, least=2),
     }
 
     def __init__(
@@ -123,7 +125,7 @@ class VecSymRegressor(Searcher):
                     tuned.add(formula.nodes)
                     terms = terms + trainable(tune(formula.nodes, sample, rng))
         x = sample.tensors()[0]
-        return [blunt(term, x, {}) for term in terms]
+        return [cut_poles(term, x, {}) for term in terms]
 
     def _choose(self, terms: list[Node], data: Data) -> tuple[list[Formula], Formula]:
         finalists = Finalists(terms, data)

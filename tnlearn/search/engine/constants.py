@@ -10,8 +10,8 @@ from scipy.optimize import minimize
 from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.ir import ONE, Node, const, walk
 from tnlearn.compiler.lower import gradient
-from tnlearn.search.data import Data
-from tnlearn.search.scoring import standardise
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.least_squares import standardise
 
 _TRIALS = 16  # random points that are scored for each start
 _FAILED = 2.0  # worse than any fit

@@ -13,18 +13,18 @@ from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.reading.parser import substitute
 from tnlearn.compiler.reading.printer import show
 from tnlearn.errors import ExpressionError
-from tnlearn.search.constants import Objective, fit_constants
-from tnlearn.search.data import Data
-from tnlearn.search.finalists import Finalists
+from tnlearn.search.engine.constants import Objective, fit_constants
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.finalists import Finalists
+from tnlearn.search.engine.guards import MOST_NODES, MOST_SLOPE_NODES, cut_poles, protect, trainable
+from tnlearn.search.engine.terms import size_of
 from tnlearn.search.formula import Formula
-from tnlearn.search.guards import MOST_NODES, MOST_SLOPE_NODES, blunt, protect, trainable
-from tnlearn.search.terms import size_of
 
 _SAMPLE = 4096  # rows on which inner constants are fitted
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 
 
-class Fitted(NamedTuple):
+class Equation(NamedTuple):
     """`equation`, with `params` put in, is `formula`."""
 
     equation: str
@@ -62,7 +62,7 @@ class Skeleton:
         spare = (index for index in count() if index not in taken)
         self.indices = {term: named[term] if term in named else next(spare) for term in factors}
 
-    def fit(self, data: Data, starts: int, iterations: int, rng: np.random.Generator) -> Fitted:
+    def fit(self, data: Data, starts: int, iterations: int, rng: np.random.Generator) -> Equation:
         values: dict[str, Node] = {}
         sample = data.sample(_SAMPLE, rng)
         if self.inner:
@@ -70,7 +70,7 @@ class Skeleton:
             values = fit_constants(objective, np.ones(len(self.inner)), starts, iterations, rng)
         written, nodes, x = {ONE: ONE}, {}, sample.tensors()[0]
         for term in self.terms:
-            written[term], nodes[term] = _tamed(blunt(term, x, values), values)
+            written[term], nodes[term] = _tamed(cut_poles(term, x, values), values)
         finalists = Finalists(nodes.values(), data)
         if not finalists.finite.all():
             raise ExpressionError("the formula is not finite on the data")
@@ -84,7 +84,7 @@ class Skeleton:
         for parameter in self.inner:
             params[_index(parameter)] = values[parameter.name].value
         parts = (_times(index, written[term]) for term, index in self.indices.items())
-        return Fitted("return " + " + ".join(parts), params, formula)
+        return Equation("return " + " + ".join(parts), params, formula)
 
 
 def _bounded(node: Node) -> Node:

@@ -1,15 +1,16 @@
 """Where an `llm_config` leads, and which key may go there."""
 
 import copy
+import html
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from tnlearn.search.base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, check_limit
+from tnlearn.inputs.parameters import count, number
 
 PROVIDERS = {
     "deepseek": "https://api.deepseek.com",
@@ -21,7 +22,11 @@ PROVIDERS = {
 }
 """Each provider's base URL. Its key is in the variable <PROVIDER>_API_KEY; Ollama needs none."""
 
-_SAMPLING = {"temperature": (0.6, NOT_NEGATIVE), "top_p": (0.3, SHARE), "max_tokens": (1024, COUNT)}
+_SAMPLING: dict[str, tuple[float, Callable[[str, Any], float]]] = {
+    "temperature": (0.6, number),
+    "top_p": (0.3, partial(number, most=1)),
+    "max_tokens": (1024, count),
+}
 _PUBLIC = ("model", "base_url", *_SAMPLING, "timeout", "max_retries", "extra_body")
 _EXAMPLE = "{'model': 'deepseek/deepseek-flash'}"
 
@@ -44,7 +49,7 @@ class Config(dict[str, Any]):
         kept = {
             name: value if self._is_public(name) else "***" for name, value in self.items() if name in _PUBLIC
         }
-        return Config, (kept,)
+        return dict, (kept,)
 
     def __copy__(self) -> "Config":
         return Config(self)
@@ -70,11 +75,25 @@ class Endpoint:
         return urlsplit(self.url).hostname or ""
 
     def scrub(self, text: str) -> str:
-        """`text` without the key, which some servers repeat in their errors."""
-        return text.replace(self.key, "***") if len(self.key) >= _SHORTEST_SECRET else text
+        """`text` without the key, which some servers repeat: as it is, escaped, or cut short."""
+        return self._echo.sub("***", text) if len(self.key) >= _SHORTEST_SECRET else text
+
+    @cached_property
+    def _echo(self) -> re.Pattern[str]:
+        letters = list(map(_spellings, self.key))
+        return re.compile("".join(letters[:_TELLING]) + "".join(f"{it}?" for it in letters[_TELLING:]))
 
 
 _SHORTEST_SECRET = 6  # a shorter key, such as "x", is a placeholder, and may be part of any formula
+_TELLING = 10  # so many of a key's first characters are taken for the key
+
+
+def _spellings(letter: str) -> str:
+    """A pattern for `letter` as JSON (also inside other JSON), a URL or HTML may write it."""
+    code = ord(letter)
+    escaped = rf"\\{{1,4}}u{code:04x}|%{code:02x}|&#x{code:x};|&#0?{code};"
+    plain = letter if letter.isalnum() else rf"{re.escape(html.escape(letter))}|\\{{0,7}}{re.escape(letter)}"
+    return f"(?:(?i:{escaped})|{plain})"
 
 
 def read_config(config: Any) -> Endpoint:
@@ -103,12 +122,15 @@ def read_config(config: Any) -> Endpoint:
         raise LLMError("the key holds a space, a line break or a character that is not ASCII")
 
     is_openai = is_home and provider == "openai"
-    timeout, retries = config.get("timeout", 300), config.get("max_retries", 2)
-    check_limit(timeout, "timeout", POSITIVE)
-    check_limit(retries, "max_retries", COUNT._replace(low=0))
+    timeout = number("timeout", config.get("timeout", 300), positive=True)
+    retries = count("max_retries", config.get("max_retries", 2), least=0)
     request = _request(config, model, is_openai)
+    # DeepSeek's models think unless they are told not to, and their thoughts alone would use up `max_tokens`.
+    asked = {"thinking", "reasoning_effort"} & set(request["extra_body"]) or "reasoner" in model
+    if _origin(url) == _origin(PROVIDERS["deepseek"]) and not asked:
+        request["extra_body"]["thinking"] = {"type": "disabled"}
     url = url.rstrip("/").removesuffix("/chat/completions")
-    return Endpoint(url, key, advice, is_openai, request, float(timeout), int(retries))
+    return Endpoint(url, key, advice, is_openai, request, timeout, retries)
 
 
 def _origin(url: str) -> tuple[str, str, int]:
@@ -138,11 +160,10 @@ def _given_key(given: Any, provider: str, model: str) -> str:
 def _request(config: Mapping[str, Any], model: str, is_openai: bool) -> dict[str, Any]:
     if not isinstance(config.get("extra_body"), Mapping | None):
         raise LLMError("extra_body must be a dict")
-    request: dict[str, Any] = {"model": model, "extra_body": config.get("extra_body")}
-    for name, (default, limit) in _SAMPLING.items():
-        value: Integral | Real | None = config.get(name, default)
-        if value is not None:
-            check_limit(value, name, limit)
-            key = "max_completion_tokens" if is_openai and name == "max_tokens" else name
-            request[key] = type(default)(value)
+    request: dict[str, Any] = {"model": model, "extra_body": dict(config.get("extra_body") or {})}
+    for name, (default, read) in _SAMPLING.items():
+        if (value := config.get(name, default)) is not None:
+            request["max_completion_tokens" if is_openai and name == "max_tokens" else name] = read(
+                name, value
+            )
     return request

@@ -12,9 +12,10 @@ from torch import Tensor
 from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.compiler.reading.printer import show
 from tnlearn.neuron import compile
-from tnlearn.search.data import Data
-from tnlearn.search.polynomial import Polynomial
-from tnlearn.search.terms import power
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.least_squares import price, span
+from tnlearn.search.engine.terms import power
+from tnlearn.search.polytensor.polynomial import Polynomial
 
 FLOOR = 1e-9
 """The share of the variance below which a fit counts as exact."""
@@ -31,7 +32,7 @@ class Structure(NamedTuple):
         return tuple(map(len, self.products))
 
 
-class Fit(NamedTuple):
+class Trial(NamedTuple):
     """A structure with its best factors. A lower `criterion` is better."""
 
     structure: Structure
@@ -69,18 +70,13 @@ class Problem:
         self.y = (y - self.y_mean) / self.y_spread
         self._spans: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
-    def price(self, weights: int) -> float:
-        """What BIC charges for so many weights, for each row, and AICc's correction as they near the rows."""
-        correction = 2 * (weights + 1) / max(self.rows - weights - 1, 1e-6)
-        return weights * (math.log(self.rows + 1) + correction) / self.rows
-
-    def fit(self, structure: Structure, iterations: int) -> Fit:
+    def fit(self, structure: Structure, iterations: int) -> Trial:
         """The best factors near those of `structure`."""
-        span, (powers, products) = self._span(structure.powers)[0], structure
+        basis, (powers, products) = self._span(structure.powers)[0], structure
 
         def unexplained(flat: Tensor) -> Tensor:
             rest = self.y - sum(multiply(factors, self.x) for factors in split(flat))
-            rest = rest - rest.mean() - (span @ rest) @ span
+            rest = rest - rest.mean() - (basis @ rest) @ basis
             return rest @ rest / (self.rows - 1)
 
         def split(flat: Tensor) -> tuple[Tensor, ...]:
@@ -103,15 +99,15 @@ class Problem:
         weights = self.features * len(powers) + sum(
             order * (self.features - 1) + 2 for order in structure.orders
         )
-        return Fit(Structure(powers, split(flat)), left, math.log(left + FLOOR) + self.price(weights))
+        return Trial(Structure(powers, split(flat)), left, math.log(left + FLOOR) + price(weights, self.rows))
 
-    def polynomial(self, fit: Fit) -> Polynomial:
+    def polynomial(self, fit: Trial) -> Polynomial:
         """`fit` in the units of the data."""
         powers, products = fit.structure.powers, sorted(fit.structure.products, key=len)
-        (span, inverse), scale = self._span(powers), self.y_spread * self.data.scale
+        (basis, inverse), scale = self._span(powers), self.y_spread * self.data.scale
         rest = self.y - sum(multiply(factors, self.x) for factors in products)
         chosen = [order - 1 for order in powers]
-        linear = (inverse @ (span @ rest)).view(len(powers), self.features) / self.spreads[chosen, :, 0]
+        linear = (inverse @ (basis @ rest)).view(len(powers), self.features) / self.spreads[chosen, :, 0]
         level = (rest.mean() - (linear * self.means[chosen, :, 0]).sum()).item()
         vectors = [scale * weight[None] / self.units.T**order for order, weight in zip(powers, linear)]
         vectors += [scale ** (1 / len(factors)) * factors / self.units.T for factors in products]
@@ -124,10 +120,7 @@ class Problem:
         if powers not in self._spans:
             if len(self._spans) > 2 * len(self.powers):
                 del self._spans[next(iter(self._spans))]
-            columns = self.powers[[order - 1 for order in powers]].flatten(0, 1)
-            span, sizes, directions = torch.linalg.svd(columns.T, full_matrices=False)
-            kept = sizes > 1e-11 * math.sqrt(self.rows)
-            self._spans[powers] = span.T[kept].contiguous(), directions[kept].T / sizes[kept]
+            self._spans[powers] = span(self.powers[[order - 1 for order in powers]].flatten(0, 1))
         return self._spans[powers]
 
 

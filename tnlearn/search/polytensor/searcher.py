@@ -1,23 +1,25 @@
 """`PolyTensorRegressor`: the search for a neuron of powers and products of projections."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from tnlearn.search.base import COUNT, NOT_NEGATIVE, POSITIVE, Found, History, Limit, Searcher
-from tnlearn.search.data import Data
-from tnlearn.search.gates import GatedModel, random_factors
-from tnlearn.search.lowrank import Fit, Problem, Structure, multiply
-from tnlearn.search.threads import one_blas_thread
+from tnlearn.inputs.parameters import count, number
+from tnlearn.search.base import Found, History, Limits, Searcher
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.threads import one_blas_thread
+from tnlearn.search.polytensor.gates import GatedModel, random_factors
+from tnlearn.search.polytensor.lowrank import Problem, Structure, Trial, multiply
 
 _STEPS = 5  # in an epoch
 _WARM_UP = 0.3  # the share of the epochs in which the gates are held open
 _TRIAL, _FINAL = 60, 300  # iterations of L-BFGS
 
 
-class PolyTensorRegressor(Searcher):
+class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
     """Finds which orders of a polynomial a task needs, as in NeuronSeek (Pei et al., arXiv 2506.15715).
 
     Each order k has a power term `<w, x**k>`, and from the second on up to `rank` products of k projections
@@ -47,13 +49,13 @@ class PolyTensorRegressor(Searcher):
     ('<w1, x**2>', '<w2, x>*<w3, x>')
     """
 
-    _limits: ClassVar[dict[str, Limit]] = {
-        "rank": COUNT._replace(high=64, closed="both"),
-        "poly_order": COUNT._replace(high=10, closed="both"),
-        "sparsity": NOT_NEGATIVE,
-        "num_epochs": COUNT,
-        "learning_rate": POSITIVE,
-        **dict.fromkeys(("batch_size", "max_samples"), COUNT._replace(low=2)),
+    _limits: ClassVar[Limits] = {
+        "rank": partial(count, most=64),
+        "poly_order": partial(count, most=10),
+        "sparsity": number,
+        "num_epochs": count,
+        "learning_rate": partial(number, positive=True),
+        **dict.fromkeys(("batch_size", "max_samples"), partial(count, least=2)),
     }
 
     def __init__(
@@ -108,10 +110,10 @@ class PolyTensorRegressor(Searcher):
         }
         return Found(sorted(formulas, key=lambda formula: len(formula.terms)), best, history, attributes)
 
-    def _flip_gates(self, problem: Problem, start: Structure, rng: np.random.Generator) -> list[Fit]:
+    def _flip_gates(self, problem: Problem, start: Structure, rng: np.random.Generator) -> list[Trial]:
         """The best fit that a local search meets at each size, the best of all first."""
         met = [problem.fit(structure, _TRIAL) for structure in (Structure((1,), ()), start) if any(structure)]
-        current: Fit | None = met[-1]
+        current: Trial | None = met[-1]
         while current:
             before, current = current, None
             for structure in filter(any, self._neighbours(problem, before.structure, rng)):
@@ -120,7 +122,7 @@ class PolyTensorRegressor(Searcher):
                     current = met[-1]
                     break
         met.append(problem.fit(min(met, key=lambda fit: fit.criterion).structure, _FINAL))
-        best: dict[int, Fit] = {}
+        best: dict[int, Trial] = {}
         for fit in sorted(met, key=lambda fit: fit.criterion):
             best.setdefault(sum(map(len, fit.structure)), fit)
         return list(best.values())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from tnlearn.compiler.ir import Node, X, walk
 from tnlearn.compiler.reading.parser import parse
@@ -23,6 +24,24 @@ _ASSIGNMENT = re.compile(r"^[ \t]*(?!x\b|params\b)([^\W\d]\w*) *([-+*/]?)= *(.+)
 _UNPACKING = re.compile(r"^[ \t]*(\w+(?:, *\w+)+) *= *params\b", re.MULTILINE)
 _NAME = re.compile(r"(?<![\w.])\w+\b(?![(\[=])")
 _ENDLESS = re.compile("polygamma|zeta", re.IGNORECASE)  # at -1e12, each sums 1e12 terms of a series
+
+CUT_OFF = "the reply was cut off; raise max_tokens, or turn thinking off through extra_body"
+
+
+class Reply(NamedTuple):
+    """The model's text, or why there is none.
+
+    Attributes:
+        lasting: whether the failure is unlikely to pass by itself.
+        cut_off: whether the model ran out of tokens.
+        answered: whether the server took the request, and answered in time.
+    """
+
+    text: str = ""
+    failure: str = ""
+    lasting: bool = False
+    cut_off: bool = False
+    answered: bool = True
 
 
 def read_reply(reply: str, params: int) -> Node:

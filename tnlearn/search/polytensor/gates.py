@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.search.adam import Adam
-from tnlearn.search.lowrank import Problem, Structure, multiply
+from tnlearn.search.engine.adam import Adam
+from tnlearn.search.engine.least_squares import price
+from tnlearn.search.polytensor.lowrank import Problem, Structure, multiply
 
 _TEMPERATURE, _STRETCH = 2 / 3, 0.1
-_AJAR = _TEMPERATURE * math.log((1 + _STRETCH) / _STRETCH)  # added to a logit, that of a gate not being shut
+_OPEN_SHIFT = _TEMPERATURE * math.log(
+    (1 + _STRETCH) / _STRETCH
+)  # added to a logit, that of a gate not being shut
 
 
 def random_factors(problem: Problem, rank: int, order: int, rng: np.random.Generator) -> Tensor:
@@ -31,7 +34,7 @@ class GatedModel:
         self.by_row = [values.T.contiguous() for values in (problem.x, problem.powers.flatten(0, 1))]
         factors = [random_factors(problem, rank, k, rng) for k in range(2, order + 1)]
         lengths = [1] * order + [k for k in range(2, order + 1) for _ in range(rank)]
-        self.prices = problem.price(features) * problem.x.new_tensor(lengths)
+        self.prices = price(features, problem.rows) * problem.x.new_tensor(lengths)
         parts = [torch.ones_like(self.prices), problem.x.new_zeros((order, 1, features)), *factors]
         self.shapes = [part.shape for part in parts]
         self.optimizer = Adam(torch.cat([part.flatten() for part in parts]), rate)
@@ -57,7 +60,7 @@ class GatedModel:
             noise = torch.from_numpy(self.rng.logistic(size=len(logits))).to(flat)
             opening = torch.sigmoid((logits + noise) / _TEMPERATURE)
             gates = (opening * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1)
-            penalty = sparsity * self.prices @ torch.sigmoid(logits + _AJAR)
+            penalty = sparsity * self.prices @ torch.sigmoid(logits + _OPEN_SHIFT)
         error = (gates @ terms - problem.y[rows]).var()  # the constant is free
         gradient = torch.autograd.grad((error + 1e-3).log() + penalty, flat)[0]
         self.optimizer.descend(gradient / gradient.norm().clamp(min=1))  # high orders have heavy tails

@@ -4,11 +4,13 @@ import numpy as np
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Operation
 from tnlearn.compiler.ir import Node
-from tnlearn.search.data import Data
-from tnlearn.search.library import Library
-from tnlearn.search.numbering import Numbering
-from tnlearn.search.scoring import NODE_COST, Scorer, criterion
-from tnlearn.search.trees import Nursery
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.least_squares import criterion
+from tnlearn.search.engine.terms import NODE_COST
+from tnlearn.search.genetic.library import Library
+from tnlearn.search.genetic.numbering import Numbering
+from tnlearn.search.genetic.scoring import Scorer
+from tnlearn.search.genetic.trees import Nursery
 
 _CONSTANTS = (-3, -2, -1, -0.5, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5)
 _MUTATIONS = {"replace": 0.12, "wrap": 0.15, "alter": 0.08, "hoist": 0.05, "borrow": 0.45, "drop": 0.15}

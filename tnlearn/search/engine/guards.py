@@ -12,7 +12,7 @@ from tnlearn.compiler.ir import ONE, Node, const, make, transform, walk
 from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.reading.parser import rule, substitute
 from tnlearn.ops.population import row_sums, torch_row_sums
-from tnlearn.search.terms import OFFSET, size_of
+from tnlearn.search.engine.terms import OFFSET, size_of
 
 MOST_NODES = 300
 """In a term, as a tree. A guard repeats its operand, so nested ones double at each level."""
@@ -25,7 +25,7 @@ LARGEST = 1e18
 
 _POSITIVE = "abs(x) + 1e-8"
 _INVERSE = "x/clamp_min(x**2, 1e-8)"  # exactly 1/x away from zero, and a straight line through it
-_BLUNTEST = 0.1  # the most that `blunt` makes of that 1e-8
+_HIGHEST_CUT = 0.1  # the most that `cut_poles` makes of that 1e-8
 # For a function that is not defined everywhere: which argument is at fault, and what takes its place.
 _GUARDS = {
     **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "entr", "lgamma", "digamma"), (0, _POSITIVE)),
@@ -94,7 +94,7 @@ def is_inverse_guard(node: Node) -> bool:
     return node.op == "clamp_min" and node.args[1] is OFFSET
 
 
-def blunt(term: Node, x: Tensor, values: Mapping[str, Node]) -> Node:
+def cut_poles(term: Node, x: Tensor, values: Mapping[str, Node]) -> Node:
     """`term` with each pole cut off as low as leaves it unchanged on `x`, given its parameters' `values`.
 
     A layer's inputs pass through zero, and a spike of 10,000 there would drown the other terms.
@@ -104,7 +104,7 @@ def blunt(term: Node, x: Tensor, values: Mapping[str, Node]) -> Node:
         if is_inverse_guard(old):
             least = row_sums(encode([substitute(old, values)]), x.reshape(1, -1)).min().item()
             if least > 100 * OFFSET.value:  # a quarter of it leaves room for rows not seen
-                args[1] = const(float(f"1e{math.floor(math.log10(min(least / 4, _BLUNTEST)))}"))
+                args[1] = const(float(f"1e{math.floor(math.log10(min(least / 4, _HIGHEST_CUT)))}"))
         return make(old.op, *args) if args else old
 
     return transform([term], visit)[0]

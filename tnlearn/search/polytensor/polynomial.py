@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.compiler.reading.printer import number, show
-from tnlearn.search.formula import Model
-from tnlearn.search.terms import power
+from tnlearn.compiler.symbolic import to_number
+from tnlearn.search.engine.terms import power
+from tnlearn.search.formula import BaseFormula
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Polynomial(Model):
+class Polynomial(BaseFormula, kind="polynomial"):
     """`intercept` plus its terms, such as `<w1, x**2> + <w2, x>*<w3, x>`.
 
     Attributes:
@@ -48,10 +50,6 @@ class Polynomial(Model):
 
     def to_sympy(self) -> Any:
         """Each projection is a sum over the features j of `w1[j] * x[j]**n`."""
-        import sympy
-
-        from tnlearn.compiler.symbolic import to_number
-
         x, j, names = sympy.IndexedBase("x"), sympy.Symbol("j", integer=True), iter(self.weights)
 
         def projection(degree: int) -> Any:

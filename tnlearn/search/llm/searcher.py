@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import count
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from tnlearn.compiler.ir import Node
 from tnlearn.errors import ExpressionError
-from tnlearn.search.base import COUNT, Found, History, Limit, Searcher
-from tnlearn.search.data import Data
-from tnlearn.search.prompts import Prompts
-from tnlearn.search.providers import Config, LLMError, read_config
-from tnlearn.search.replies import read_reply
-from tnlearn.search.skeleton import Fitted, Skeleton
+from tnlearn.inputs.parameters import count
+from tnlearn.search.base import Found, History, Limits, Searcher
+from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.prompts import Prompts
+from tnlearn.search.llm.providers import Config, LLMError, read_config
+from tnlearn.search.llm.replies import CUT_OFF, Reply, read_reply
+from tnlearn.search.llm.skeleton import Equation, Skeleton
 
-if TYPE_CHECKING:
-    from tnlearn.search.chat import Reply
+_PATIENCE = 3  # rounds without an answer, after which a search stops
 
 
-class LLMSymRegressor(Searcher):
+class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
     """A language model proposes formulas for `y = b + Σ_k c_k Σ_j f_k(x_j)`, and is shown how they scored.
 
     Its replies are read by the grammar, and never run.
@@ -55,9 +55,9 @@ class LLMSymRegressor(Searcher):
         best_score_: its negative mean squared error.
     """
 
-    _limits: ClassVar[dict[str, Limit]] = {
-        **dict.fromkeys(("max_iterations", "samples_per_iteration", "n_restarts", "bfgs_maxiter"), COUNT),
-        "max_params": COUNT._replace(low=2),
+    _limits: ClassVar[Limits] = {
+        **dict.fromkeys(("max_iterations", "samples_per_iteration", "n_restarts", "bfgs_maxiter"), count),
+        "max_params": partial(count, least=2),
     }
 
     def __init__(
@@ -103,7 +103,7 @@ class LLMSymRegressor(Searcher):
 
     def _search(self, data: Data, rng: np.random.Generator) -> Found:
         endpoint = read_config(self.llm_config)
-        from tnlearn.search.chat import Chat
+        from tnlearn.search.llm.chat import Chat
 
         prompts = Prompts(data, self.max_params, self.background, self.extra_prompt, rng)
         experience = _Experience(
@@ -111,18 +111,19 @@ class LLMSymRegressor(Searcher):
         )
         log = _new_log(Path(self.exp_dir or "llm_search").expanduser()) if self.save else None
         error: BaseException | None = None
+        silent = 0  # rounds in a row in which the server answered no request
         with Chat(endpoint) as chat, History("iteration", self.max_iterations, self.verbose) as history:
             try:
                 while len(history) < self.max_iterations and not error:
                     replies, error = chat.ask(prompts.chats(self.samples_per_iteration, experience.ranked()))
-                    if not history and not error and all(reply.lasting for reply in replies):
-                        error = LLMError(f"every request failed: {replies[0].failure}")
                     outcomes = []
                     try:
                         for reply in replies:
                             outcomes.append(experience.add(reply))
                     finally:  # Ctrl-C most often comes in a fit, and what was fitted before it counts
                         self._report(replies, outcomes, experience, history, log)
+                    silent = 0 if any(reply.answered for reply in replies) else silent + 1
+                    error = error or _hopeless(replies, history, silent)
             except (KeyboardInterrupt, OSError) as interruption:
                 error = interruption
         if not (ranked := experience.ranked()):
@@ -142,7 +143,7 @@ class LLMSymRegressor(Searcher):
     def _report(
         self,
         replies: list[Reply],
-        outcomes: list[Fitted | str],
+        outcomes: list[Equation | str],
         experience: _Experience,
         history: History,
         log: Path | None,
@@ -156,7 +157,7 @@ class LLMSymRegressor(Searcher):
         for reply, outcome in zip(replies, outcomes):
             record = {"failure": outcome} if isinstance(outcome, str) else _described(outcome)
             if (self.verbose or 0) > 1:
-                tqdm.write(json.dumps(record), file=sys.stderr)
+                history.bar.write(json.dumps(record), file=sys.stderr)
             if log:
                 with log.open("a", encoding="utf-8") as file:
                     print(json.dumps({"iteration": len(history), "reply": reply.text, **record}), file=file)
@@ -166,15 +167,25 @@ class LLMSymRegressor(Searcher):
             )
 
 
+def _hopeless(replies: list[Reply], history: History, silent: int) -> LLMError | None:
+    """Why further rounds would only cost time and money, if they would."""
+    failures = history[-1]["failures"]
+    if len(history) == 1 and not history[0]["usable"] and all(it.lasting or it.cut_off for it in replies):
+        return LLMError(f"every request failed: {failures[0]}")
+    if silent >= _PATIENCE:
+        return LLMError(f"the search was cut short: every request of {silent} rounds failed: {failures[0]}")
+    return None
+
+
 class _Experience:
     """The buffer of the formulas that were proposed. Each is fitted once."""
 
-    def __init__(self, most_params: int, fit: Callable[[Skeleton], Fitted]) -> None:
+    def __init__(self, most_params: int, fit: Callable[[Skeleton], Equation]) -> None:
         self.most_params, self.fit = most_params, fit
-        self.known: dict[frozenset[Node], Fitted] = {}
+        self.known: dict[frozenset[Node], Equation] = {}
         self.failures: Counter[str] = Counter()
 
-    def add(self, reply: Reply) -> Fitted | str:
+    def add(self, reply: Reply) -> Equation | str:
         """The fit of the reply's formula, or why it has none."""
         failure = reply.failure
         if not failure:
@@ -184,16 +195,16 @@ class _Experience:
                     self.known[terms] = self.fit(skeleton)
                 return self.known[terms]
             except ExpressionError as error:
-                failure = error.cause
+                failure = CUT_OFF if reply.cut_off else error.cause
         self.failures[failure] += 1
         return failure
 
-    def ranked(self) -> list[Fitted]:
+    def ranked(self) -> list[Equation]:
         """Best first. Of fits that are exact but for rounding, the shortest wins."""
         return sorted(self.known.values(), key=lambda it: (-it.formula.r2, len(it.equation)))
 
 
-def _described(fitted: Fitted) -> dict[str, Any]:
+def _described(fitted: Equation) -> dict[str, Any]:
     formula = fitted.formula
     return {
         "equation": fitted.equation,
@@ -206,7 +217,7 @@ def _described(fitted: Fitted) -> dict[str, Any]:
 def _new_log(folder: Path) -> Path:
     """A file that no earlier run has written."""
     folder.mkdir(parents=True, exist_ok=True)
-    for run in count(1):
+    for run in itertools.count(1):
         try:
             (path := folder / f"run-{run}.jsonl").touch(exist_ok=False)
             break

@@ -7,9 +7,9 @@ import numpy as np
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.compiler.ir import Node
-from tnlearn.search.data import Data
-from tnlearn.search.finalists import Finalists
-from tnlearn.search.scoring import solve
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.finalists import Finalists
+from tnlearn.search.engine.least_squares import solve
 
 
 class Holdout:

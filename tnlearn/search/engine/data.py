@@ -1,4 +1,4 @@
-"""The rows that a search fits, handed to its device a block at a time."""
+"""The rows that a search fits, handed to its device a chunk at a time."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers
-from tnlearn.search.interpolation import RowSums
+from tnlearn.inputs.devices import read_device
+from tnlearn.search.engine.interpolation import RowSums
 
-_BLOCK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a block of rows
+_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a chunk of rows
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,13 @@ class Data:
         """On all rows at once, which it holds."""
         return RowSums(self.tensors()[0])
 
-    def blocks(self, columns: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """`tensors` for one block after another, with room for `columns` more values in each row."""
+    def chunks(self, columns: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """`tensors` for one chunk after another, with room for `columns` more values in each row."""
         return map(self.tensors, slices(len(self), self.X.shape[1] + columns, self.device))
 
 
 def slices(rows: int, width: int, device: torch.device) -> Iterator[slice]:
-    step = max(256, _BLOCK[device.type] // width)
+    step = max(256, _CHUNK[device.type] // width)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -76,15 +77,6 @@ def transposed(X: np.ndarray, device: torch.device) -> Tensor:
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
-    """The device that a searcher's `device` means."""
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        chosen = torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"device must be None, 'cpu', 'cuda' or 'cuda:N', not {device!r}") from error
-    if chosen.type not in _BLOCK:
-        raise ValueError(f"a search runs in float64, on 'cpu' or 'cuda', not on {device!r}")
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs")
-    return chosen
+    """The device that a searcher's `device` means. None is CUDA if there is one."""
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    return read_device("device", usual if device is None else device)

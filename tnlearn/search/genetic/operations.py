@@ -9,7 +9,7 @@ from tnlearn.compiler.backends.bytecode import OPERANDS, Operation
 from tnlearn.compiler.ir import walk
 from tnlearn.compiler.reading.parser import parse, substitute
 from tnlearn.errors import ExpressionError
-from tnlearn.search.guards import protect
+from tnlearn.search.engine.guards import protect
 
 ARITHMETIC = (
     {"arg_count": 2, "format_str": "({} + {})"},

@@ -5,9 +5,9 @@ import torch
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
 from tnlearn.ops.population import torch_row_sums
-from tnlearn.search.guards import LARGEST
-from tnlearn.search.numbering import Numbering
-from tnlearn.search.trees import END, MAX_NODES, Nursery, lengths
+from tnlearn.search.engine.guards import LARGEST
+from tnlearn.search.genetic.numbering import Numbering
+from tnlearn.search.genetic.trees import END, MAX_NODES, Nursery, lengths
 
 # A layer's inputs: zero, both signs, and enough digits that different functions differ.
 _PROBES = (0.0, 1e-4, -1e-4, 0.3719, -0.6143, 1.1827, -1.7351, 2.9413, -3.8779, 7.9193, -7.9531)

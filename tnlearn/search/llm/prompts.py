@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tnlearn.search.data import Data
-from tnlearn.search.skeleton import Fitted
+from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.skeleton import Equation
 
 _SYSTEM = "You are a scientist who finds formulas for data. You answer with one line of Python."
 _TASK = """\
@@ -66,14 +66,14 @@ class Prompts:
             extra=extra or "",
         ).strip()
 
-    def chats(self, count: int, ranked: Sequence[Fitted]) -> list[list[dict[str, str]]]:
+    def chats(self, count: int, ranked: Sequence[Equation]) -> list[list[dict[str, str]]]:
         """`ranked` is the experience so far, best first."""
         requests = np.resize(self.rng.permutation(len(_REQUESTS)), count)
         openings = [[(_OPENINGS[i % len(_OPENINGS)], "That is the right format.")] for i in range(count)]
         examples = [self._examples(ranked) for _ in range(count)] if ranked else openings
         return [self._chat(shown, _REQUESTS[request]) for shown, request in zip(examples, requests)]
 
-    def _examples(self, ranked: Sequence[Fitted]) -> list[tuple[str, str]]:
+    def _examples(self, ranked: Sequence[Equation]) -> list[tuple[str, str]]:
         """The best, after a few others that are likelier the better they are."""
         chances = 1 / np.arange(1, len(ranked)) ** 1.5
         others = np.argsort(self.rng.exponential(size=len(chances)) / chances)[: _EXAMPLES - 1] + 1

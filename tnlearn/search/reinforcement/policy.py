@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers
-from tnlearn.search.adam import Adam
+from tnlearn.search.engine.adam import Adam
 
 _ENTROPY = 0.02  # the reward for keeping its options open
 

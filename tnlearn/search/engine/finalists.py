@@ -13,10 +13,10 @@ from scipy.linalg import solve_triangular
 from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.ir import Node, X
 from tnlearn.ops.population import row_sums
-from tnlearn.search.data import Data
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.least_squares import criterion, triangle
+from tnlearn.search.engine.terms import cost_of, in_order
 from tnlearn.search.formula import Formula
-from tnlearn.search.scoring import criterion
-from tnlearn.search.terms import cost_of, in_order
 
 Subset = tuple[int, ...]
 
@@ -45,9 +45,9 @@ class Finalists:
         finite = torch.ones(width - 2, dtype=torch.bool, device=data.device)
         scales = shifts = None
         for factor, part in zip(factors, split or [data]):
-            for x, y in part.blocks(width):
+            for x, y in part.chunks(width):
                 sums = row_sums(programs, x)
-                if scales is None or shifts is None:  # the first block sets the units of all
+                if scales is None or shifts is None:  # the first chunk sets the units of all
                     sizes = sums.abs().amax(1, keepdim=True).nan_to_num(0, 0)
                     scales = torch.where(sizes > 1e-300, sizes.log2().floor().exp2(), 1)
                     shifts = (sums / scales).mean(1, keepdim=True).nan_to_num(0, 0, 0)
@@ -60,7 +60,7 @@ class Finalists:
         assert scales is not None and shifts is not None
         self.scales, self.shifts, self.finite = (t.flatten().cpu().numpy() for t in (scales, shifts, finite))
         self.parts = factors.cpu().numpy() * np.r_[1, self.finite, 1]
-        self.factor = _triangle(np.vstack(self.parts))
+        self.factor = triangle(np.vstack(self.parts))
         # What is left of a column below these norms is rounding.
         levels = np.r_[self.shifts, data.centre / data.scale] * math.sqrt(len(data))
         self.noise = _ROUNDING * np.hypot(np.linalg.norm(self.factor[:, 1:], axis=0), levels) + 1e-150
@@ -128,8 +128,8 @@ class Finalists:
         system = np.column_stack([design, y])
         if ridge is not None:
             system = np.vstack([system, np.pad(np.diag(np.sqrt(ridge[chosen])), ((0, 0), (1, 1)))])
-        triangle = _triangle(system)
-        exact = solve_triangular(triangle[:-1, :-1], triangle[:-1, -1])
+        reduced = triangle(system)
+        exact = solve_triangular(reduced[:-1, :-1], reduced[:-1, -1])
         scales, shifts = self.scales[chosen], self.shifts[chosen]
 
         def squares(weights: Floats) -> float:
@@ -162,10 +162,6 @@ class Finalists:
 def _dots(first: Floats, second: Floats) -> Floats:
     """Of the columns of two (subsets, rows, columns) arrays."""
     return np.asarray(np.einsum("src,src->sc", first, second))
-
-
-def _triangle(matrix: Floats) -> Floats:
-    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _rounded(value: float, digits: int) -> float:

@@ -1,5 +1,6 @@
 """`RLRegressor`: the search for a neuron by a policy-gradient agent."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,11 +10,12 @@ from sklearn.utils.validation import check_is_fitted
 from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.reading.parser import rule
-from tnlearn.search.base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, Found, History, Limit, Searcher
-from tnlearn.search.data import Data
-from tnlearn.search.holdout import Holdout
-from tnlearn.search.policy import Policy
-from tnlearn.search.terms import power
+from tnlearn.inputs.parameters import count, number
+from tnlearn.search.base import Found, History, Limits, Searcher
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.terms import power
+from tnlearn.search.reinforcement.holdout import Holdout
+from tnlearn.search.reinforcement.policy import Policy
 
 _MODES = {
     "polynomial": (),
@@ -24,7 +26,7 @@ _MODES = {
 _LEADERS = 3  # subsets of each size that are pruned
 
 
-class RLRegressor(Searcher):
+class RLRegressor(Searcher, kind="RLRegressor"):
     """An agent learns which few terms of a basis give `y = b + Σ_k c_k Σ_j f_k(x_j)` the best validation R².
 
     Terms that do not pay for themselves are then pruned, and ridge regression on all rows gives b and the c_k.
@@ -51,14 +53,14 @@ class RLRegressor(Searcher):
     ('x**2', 'x', 'sin(x)')
     """
 
-    _limits: ClassVar[dict[str, Limit]] = {
-        **dict.fromkeys(("max_terms", "max_episodes", "hidden_dim"), COUNT),
-        "max_power": COUNT._replace(high=100, closed="both"),
-        "alpha": NOT_NEGATIVE,
-        "val_split": SHARE._replace(closed="neither"),
-        "lr_rl": POSITIVE,
-        "gamma": SHARE,
-        "batch_size": COUNT._replace(low=2),
+    _limits: ClassVar[Limits] = {
+        **dict.fromkeys(("max_terms", "max_episodes", "hidden_dim"), count),
+        "max_power": partial(count, most=100),
+        "alpha": number,
+        "val_split": partial(number, positive=True, below=1),
+        "lr_rl": partial(number, positive=True),
+        "gamma": partial(number, most=1),
+        "batch_size": partial(count, least=2),
     }
 
     def __init__(

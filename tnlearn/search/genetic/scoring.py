@@ -3,7 +3,6 @@
 A candidate is a column of term numbers, in which 0 is an empty place.
 """
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -13,53 +12,13 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
-from tnlearn.search.data import Data
-from tnlearn.search.interpolation import Interpolation
-from tnlearn.search.threads import one_blas_thread
-
-NODE_COST = 0.05
-"""What one node of a term costs, where its coefficient costs 1."""
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.interpolation import Interpolation
+from tnlearn.search.engine.least_squares import RESOLUTION, eliminate, standardise, triangle
+from tnlearn.search.engine.threads import one_blas_thread
 
 _NODES = 24  # of the interpolation that gives short columns
-_RESOLUTION = 1e-12  # the least share of a variance that a Gram matrix can tell from rounding
 _CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
-
-
-def criterion(unexplained: Floats, cost: Floats, rows: int) -> Floats:
-    """Lower is better. This is BIC at twice its price, since the best of many terms fits noise well."""
-    return rows * np.log(unexplained) + 2 * math.log(rows + 1) * cost
-
-
-def eliminate(gram: Floats) -> Floats:
-    """Gaussian elimination, in place, on (k + 1, k + 1, candidates) Gram matrices whose last column is y.
-
-    The columns have unit norm. It returns their inverse pivots: 0 for a column that the earlier ones explain.
-    Only the upper triangles are used, and gram[k, k] ends as the residual sum of squares.
-    """
-    inverses = np.zeros_like(gram[0, 1:])
-    for k, inverse in enumerate(inverses):
-        np.divide(1, gram[k, k], out=inverse, where=gram[k, k] > _RESOLUTION)
-        for row in range(k + 1, len(gram)):
-            gram[row, row:] -= (gram[k, row] * inverse) * gram[k, row:]
-    return inverses
-
-
-def solve(gram: Floats) -> Floats:
-    """The (k, candidates) coefficients for Gram matrices as in `eliminate`, which overwrites them."""
-    solution = eliminate(gram)
-    for k in reversed(range(len(solution))):
-        solution[k] *= gram[k, -1] - (gram[k, k + 1 : -1] * solution[k + 1 :]).sum(0)
-    return solution
-
-
-def standardise(columns: Tensor, centre: bool = True) -> Tensor:
-    """Give each of (columns, rows) mean 0 and norm 1, in place; or zeros, if it is constant or not finite."""
-    columns /= torch.maximum(columns.amax(1, True), -columns.amin(1, True))  # so that no square overflows
-    if centre:
-        columns -= columns.mean(1, True)
-    norms = torch.linalg.vector_norm(columns, dim=1)
-    columns /= norms[:, None]
-    return columns.index_fill_(0, (~(norms > _RESOLUTION)).nonzero()[:, 0], 0)
 
 
 class Scorer:
@@ -80,7 +39,7 @@ class Scorer:
         spanning = torch.vstack([weights - weights.mean(1, True), self.targets]).cpu().numpy()
         # torch's QR rounds differently for each number of threads, and so would break a seed's ties differently.
         with one_blas_thread():
-            factor = x.new_tensor(np.linalg.qr(spanning.T, "r")).T
+            factor = x.new_tensor(triangle(spanning.T)).T
         self.coordinates: Tensor | None = factor[:-1]
         self.y = factor[-1]
         self.columns = x.new_zeros((1, len(self.y)))
@@ -100,7 +59,7 @@ class Scorer:
         gram[k, k] = 1
         eliminate(gram)
         # Well below zero, it is rounding that has won; such a candidate must not look exact.
-        return np.maximum(np.abs(gram[k, k]), 100 * _RESOLUTION)
+        return np.maximum(np.abs(gram[k, k]), 100 * RESOLUTION)
 
     def _products(self, first: Integers, second: Integers) -> Floats:
         """The dot products of pairs of columns. Relatives share most of their pairs, so each is taken once."""

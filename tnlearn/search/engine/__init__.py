@@ -1,0 +1,1 @@
+"""What all searchers share: the data, the terms, and their fits."""
