@@ -1,7 +1,6 @@
 """The importer, on files that tnlearn 0.2.0 wrote. tests/data/incumbent/write.py makes them."""
 
 import copy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,14 +116,19 @@ def test_another_model_is_refused(name, changes, expression, cause):
         import_state_dict(build(case, **changes), case["state"], expression or case["expression"])
 
 
-def test_simplifying_is_given_up_in_time(monkeypatch):
-    monkeypatch.setattr(old_base_terms, "_SECONDS", 0.2)
-    functions, tracer = ["sin", "cos", "exp", "tanh"] * 4, sys.gettrace()
+def test_simplifying_is_bounded(monkeypatch):
+    monkeypatch.setattr(old_base_terms.sympy, "simplify", lambda _: pytest.fail("it would take minutes"))
+    functions, case = ["sin", "cos", "exp", "tanh"] * 4, CASES["base linear"]
     slow = " + ".join(f"x**{k + 1}*{name}(x)/{10**15 + 7 * k}" for k, name in enumerate(functions))
-    case = CASES["base linear"]
-    with pytest.raises(ValueError, match=r"takes SymPy more than 0\.2 seconds"):
-        import_state_dict(build(case), case["state"], slow)
-    assert sys.gettrace() is tracer
+    assert len(old_base_terms.base_functions(slow)) == 16
+    with pytest.raises(ValueError, match="more than 6 terms that have a function"):
+        import_state_dict(build(case), case["state"], f"0.5*{slow}")
+
+
+def test_terms_that_were_merged_are_missed():
+    case = CASES["base x"]  # one weight, as for sqrt(2)*sin(x + pi/4)
+    with pytest.raises(ValueError, match="weight"):
+        import_state_dict(build({**case, "expression": "sin(x) + cos(x)"}), case["state"], "sin(x) + cos(x)")
 
 
 def test_a_state_without_the_term_x_needs_the_basis_on_the_input_alone():

@@ -1,12 +1,7 @@
 """The function of x that each weight multiplied in the base mode of tnlearn 0.2, which SymPy decided."""
 
 import re
-import sys
-import time
 from functools import lru_cache
-from inspect import CO_GENERATOR
-from itertools import count
-from types import FrameType
 from typing import Any
 
 import sympy
@@ -17,8 +12,8 @@ from tnlearn.compiler.reading.parser import Reader, parse
 _BASE_FUNCTIONS = ("sin", "cos", "exp", "tanh")
 _MOST = 16
 _LONGEST = 40  # characters of a number
-_BITS = 1500  # of all the factors: SymPy seeks primes of that size, in steps that nothing interrupts
-_SECONDS = 3.0  # of processor time, for SymPy to simplify one expression
+_BITS = 1500  # of all the factors: SymPy seeks primes of that size
+_MOST_CALLS = 6  # terms with a function in a sum that SymPy simplifies, which takes it seconds
 
 
 class _Literally(Reader):
@@ -72,36 +67,19 @@ def base_functions(expression: str) -> tuple[Node, ...]:
     factors = map(sympy.Rational, total.atoms(sympy.Number))
     if sum(max(abs(factor.p), factor.q).bit_length() for factor in factors) > _BITS:
         raise ValueError(f"the factors in {expression!r} have too many digits to import")
-    try:
-        stored = _bare_summands(_simplified(total))  # its choice between 3 and 3.0 decided the order
-    except _OutOfTime:
-        raise ValueError(
-            f"in base mode, tnlearn 0.2 ordered its weights by simplifying {expression!r}, which takes SymPy "
-            f"more than {_SECONDS:g} seconds; train it again"
-        ) from None
+    # Simplifying chose between 3 and 3.0, which decided the order. Without decimals it could only merge terms,
+    # as in sin(x) + cos(x), and then the file has fewer weights than are asked of it.
+    if total.has(sympy.Float):
+        if sum(term.has(sympy.Function) for term in written) > _MOST_CALLS:
+            raise ValueError(
+                f"in base mode, tnlearn 0.2 ordered its weights by simplifying {expression!r}, which takes too "
+                f"long with decimals and more than {_MOST_CALLS} terms that have a function; train it again"
+            )
+        total = sympy.expand(sympy.simplify(total))
+    stored = _bare_summands(total)
     if set(stored) != set(written):
         raise refusal
     return tuple(parse(str(term)) for term in stored)
-
-
-class _OutOfTime(BaseException):
-    """Not an `Exception`, which SymPy would catch here and there."""
-
-
-def _simplified(total: Any) -> Any:
-    """No limit on the size of a sum bounds `simplify`, so its calls look at the clock. Any thread may do so."""
-    deadline, calls, previous = time.thread_time() + _SECONDS, count(), sys.gettrace()
-
-    def watch(frame: FrameType, *_: object) -> None:
-        # What a generator raises while it is collected is ignored.
-        if not (next(calls) % 8 or frame.f_code.co_flags & CO_GENERATOR) and time.thread_time() > deadline:
-            raise _OutOfTime
-
-    sys.settrace(watch)
-    try:
-        return sympy.expand(sympy.simplify(total))
-    finally:
-        sys.settrace(previous)
 
 
 def _bare_summands(total: Any) -> list[Any]:
