@@ -63,6 +63,14 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
 class TNRNNCell(TNRNNCellBase):
     """One step of `TNRNN`, called as `nn.RNNCell` is.
 
+    Args:
+        input_size, hidden_size: the number of features of the input, and of the state.
+        bias, nonlinearity, device, dtype: as in `nn.RNNCell`.
+        symbolic_expression: the terms, which apply to both the input and the state.
+
+    Shape:
+        The input is (batch, input_size), and the state is (batch, hidden_size). Both may lack the batch axis.
+
     >>> TNRNNCell(10, 20, symbolic_expression="x + sin(x)")(torch.randn(3, 10), torch.randn(3, 20)).shape
     torch.Size([3, 20])
     """
@@ -84,6 +92,8 @@ class TNRNNCell(TNRNNCellBase):
 class TNLSTMCell(TNRNNCellBase):
     """One step of `TNLSTM`, called as `nn.LSTMCell` is.
 
+    Arguments and shapes are those of `TNRNNCell`, without `nonlinearity`. The state is a pair, (h, c).
+
     >>> h, c = TNLSTMCell(10, 20, symbolic_expression="x + x**2")(torch.randn(3, 10))
     >>> c.shape
     torch.Size([3, 20])
@@ -94,6 +104,8 @@ class TNLSTMCell(TNRNNCellBase):
 
 class TNGRUCell(TNRNNCellBase):
     """One step of `TNGRU`, called as `nn.GRUCell` is.
+
+    Arguments and shapes are those of `TNRNNCell`, without `nonlinearity`.
 
     >>> TNGRUCell(10, 20, symbolic_expression="x + cos(x)")(torch.randn(3, 10)).shape
     torch.Size([3, 20])

@@ -25,6 +25,7 @@ Device = torch.device | str | None
 
 
 def elman_mode(nonlinearity: str) -> str:
+    """torch's name for the cell of a plain RNN with that nonlinearity."""
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
     return f"RNN_{nonlinearity.upper()}"
@@ -132,6 +133,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
     def flatten_parameters(self) -> None:
         """Lay the weights out for cuDNN, if it runs this layer. The generated kernels need no such layout."""
         if self.basis_on == "input" or self.neuron.terms == ("x",):
+            # cuDNN sees the expanded input, so torch lays the weights out for a stand-in of that width.
             as_cudnn_sees_it: Any = SimpleNamespace(**vars(self))
             as_cudnn_sees_it.input_size *= self.neuron.blocks
             nn.RNNBase.flatten_parameters(as_cudnn_sees_it)
@@ -209,7 +211,10 @@ class TNRNNBase(Recurrence, nn.RNNBase):
 
 
 def _native_kernel_serves() -> bool:
-    """torch's layers have no rule for `vmap`, and `torch.compile` unrolls them or fails. Export keeps them whole."""
+    """Whether torch's own recurrent kernel may run.
+
+    It has no rule for `vmap`, and `torch.compile` unrolls it or fails. `torch.export` keeps it as one call.
+    """
     if is_transforming():
         return False
     return not torch.compiler.is_compiling() or needs_plain_torch()
@@ -239,9 +244,18 @@ def _check_packing(packed: PackedSequence) -> None:
 class TNRNN(TNRNNBase):
     """`nn.RNN` with h' = act(sum_k W_ih_k f_k(x) + b_ih + sum_k W_hh_k f_k(h) + b_hh) in every layer.
 
-    Inputs, outputs and the other arguments are those of `nn.RNN`. Each weight has the terms' blocks side
-    by side, and starts uniform within 1 / sqrt(hidden_size). With `basis_on="input"` only the first
-    layer's input is expanded, and torch's own kernel runs.
+    Each weight has the terms' blocks side by side, and starts uniform within 1 / sqrt(hidden_size).
+
+    Args:
+        input_size, hidden_size: the number of features of the input, and of the state.
+        num_layers, nonlinearity, bias, batch_first, dropout, bidirectional, device, dtype: as in `nn.RNN`.
+        symbolic_expression: the terms f_k.
+        basis_on: "both", or "input" to expand only the first layer's input and run torch's own kernel.
+
+    Shape:
+        The input is (steps, batch, input_size), (steps, input_size) or a `PackedSequence`. With D directions,
+        the output is (steps, batch, D * hidden_size), and a state is (D * num_layers, batch, hidden_size).
+        `batch_first` swaps the first two axes of the input and the output.
 
     >>> output, h = TNRNN(10, 20, 2, symbolic_expression="x + sin(x)")(torch.randn(5, 3, 10))
     >>> output.shape, h.shape
@@ -290,7 +304,9 @@ class _Gated(TNRNNBase):
 
 
 class TNLSTM(_Gated):
-    """`nn.LSTM` with sum_k W_k f_k(.) in place of each product with the input or with h. See `TNRNN`.
+    """`nn.LSTM` with sum_k W_k f_k(.) in place of each product with the input or with h.
+
+    Arguments and shapes are those of `TNRNN`, without `nonlinearity`. The state is a pair, (h, c).
 
     >>> output, (h, c) = TNLSTM(10, 20, 2, symbolic_expression="x + x**2")(torch.randn(5, 3, 10))
     >>> output.shape, c.shape
@@ -301,7 +317,9 @@ class TNLSTM(_Gated):
 
 
 class TNGRU(_Gated):
-    """`nn.GRU` with sum_k W_k f_k(.) in place of each product with the input or with h. See `TNRNN`.
+    """`nn.GRU` with sum_k W_k f_k(.) in place of each product with the input or with h.
+
+    Arguments and shapes are those of `TNRNN`, without `nonlinearity`.
 
     >>> output, h = TNGRU(10, 20, bidirectional=True, symbolic_expression="x + sin(x)")(torch.randn(5, 3, 10))
     >>> output.shape, h.shape

@@ -186,7 +186,7 @@ class SteppedRecurrence(NamedTuple):
     def _product(self, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """A function that writes p, (G, batch, H), plus a state's terms times `weight`, (G, K * H, H).
 
-        A CPU shares a batch of small products among its cores better than one that is as large as all of them.
+        It makes a product for each gate, since a CPU spreads those over its cores better than one large product.
         """
         scan, e = self.scan, weight.new_empty((batch, weight.shape[1]))
         by_gate, terms, is_wide = e.expand(len(weight), -1, -1), scan.basis.torch.terms, e.itemsize > 2

@@ -76,7 +76,7 @@ def tile(shape: RecurrentShape) -> RecurrentTile | None:
 
 
 def route(shape: RecurrentShape) -> str:
-    """Stepping costs a dozen launches a step, and pays only where cuBLAS saves more than that."""
+    """The faster Triton route. "expand" makes a dozen launches a step, so it wins only where cuBLAS saves more."""
     # A small batch counts as 64 rows, since reading the weight then takes longer than multiplying by it.
     products = max(shape.batch, 64) * shape.gates * shape.terms * shape.width**2
     most = {2: 1 << 26, 4: 1 << (25 if shape.fast else 24), 8: 1 << 23}[shape.itemsize]
