@@ -1,0 +1,180 @@
+"""What Python tells the native kernels: records of 8-byte fields, which both sides read from these classes.
+
+A tile is a block of rows with the features first, (features, rows). Fields that end in `_at` are offsets, in
+numbers, into a thread's working memory unless they say otherwise.
+"""
+
+import math
+import struct
+from array import array
+from collections.abc import Iterable
+from functools import cache
+from typing import Annotated, Any, NamedTuple
+
+Numbers = Annotated[int, "numbers"]
+"""The address of numbers of the kernel's floating type, or 0."""
+
+
+class Run(NamedTuple):
+    """Neighbouring blocks of a layer's weight: plain terms, or the members of one spline."""
+
+    block: int  # the first one
+    blocks: int
+    slot: int  # of its first term in the tile of terms. A spline has its first live member there, then its pieces
+    pieces: int  # 0 for plain terms
+    packed_at: int  # a spline's weights as (in, members, out), and then their gradient
+
+
+class Layer(NamedTuple):
+    """One layer. An `expand` and a `contract` are addresses of a basis's entries, or 0 for the identity."""
+
+    n_in: int
+    n_out: int
+    centres: int  # whether the normalisation subtracts the mean
+    epsilon: float  # of the normalisation; 0 for none
+    expand_activation: int
+    contract_activation: int
+    dropout: float
+    expand: int
+    contract: int
+    blocks: int
+    slots: int
+    learned: int  # how many parameters the terms learn for each feature
+    runs: int  # the address of `Run`s: the splines, then at least one of plain terms
+    run_count: int
+    saved_at: int  # its normalised input and then the normalisation's scale, in a tile's saved memory
+    sums_at: int  # the gradients of its weight, bias and learned parameters, in the network's gradient
+
+
+class Network(NamedTuple):
+    """A list of layers. Its first fields are the addresses of the entries of those names; a spline's may be 0."""
+
+    forward_tile: int
+    backward_tile: int
+    move_splines: int
+    spline_forward: int
+    spline_backward: int
+    zero: Numbers  # stands in for a bias
+    layers: int  # the address of `Layer`s
+    depth: int
+    saved: int  # how many numbers one tile saves for the backward pass
+    size: int  # of the gradient
+    work: int  # how many numbers one thread needs
+    input_at: int
+    output_at: int  # the outputs, and then their gradient
+    spare_at: int
+    active_at: int
+    terms_at: int
+    across_at: int  # a spline layer's outputs or their gradient, with the rows first
+    saved_at: int
+    sums_at: int
+
+
+class Tensors(NamedTuple):
+    """One layer's parameters, or their gradients."""
+
+    weight: Numbers
+    bias: Numbers
+    inner: Numbers
+
+
+class Pass(NamedTuple):
+    """A forward or backward pass over the rows from `start` to `stop`.
+
+    The `Tensors` of each layer follow it in memory, and in a backward pass then those of the gradients.
+    """
+
+    begun: int  # how many parts the threads have taken
+    ended: int
+    start: int
+    stop: int
+    parts: int
+    network: int
+    work: Numbers
+    x: Numbers
+    y: Numbers  # in a backward pass, its gradient
+    saved: Numbers
+    dx: Numbers
+    learns: int  # whether any parameter needs its gradient
+
+
+class Member(NamedTuple):
+    """A network in training. Its numbers have one for each parameter, in the order of the network's gradient."""
+
+    network: int
+    work: Numbers
+    parameters: int  # the address of `Tensors` that point into `weights`
+    averages: int  # and of those that point into `average`
+    weights: Numbers
+    average: Numbers
+    first: Numbers
+    second: Numbers
+    scales: Numbers
+    rates: Numbers
+    decays: Numbers
+    l1: Numbers
+    l2: Numbers
+    totals: Numbers  # three: see `Rule`
+
+
+class Rule(NamedTuple):
+    """An optimiser. It keeps running means of the gradient, of its square, and of the weights.
+
+    A step gives the new value the share 1 / total of each, where total = decay * total + increment. The weights
+    then move against first / (adaptive * sqrt(second) + epsilon).
+    """
+
+    first_decay: float
+    first_increment: float
+    second_decay: float
+    second_increment: float
+    adaptive: float
+    epsilon: float
+    average_decay: float = 0.0
+    average_increment: float = 1.0
+    clip: float = math.inf  # the largest norm of the gradient
+
+
+class Rows(NamedTuple):
+    """The rows that one member trains or is measured on."""
+
+    x: Numbers
+    y: Numbers  # or 0, where there are
+    classes: int  # the address of 64-bit class numbers
+    weights: Numbers
+    order: int  # the address of 64-bit row numbers
+    length: int
+    rates: Numbers  # one for each step
+    key: int  # seeds dropout
+    loss: int  # the address of a float64, which gains the weighted sum of the rows' losses
+
+
+class Epoch(NamedTuple):
+    """The steps from `start` to `stop` of every member. Each one's `Rows` follow it in memory."""
+
+    begun: int  # how many members the threads have taken
+    start: int
+    stop: int
+    batch: int
+    members: int  # the address of `Member`s
+    networks: int
+    rule: int  # the address of a `Rule`; 0 only measures the loss of the averaged weights
+    loss: int  # the address of the loss's entry
+    levels: Numbers  # the loss's setting for each output
+
+
+@cache
+def _layout(kind: type) -> struct.Struct:
+    return struct.Struct("".join("d" if field is float else "q" for field in kind.__annotations__.values()))
+
+
+def packed(records: Iterable[Any]) -> "array[int]":
+    """Records, one after another, in memory that starts at `address(...)`."""
+    memory = array("q")
+    for record in records:
+        memory.frombytes(_layout(record.__class__).pack(*record))
+    return memory
+
+
+def address(memory: "array[int]") -> int:
+    return memory.buffer_info()[0]
