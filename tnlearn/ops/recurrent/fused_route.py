@@ -23,18 +23,9 @@ class FusedRecurrence:
         at_once = processors // (parts * directions) if parts > 1 else groups
         numbers = (steps, batch, rows, cell.mode, cell.gates, directions, width, fast, *tile[:3])
         options = {"warps": tile.warps, "stages": tile.stages, "together": parts > 1}
+        grids = {i: (min(at_once, groups - i), parts, directions) for i in range(0, groups, at_once)}
         self.forwards, self.backwards = (
-            [
-                Launcher(
-                    basis,
-                    kernel,
-                    (min(at_once, groups - first), parts, directions),
-                    first,
-                    *numbers,
-                    **options,
-                )
-                for first in range(0, groups, at_once)
-            ]
+            [Launcher(basis, kernel, grid, first, *numbers, **options) for first, grid in grids.items()]
             for kernel in ("recurrent_forward", "recurrent_backward")
         )
         self.counts = groups * directions if parts > 1 else 0
@@ -44,9 +35,8 @@ class FusedRecurrence:
         self, sizes: Any, gates: Tensor, w: Tensor, bias: Any, starts: Any, y: Tensor, finals: Any, kept: Any
     ) -> None:
         terms = None if self.terms_shape is None else w.new_empty(self.terms_shape)
-        self._run(
-            self.forwards, sizes, gates, *_dense(w, bias, *starts), y, *(*finals, None)[:2], kept, terms
-        )
+        h, c = (*finals, None)[:2]
+        self._run(self.forwards, sizes, gates, *_dense(w, bias, *starts), y, h, c, kept, terms)
 
     def backward(
         self, sizes: Any, gates: Tensor, w: Tensor, kept: Tensor, dy: Tensor, dfinals: Any, *grads: Any

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tnlearn.compiler.cells import Cell
 from tnlearn.ops import expand
-from tnlearn.ops.op import cast, widen
+from tnlearn.ops.op import widen
 from tnlearn.ops.recurrent.unrolled import CELL_CODE
 from tnlearn.runtime.basis import Basis
 
@@ -57,28 +57,25 @@ class SteppedRecurrence(NamedTuple):
             states, order = self._states(starts, direction, y), _order(reverse=direction == 1)
             for cut, batch in self._chunks(sizes, y)[order]:
                 stored = cut(gates.select(-3, direction)).transpose(1, 2)
-                chunk, inputs_last = (
-                    torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)),
-                    None,
-                )
-                if cell.splits_last:
-                    chunk[:, -1], inputs_last = bias[direction, -1], widen(stored[:, -1])
-                running = [state[:batch] for state in states]
-                hs, cs = self._steps_forward(order, chunk, inputs_last, weight, running, kept is not None)
+                chunk, last = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
+                if cell.splits_last:  # the input's part of that gate is kept apart
+                    chunk[:, -1], last = bias[direction, -1], widen(stored[:, -1])
+                hs, cs = [states[0][:batch]], [states[-1][:batch]]
+                self._advance(order, chunk, last, weight, hs, cs, keep=kept is not None)
                 torch.stack(hs[1:][order], out=cut(self._own(y, direction)))
                 if kept is not None:
                     stored.copy_(chunk)
                     needed = (hs[:-1], cs[:-1] if cell.has_memory else cs[1:])
                     for values, out in zip(needed, kept[direction].unbind()):
                         torch.stack(values[order], out=cut(out))
-                for state, values in zip(running, (hs, cs)):
-                    state.copy_(values[-1])
+                for values in (hs, cs)[: len(states)]:
+                    values[0].copy_(values[-1])
             _store(states, direction, finals)
 
-    def _steps_forward(
-        self, order: slice, chunk: Tensor, inputs_last: Any, weight: Tensor, states: Any, keep: bool
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """h and c before the chunk and after each step. `chunk`, (steps, G, batch, H), has the input's sums."""
+    def _advance(
+        self, order: slice, chunk: Tensor, last: Any, weight: Tensor, hs: Any, cs: Any, keep: bool
+    ) -> None:
+        """Append each step's h and c. `chunk`, (steps, G, batch, H), has the input's sums."""
         inputs, product = chunk.unbind()[order], self._product(weight, chunk.shape[2])
         places: Iterator[tuple[Tensor, Sequence[Tensor]]]
         # All steps reuse one buffer, unless backward needs the gates, or a cell's only gate becomes its h.
@@ -86,14 +83,12 @@ class SteppedRecurrence(NamedTuple):
             places = zip(inputs, _steps(order, *chunk.unbind(1)))
         else:
             places = itertools.repeat((sums := torch.empty_like(inputs[0]), sums.unbind()))
-        h, c, step = states[0], states[-1], CELL_CODE[self.scan.cell.mode].step
-        hs, cs = [h], [c]
-        for p, (sums, gates), (last,) in zip(inputs, places, _steps(order, inputs_last)):
+        h, c, step = hs[0], cs[0], CELL_CODE[self.scan.cell.mode].step
+        for p, (sums, gates), (p_last,) in zip(inputs, places, _steps(order, last)):
             product(p, h, sums)
-            h, c = step(gates, h, c if last is None else last)
+            h, c = step(gates, h, c if p_last is None else p_last)
             hs.append(h)
             cs.append(c)
-        return hs, cs
 
     @torch.inference_mode()
     def backward(
@@ -111,33 +106,24 @@ class SteppedRecurrence(NamedTuple):
                 dp_chunk, *saved = map(cut, own)
                 target = dp_chunk if dq is None else cut(dq[direction])
                 dsums = target if target.dtype == kept.dtype else kept.new_empty(target.shape)
-                dlast = self._steps_backward(
-                    order, dsums, weight, [state[:batch] for state in states], *saved
-                )
+                dlast = self._back(order, dsums, weight, states[0][:batch], states[-1][:batch], *saved)
                 target.copy_(dsums)
                 dp_chunk.copy_(target)
                 if scan.cell.splits_last:
                     dp_chunk[..., -scan.width :] = dlast
             _store(states, direction, dstarts)
 
-    def _steps_backward(
-        self, order: slice, dsums: Tensor, weight: Tensor, dstates: Any, *saved: Any
-    ) -> Tensor:
-        """Fill `dsums`, (steps, batch, G * H), and take `dstates` back to before the chunk.
-
-        Where the cell splits its last gate, this returns the gradient of the input's part.
-        """
-        (dys, gates, *kept), cell, dh, dc = saved, self.scan.cell, dstates[0], dstates[-1]
-        out, product = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, dh.shape[0])
+    def _back(self, order: slice, dsums: Tensor, weight: Tensor, dh: Tensor, dc: Tensor, *saved: Any) -> Any:
+        """Fill `dsums`, (steps, batch, G * H), and update `dh` and `dc`. Returns the gradient of `last`."""
+        (dys, gates, hs), cell, dh_before = saved[:3], self.scan.cell, dh
+        out, (product, dsums) = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, dsums)
         factors, by_gate = out.unbind(2), out.transpose(1, 2)
-        others = CELL_CODE[cell.mode].slopes(factors, widen(gates).chunk(cell.gates, -1), kept[0], kept[-1])
+        rest = CELL_CODE[cell.mode].slopes(factors, widen(gates).chunk(cell.gates, -1), hs, saved[-1])
         # Each gate's factor is multiplied by dh or dc. With a memory, all gates but the last act through it.
-        by_grad = (by_gate[:, :-1], factors[-1]) if cell.has_memory else (None, by_gate.squeeze(1))
-        by_term = dsums[:, None].expand(-1, self.scan.basis.size, -1, -1)
-        steps, is_mask = _steps(order, by_term, kept[0], dys, *by_grad, *others), cell.mode == "RNN_RELU"
-        for dsum, h, dy, by_dc, by_dh, to_new_c, to_c, to_h in steps:
+        grouped = (by_gate[:, :-1], factors[-1]) if cell.has_memory else (None, by_gate.squeeze(1))
+        for dsum, h, dy, by_dc, by_dh, to_new_c, to_c, to_h in _steps(order, dsums, hs, dys, *grouped, *rest):
             dh.add_(dy)
-            if is_mask:  # where a unit is off, a term such as sqrt(x) hands back an infinite dh
+            if cell.mode == "RNN_RELU":  # a mask: where a unit is off, sqrt(x) hands back an infinite dh
                 torch.ops.aten.threshold_backward.grad_input(dh, by_dh, 0, grad_input=by_dh)
             else:
                 by_dh.mul_(dh)
@@ -147,8 +133,8 @@ class SteppedRecurrence(NamedTuple):
             elif to_c is not None:
                 to_c.mul_(dh)
             dh = product(dsum, h) if to_h is None else dh.mul_(to_h).add_(product(dsum, h))
-        dstates[0].copy_(dh)
-        return others[1]
+        dh_before.copy_(dh)
+        return rest[1]
 
     def _own(self, tensor: Tensor, direction: int) -> Tensor:
         """One direction's part of the last axis."""
@@ -174,12 +160,8 @@ class SteppedRecurrence(NamedTuple):
             most = max(4, rows // batch)
             for first in range(0, count, most):
                 steps = min(most, count - first)
-                cut = (
-                    itemgetter(slice(first, first + steps))
-                    if like.dim() == 3
-                    else _cutter(start, steps, batch)
-                )
-                chunks.append((cut, batch))
+                whole_steps = itemgetter(slice(first, first + steps))
+                chunks.append((whole_steps if like.dim() == 3 else _cutter(start, steps, batch), batch))
                 start += steps * batch
         return chunks
 
@@ -203,25 +185,27 @@ class SteppedRecurrence(NamedTuple):
 
         return product
 
-    def _product_back(self, weight: Tensor, batch: int) -> Callable[[Tensor, Tensor], Tensor]:
-        """A function from the gradient of the sums, once for each term, to that of the state.
+    def _product_back(
+        self, weight: Tensor, dsums: Tensor
+    ) -> tuple[Callable[[Tensor, Tensor], Tensor], Tensor]:
+        """A function to the gradient of a state h, from h and one step of the second result, a view of `dsums`.
 
-        The caller may overwrite the result, and so may the next call.
+        In torch it makes a product for each term. The caller may overwrite its result, and so may the next call.
         """
-        scan, basis = self.scan, self.scan.basis
-        g = weight.new_empty((basis.size, batch, scan.width))
-        blocks, by_term = weight.unflatten(1, (basis.size, -1)).transpose(0, 1), g.unbind()
+        scan, basis, batch = self.scan, self.scan.basis, dsums.shape[1]
+        blocks = weight.unflatten(1, (1 if self.in_triton else basis.size, -1)).transpose(0, 1)
+        g = weight.new_empty((blocks.shape[0], batch, blocks.shape[2]))
+        by_term, is_wide = g.unbind(), g.itemsize > 2
+        launch = expand.launchers(basis, batch, scan.width, scan.fast)[1] if self.in_triton else None
 
-        def in_torch(dsums: Tensor, h: Tensor) -> Tensor:
-            torch.bmm(cast(dsums, g.dtype), blocks, out=g)
-            return basis.torch.backward(h, *(by_term if g.dtype == h.dtype else widen(g)))
-
-        def in_triton(dsums: Tensor, h: Tensor) -> Tensor:
-            torch.mm(cast(dsums[0], g.dtype), weight, out=g.view(batch, -1))
-            expand.launchers(basis, batch, scan.width, scan.fast)[1](h, g, dh := torch.empty_like(h), None)
+        def product(dsum: Tensor, h: Tensor) -> Tensor:
+            torch.bmm(dsum if is_wide else dsum.to(g.dtype), blocks, out=g)
+            if not launch:
+                return basis.torch.backward(h, *(by_term if is_wide else map(widen, by_term)))
+            launch(h, g, dh := torch.empty_like(h), None)
             return dh
 
-        return in_triton if self.in_triton else in_torch
+        return product, dsums[:, None].expand(-1, g.shape[0], -1, -1)
 
 
 def _store(states: Sequence[Tensor], direction: int, targets: Any) -> None:
