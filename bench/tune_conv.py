@@ -79,7 +79,7 @@ def prepare(case, what, route, choice=None):
         module, chosen = routes, "transposes"
     launches.setup_of.cache_clear()
     with contextlib.nullcontext() if choice is None else mock.patch.object(module, chosen, lambda *_: choice):
-        passes = conv_op.passes(basis, route, layer, len(x))
+        passes = conv_op.passes(basis, route, route, layer, len(x))
     if what == "forward":
         return lambda: passes.forward(x, weight, bias)
     return lambda: passes.backward(NEEDS[what], dy, x, weight)

@@ -15,8 +15,8 @@ import tnlearn
 from bench.sweep import NEEDS, show
 from bench.test_linear import BASES
 from tnlearn.ops.linear import op as linear_op
-from tnlearn.runtime import tiles
-from tnlearn.runtime.tiles import Shape, Tile, cover
+from tnlearn.ops.linear import tuning
+from tnlearn.runtime.tiles import Tile, cover
 
 PRECISIONS = {"bf16": (torch.bfloat16, True), "tf32": (torch.float32, True), "fp32": (torch.float32, False)}
 PRECISIONS["fp64"] = (torch.float64, False)
@@ -34,9 +34,9 @@ def prepare(layer, what, tile=None):
     (dtype, fast), basis = PRECISIONS[precision], tnlearn.compile(BASES[terms][0]).basis
     x, weight, bias, dy = tensors(dtype, *layer[1:])
     torch.set_float32_matmul_precision("high" if fast else "highest")
-    shape = Shape(basis.gpu(x.device), dtype.itemsize, dtype.itemsize, fast, terms, n_in, n_out)
+    shape = tuning.LinearShape(basis.gpu(x.device), dtype.itemsize, dtype.itemsize, fast, terms, n_in, n_out)
     chosen = {what.replace("both", "grad_weight"): lambda _: tile, "shares_pass": lambda *_: what == "both"}
-    with mock.patch.multiple(tiles, **chosen) if tile else contextlib.nullcontext():
+    with mock.patch.multiple(tuning, **chosen) if tile else contextlib.nullcontext():
         passes = linear_op.passes(basis, "fused" if tile else what, shape, torch.Size([rows]))
 
     def run():

@@ -2,80 +2,152 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from tnlearn.compiler.backends import triton
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.ir import Node
-from tnlearn.compiler.products import layout_of
-from tnlearn.compiler.reading.printer import show_term
-from tnlearn.errors import BackendError
-from tnlearn.ops import expand
-from tnlearn.ops.linear import op as linear_op
-from tnlearn.ops.linear.recording import rehearse
-from tnlearn.ops.linear_products import linear_products
-from tnlearn.ops.products import Products
+from tnlearn.compiler.lower import missing
+from tnlearn.compiler.reading.printer import show_neuron, show_term
+from tnlearn.errors import BackendError, InputError
+from tnlearn.locks import COMPILING
+from tnlearn.ops.expand import expand
+from tnlearn.ops.linear.op import linear
+from tnlearn.ops.linear.recording import record_launches
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.offline.resources import Resources, compile_launches
 from tnlearn.runtime.router import DTYPES, is_fast
+
+Inner = Mapping[str, Tensor] | torch.nn.ParameterDict
 
 
 class CompiledNeuron:
     """The terms of an expression, and the kernels that compute them. `tnlearn.compile` makes one.
 
     Attributes:
-        terms: the canonical terms in written order. Each compiles back to itself, unless it shares a weight.
-        expression: the terms joined by " + ". A neuron pickles as this text.
-        blocks: how many blocks of weights a layer holds, side by side.
-        has_products: whether the neuron is more than a sum of plain terms, each with a block of its own.
+        terms: the canonical terms in written order. A family is one term. Each compiles back to itself, unless
+            it shares a weight or has a learned parameter.
+        expression: the terms joined by " + ", then the declarations. A neuron pickles as this text.
+        blocks: how many blocks of weights a layer holds, side by side. A family has one for each member.
+        learned: the names of the parameters inside the terms.
+        has_products: whether the neuron is more than a sum of terms that each have weights of their own.
     """
 
     def __init__(self, nodes: tuple[Node, ...]) -> None:
+        self._nodes = nodes
+        self.basis = basis_of(nodes)
+        self.description = self.basis.description
         self.terms = tuple(map(show_term, nodes))
-        self.expression = " + ".join(self.terms)
-        self.layout = layout_of(nodes)
-        self.blocks = len(self.layout.blocks)
-        self.products = None if self.layout.formula is None else Products(self.layout, self.expression)
-        self.has_products = self.products is not None
-        self.basis = basis_of(nodes) if self.products is None else self.products.basis
+        self.expression = self.basis.expression
+        self.blocks = self.basis.blocks
+        self.learned = tuple(parameter.name for parameter in self.description.learned)
+        self.has_products = not self.basis.is_sum
+
+    @property
+    def parts(self) -> tuple[CompiledNeuron, ...]:
+        """Each of `terms` as a neuron by itself, with the declarations that it needs."""
+        return tuple(compile(show_neuron([node])) for node in self._nodes)
 
     @property
     def source(self) -> str:
         """The Triton module that runs on a GPU. Reading it needs neither a GPU nor Triton."""
-        return (self.products or self.basis).source
+        return self.basis.source
 
     @property
     def torch_source(self) -> str:
-        """The torch module that runs everywhere else."""
-        return (self.products or self.basis).torch_source
+        """The torch module of the "torch" route."""
+        return self.basis.torch_source
 
-    def expand(self, x: Tensor) -> Tensor:
+    def source_of(self, kind: str) -> str:
+        """The Triton kernels of one kind of layer, "linear", "conv", "recurrent" or "expand", and their helpers.
+
+        The linear ones end with a function `linear(x, weight, bias)` that has autograd. Saved as a file, they
+        run without tnlearn. With a family or a learned parameter, convolutions and recurrent layers use "expand".
+
+        >>> "def linear(x, weight, bias=None)" in compile("x + sin(x)").source_of("linear")
+        True
+        """
+        if kind not in triton.KINDS:
+            raise ValueError(f"unknown kind of layer {kind!r}; choose from {', '.join(triton.KINDS)}")
+        with COMPILING:
+            return triton.source(self.description, kind)
+
+    def starting_values(
+        self, features: int, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> dict[str, Tensor]:
+        """A new tensor for each learned parameter: (features,) if it was declared, and (n, features) for a family's.
+
+        >>> compile("x + sin(a*x); a=2").starting_values(3)
+        {'a': tensor([2., 2., 2.])}
+        """
+        values = {}
+        for parameter in self.description.learned:
+            rows = torch.tensor(parameter.starts, device=device, dtype=dtype)[:, None]
+            values[parameter.name] = (rows[0] if parameter.term is None else rows).repeat_interleave(
+                features, -1
+            )
+        return values
+
+    def expand(self, x: Tensor, inner: Inner | None = None) -> Tensor:
         """The terms side by side: (..., width) to (..., blocks * width).
 
         With products of projections, they are the functions that the blocks of weights multiply.
+        `inner` has the learned parameters, as a layer's does. Without it they are at their starting values.
 
         >>> compile("x + x**2").expand(torch.tensor([2.0, 3.0]))
         tensor([2., 3., 4., 9.])
         """
-        e = expand.expand(self.basis, x)
-        if self.products is None:
+        e = expand(self.basis, x, self.parameters(inner, x))
+        if not self.has_products:
             return e
-        terms = e.unflatten(-1, (self.basis.size, x.shape[-1]))
-        return terms[..., self.products.block_terms, :].flatten(-2)
+        members = e.unflatten(-1, (self.basis.size, x.shape[-1]))
+        return members[..., list(self.description.block_members), :].flatten(-2)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """(..., in) to (..., out), for a weight of (out, blocks * in) and a bias of (out,).
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, inner: Inner | None = None
+    ) -> Tensor:
+        """(..., in) to (..., out), for a weight of (out, blocks * in), a bias of (out,), and `inner` as in `expand`.
 
         >>> compile("x + x**2").linear(torch.tensor([3.0]), torch.tensor([[1.0, 10.0]]))
         tensor([93.])
         """
-        if self.products is None:
-            return linear_op.linear(self.basis, x, weight, bias)
-        return linear_products(self.products, x, weight, bias)
+        return linear(self.basis, x, weight, bias, self.parameters(inner, x) if self.learned else ())
+
+    def parameters(self, inner: Inner | None, x: Tensor, axis: int = -1) -> list[Tensor]:
+        """The learned parameters in the order of `learned`, checked against the features of `x` along `axis`."""
+        if not self.learned:
+            return []
+        if not isinstance(x, Tensor) or x.dim() == 0 or x.dtype not in DTYPES:
+            raise InputError("the input must be a real floating-point tensor with an axis")
+        features = x.shape[axis]
+        if inner is None:
+            return list(
+                self.starting_values(features, x.device, torch.promote_types(x.dtype, torch.float32)).values()
+            )
+        tensors = []
+        for parameter in self.description.learned:
+            if parameter.name not in inner:
+                raise InputError(
+                    f"inner lacks '{parameter.name}'; this neuron learns {', '.join(self.learned)}"
+                )
+            tensor, shape = (
+                inner[parameter.name],
+                (features,) if parameter.term is None else (parameter.rows, features),
+            )
+            if tensor.shape != shape or tensor.device != x.device or tensor.dtype not in DTYPES:
+                raise InputError(
+                    f"for an input of {tuple(x.shape)} on {x.device}, '{parameter.name}' must be {shape}, floating "
+                    f"point and there too; it is {tuple(tensor.shape)}, {tensor.dtype}, on {tensor.device}"
+                )
+            tensors.append(tensor)
+        return tensors
 
     def resources(
         self,
@@ -98,10 +170,10 @@ class CompiledNeuron:
             raise ValueError(
                 "resources needs the route 'fused' or 'expand', a floating dtype and positive sizes"
             )
-        if self.basis.missing:
-            raise BackendError(f"there are no kernels: Triton has no {', '.join(self.basis.missing)}")
-        sizes, kernels = (rows, in_features, out_features), self.products or self.basis
-        launches = rehearse(kernels, gpus.named(gpu), route, is_fast(dtype), dtype, *sizes)
+        if lacking := missing(self.basis.nodes, "triton"):
+            raise BackendError(f"there are no kernels: Triton has no {', '.join(lacking)}")
+        sizes = (rows, in_features, out_features)
+        launches = record_launches(self.basis, gpus.named(gpu), route, is_fast(dtype), dtype, *sizes)
         return {found.kernel: found for found in compile_launches(launches)}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,25 +183,35 @@ class CompiledNeuron:
         return f"CompiledNeuron({self.expression!r})"
 
 
-def compile(expression: str | CompiledNeuron) -> CompiledNeuron:
-    """Compile an expression in x. Expressions with the same terms give the same object.
+def compile(expression: str | Sequence[str] | CompiledNeuron) -> CompiledNeuron:
+    """Compile an expression in x, or a list in which each entry is one term.
+
+    Expressions with the same terms give the same object.
 
     >>> compile("2@x + 4@x**3 + torch.sin(x)").terms
     ('x', 'x**3', 'sin(x)')
+    >>> compile(["x", "2*x**2 - 1"]).terms
+    ('x', '1@(2*x**2 - 1)')
 
     Raises:
         ExpressionError: with the place and the cause.
     """
     if isinstance(expression, CompiledNeuron):
         return expression
-    if not isinstance(expression, str):
-        raise TypeError(f"an expression is a string such as 'x + x**2', not {type(expression).__name__}")
-    return _from_text(expression)
+    if isinstance(expression, str):
+        return _from_text(expression)
+    if isinstance(expression, list | tuple) and all(isinstance(entry, str) for entry in expression):
+        return _from_text(tuple(expression))
+    raise TypeError(
+        f"an expression is a string such as 'x + x**2', or a list of strings, not {type(expression).__name__}"
+    )
 
 
-@lru_cache(maxsize=1024)
-def _from_text(text: str) -> CompiledNeuron:
-    return _from_terms(read_terms(text))
+_IN_USE: WeakValueDictionary[tuple[Node, ...], CompiledNeuron] = WeakValueDictionary()
 
 
-_from_terms = cache(CompiledNeuron)
+@lru_cache(maxsize=256)
+def _from_text(text: str | tuple[str, ...]) -> CompiledNeuron:
+    with COMPILING:
+        nodes = read_terms(text)
+        return _IN_USE.get(nodes) or _IN_USE.setdefault(nodes, CompiledNeuron(nodes))

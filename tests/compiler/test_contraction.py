@@ -8,7 +8,7 @@ from tests.ops.test_functions import case, results
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.functions import FUNCTIONS, TABLE
 from tnlearn.compiler.ir import ONE, transform
-from tnlearn.compiler.lower import gradient, lower, missing_in_triton
+from tnlearn.compiler.lower import gradient, lower, missing
 from tnlearn.compiler.reading.parser import ufunc
 
 # Three times a third of a whole number rounds to that number, though the exact product is beside it.
@@ -53,7 +53,7 @@ def test_every_row_on_compound_arguments(row):
         others = [("sin(x)", torch.sin), ("0.7*x*cos(x)", lambda x: 0.7 * x * x.cos())]
         expression, reference = case(row, [operand, *others])
         (term,) = read_terms(f"1@(atan({expression}))")
-        if missing_in_triton([term]):
+        if missing((term,), "triton"):
             continue
         expected = results(lambda x: reference(x).atan(), x)  # noqa: B023
         for root, want in zip((term, gradient(term, ONE)), expected):

@@ -19,7 +19,7 @@ from tnlearn.ops.linear import torch_route as linear_blocks
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(op, "SMALL", 0)
-    monkeypatch.setattr(linear_blocks, "_block_rows", lambda *_: 16)
+    monkeypatch.setattr(linear_blocks, "_chunk_rows", lambda *_: 16)
     with tnlearn.backend("torch"):
         yield
 

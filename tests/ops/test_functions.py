@@ -10,6 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 import tnlearn
 from tests.support import DEVICE, guarded_launches, value_and_grads
 from tnlearn.compiler.functions import TABLE
+from tnlearn.compiler.lower import missing
 from tnlearn.compiler.reading.parser import parse
 
 KINKS = [0, 0.5, 1, 1.5, 2, 3, 6, 1e-3, 0.02, 30, 100]
@@ -70,7 +71,7 @@ def results(function, x):
 
 def assert_agrees(expression, reference, route, dtype):
     neuron, x = tnlearn.compile(expression), POINTS.to(dtype)
-    if neuron.basis.missing and route == "expand":
+    if missing(neuron.basis.nodes, "triton") and route == "expand":
         with tnlearn.backend(route), pytest.raises(tnlearn.BackendError, match="Triton has no"):
             neuron.expand(x.to(DEVICE))
         return

@@ -106,7 +106,7 @@ def test_the_bias_gradient_of_a_large_layer(dtype, shape, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_torch_route_over_many_blocks(dtype, monkeypatch):
-    monkeypatch.setattr("tnlearn.ops.linear.torch_route._block_rows", lambda x, weight: 64)
+    monkeypatch.setattr("tnlearn.ops.linear.torch_route._chunk_rows", lambda x, weight: 64)
     check_linear("torch", ["x", "x**2", "sin(x)"], dtype, 5000, 20, 9, random.Random(0))
 
 

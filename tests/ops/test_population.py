@@ -11,7 +11,7 @@ from tests.support import DEVICE, assert_near, guarded_launches
 from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import X, const, make, var
-from tnlearn.compiler.lower import missing_in_triton
+from tnlearn.compiler.lower import missing
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.ops import population
 from tnlearn.ops.population import row_sums
@@ -64,7 +64,7 @@ def test_row_sums_match_numpy(route, shape):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_function_of_the_table_is_an_instruction(route):
-    terms = [term for term in table_terms() if route == "torch" or not missing_in_triton([term])]
+    terms = [term for term in table_terms() if route == "torch" or not missing((term,), "triton")]
     x = inputs(1, 40).cpu() * 0.45 + 0.5
     with tnlearn.backend(route):  # on CUDA, torch would compile each special function at run time
         sums = row_sums(encode(terms), x if route == "torch" else x.to(DEVICE))

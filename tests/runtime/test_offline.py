@@ -9,7 +9,7 @@ import tnlearn
 from tests.ops.test_functions import case
 from tnlearn.compiler.functions import TABLE
 from tnlearn.ops import expand
-from tnlearn.ops.linear.recording import rehearse
+from tnlearn.ops.linear.recording import record_launches
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.offline.resources import Recorder, compile_launches
 
@@ -31,9 +31,7 @@ def compiled(gpu, layers):
     for expression, precision, n_in, n_out, route in layers:
         neuron, (dtype, fast) = tnlearn.compile(expression), PRECISIONS[precision]
         # The widest layer of each tile stands, since it has the longest loops.
-        for launch in rehearse(
-            neuron.products or neuron.basis, gpu, route, fast, dtype, 1 << 20, n_in, n_out
-        ):
+        for launch in record_launches(neuron.basis, gpu, route, fast, dtype, 1 << 20, n_in, n_out):
             key = (launch.kernel, precision, launch.args[-3:], launch.warps, launch.args[3] is None)
             launches[
                 (precision, launch.args[0].dtype) if launch.kernel == "sum_parts" else (expression, *key)
@@ -93,7 +91,7 @@ def test_every_function(dtype):
             x = torch.empty(4096, 1, dtype=dtype, device="meta")
             with pytest.MonkeyPatch.context() as patch:  # one element a thread compiles eight times sooner
                 patch.setattr(
-                    "tnlearn.runtime.tiles.expand", lambda _: tnlearn.runtime.tiles.Tile(128, 1, 0, 4, 1)
+                    "tnlearn.runtime.tiles.expand", lambda *_: tnlearn.runtime.tiles.Tile(128, 1, 0, 4, 1)
                 )
                 expand.launchers(recorder, 4096, 1, dtype.itemsize == 2)[1](x, x, x, x)
             launches += recorder.launches

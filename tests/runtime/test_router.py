@@ -7,10 +7,10 @@ import torch
 
 import tnlearn
 from tests.support import DEVICE, guarded_launches
-from tnlearn.ops.linear.recording import rehearse
+from tnlearn.ops.linear import tuning
+from tnlearn.ops.linear.recording import record_launches
 from tnlearn.runtime import gpus, router
 from tnlearn.runtime.gpus import GPUS
-from tnlearn.runtime.tiles import Shape
 
 NEURON = tnlearn.compile("x + x**2 + sin(x)")
 
@@ -57,8 +57,9 @@ def test_a_forced_route_that_cannot_run_raises(monkeypatch):
 
 
 def test_auto_leaves_to_torch_what_triton_lacks():
-    assert router.resolve("auto", torch.device("cuda"), ["lgamma"]) == "torch"
-    assert router.resolve("auto", torch.device("mps"), []) == "torch"
+    for device, text in [("cuda", "x + lgamma(x)"), ("mps", "x + x**2")]:
+        terms = tnlearn.compile(text).basis.nodes
+        assert router.choose("auto", torch.device(device), terms, triton=lambda: "fused") == "torch"
     assert "Triton has no lgamma" in tnlearn.compile("x + lgamma(x)").source
 
 
@@ -73,8 +74,10 @@ def test_auto_leaves_to_torch_what_triton_lacks():
 )
 def test_narrow_layers_fuse_and_wide_ones_expand(dtype, fast, n_in, n_out, route):
     assert (
-        router.linear_route(
-            Shape(GPUS["sm_90"], dtype.itemsize, dtype.itemsize, fast, 3, n_in, n_out), 1 << 20
+        tuning.route(
+            NEURON.description,
+            tuning.LinearShape(GPUS["sm_90"], dtype.itemsize, dtype.itemsize, fast, 3, n_in, n_out),
+            1 << 20,
         )
         == route
     )
@@ -90,8 +93,8 @@ def test_narrow_layers_fuse_and_wide_ones_expand(dtype, fast, n_in, n_out, route
     ],
 )
 def test_products_fuse_when_narrow_or_small(itemsize, rows, width, uses, route):
-    shape = Shape(GPUS["sm_90"], itemsize, itemsize, itemsize == 2, uses, width, width)
-    assert router.products_route(shape, rows, uses) == route
+    shape = tuning.LinearShape(GPUS["sm_90"], itemsize, itemsize, itemsize == 2, uses, width, width)
+    assert tuning.route(tnlearn.compile("*".join(["<1, x>"] * uses)).description, shape, rows) == route
 
 
 def test_convolutions_follow_cudnns_setting():
@@ -107,7 +110,7 @@ def test_float32_follows_both_of_torchs_settings(tf32):
 
 
 def launches(route, rows, n_in=50, n_out=30):
-    return rehearse(NEURON.basis, GPUS["sm_90"], route, True, torch.bfloat16, rows, n_in, n_out)
+    return record_launches(NEURON.basis, GPUS["sm_90"], route, True, torch.bfloat16, rows, n_in, n_out)
 
 
 @pytest.mark.parametrize("route", ["fused", "expand"])

@@ -6,54 +6,96 @@ coefficient, and turns exp(log(x)) into x.
 """
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
 import sympy
 
-from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
-from tnlearn.compiler.products import misuse, name_weights, projections_in, unlearned
+from tnlearn.compiler.families import FAMILIES
+from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, learned_in, make, transform, walk
+from tnlearn.compiler.loops import size_of
+from tnlearn.compiler.projections import misuse, name_weights, projections_in, unlearned
 from tnlearn.compiler.reading.parser import MAX_DEPTH, Reader, call, fault
-from tnlearn.compiler.reading.printer import show, show_term
-from tnlearn.compiler.reading.syntax import MAX_LENGTH
+from tnlearn.compiler.reading.printer import show, show_neuron
+from tnlearn.compiler.reading.syntax import MAX_LENGTH, Span, fail
 from tnlearn.errors import ExpressionError
 
 MAX_TERMS = 512
+MAX_MEMBERS = 4096
 _CHAIN = ("mul", "div", "neg", "at")
 
 
-def read_terms(text: str) -> tuple[Node, ...]:
-    """The distinct terms of an expression, in written order."""
-    reader = Reader(text)
+def read_terms(expression: str | Sequence[str]) -> tuple[Node, ...]:
+    """The distinct terms of an expression, in written order. Each entry of a list is one term."""
+    is_list = not isinstance(expression, str)
+    texts = list(expression) if is_list else [str(expression)]
+    if len(texts) > MAX_TERMS:
+        raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
     terms: dict[Any, Node] = {}
     coefficients: dict[Node, float] = {}
-    try:
-        for scale, summand in _scaled_summands(reader.read(), 1.0):
-            span = reader.spans.get(summand, (0, len(text)))
-            product = _Product(canonical(summand, factor=True))
-            term = _checked(product.bare())
-            if projections_in(term) and (cause := misuse(term)):
-                raise ExpressionError(cause)
-            if not term.is_const:
-                term = terms.setdefault(product.key, term)
-                coefficients[term] = coefficients.get(term, 0) + scale * product.above / product.below
-            if len(terms) > MAX_TERMS:
-                raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
-        span = (0, len(text))
+    fresh_weights = 0
+    for text in texts:
+        reader = Reader(text, neuron=True)
+        reader.fresh_weights = fresh_weights  # so that no two entries share one
+        root = reader.read()
+        fresh_weights = reader.fresh_weights
+        for scale, summand in [(1.0, root)] if is_list else _scaled_summands(root, 1.0):
+            with _placed(text, reader.spans.get(summand)):
+                product = _Product(canonical(summand, factor=True))
+                if not (term := _checked_term(product.bare())).is_const:
+                    term = terms.setdefault(product.key, term)
+                    coefficients[term] = coefficients.get(term, 0) + scale * product.above / product.below
+                if len(terms) > MAX_TERMS:
+                    raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
+    with _placed("" if is_list else texts[0]):
         if not terms:
             raise ExpressionError("there is no term in x")
         named = name_weights([_Product(term).times(c) for term, c in unlearned(coefficients).items()])
-    except ExpressionError as error:
-        if error.text or not text.strip():
-            raise
-        reader.fail(error.cause, span)
-    if len({node for term in named for node in projections_in(term)}) > MAX_TERMS:
-        reader.fail(f"the number of projections is past the limit of {MAX_TERMS}", (0, len(text)))
-    # A neuron is stored as its printed terms, so these must be within the limits too.
-    if sum(len(show_term(term)) + 3 for term in named) > MAX_LENGTH:
-        reader.fail(f"written out, the terms are past the limit of {MAX_LENGTH} characters", (0, len(text)))
+        _check_neuron(named)
     return named
+
+
+@contextmanager
+def _placed(text: str, span: Span | None = None) -> Iterator[None]:
+    """Point an error at a span of `text`, or at all of it."""
+    try:
+        yield
+    except ExpressionError as error:
+        fail(text, error.cause, span or (0, len(text)))
+
+
+def _checked_term(term: Node) -> Node:
+    nodes = walk([_checked(term)])
+    if any(node.op in FAMILIES for node in nodes[:-1]):
+        raise ExpressionError(
+            "a family is a whole term; it cannot be multiplied, or stand inside anything else"
+        )
+    if projections_in(term) and (cause := misuse(term)):
+        raise ExpressionError(cause)
+    functions = [side for node in projections_in(term) for side in node.args] or [term]
+    if not term.is_const and not all(X in walk([function]) for function in functions):
+        raise ExpressionError("this has no x in it; a constant is what the bias learns")
+    return term
+
+
+def _check_neuron(terms: Sequence[Node]) -> None:
+    projections = {node for term in terms for node in projections_in(term)}
+    if len(projections) > MAX_TERMS:
+        raise ExpressionError(f"the number of projections is past the limit of {MAX_TERMS}")
+    if sum(map(size_of, terms)) > MAX_MEMBERS:
+        raise ExpressionError(f"the members of the families are past the limit of {MAX_MEMBERS}")
+    # Only the entries of a list can disagree on a name.
+    names = Counter([*(node.name for node in learned_in(terms)), *{node.name for node in projections}])
+    if twice := [name for name, uses in names.items() if uses > 1]:
+        raise ExpressionError(
+            f"'{twice[0][:40]}' has two meanings; give it one starting value, or use two names"
+        )
+    # A neuron is stored as its printed terms, so these must be within the limits too.
+    if len(show_neuron(terms)) + 3 > MAX_LENGTH:
+        raise ExpressionError(f"written out, the terms are past the limit of {MAX_LENGTH} characters")
 
 
 def summands(node: Node) -> Iterator[Node]:
@@ -100,6 +142,8 @@ def _visit(old: Node, args: list[Node]) -> Node:
         return _projection(old.name, [_Product(arg) for arg in args])
     if not args:
         return _checked(old)
+    if old.op in FAMILIES:
+        return _checked(make(old.op, *args))
     if old.op == "where" and args[0].is_const:
         return args[1] if args[0].value else args[2]
     node = _checked(call(old.op, *args))
@@ -136,7 +180,7 @@ def _sum(args: list[Node]) -> Node:
         args[:2] = [_checked(call("add", *args[:2]))]
         args = args[1:] if args[0] is ZERO else args
     args[:2] = sorted(
-        args[:2], key=lambda arg: (arg.op != "add", show(arg)[0] == "-", arg.is_const, show(arg))
+        args[:2], key=lambda arg: (arg.op != "add", show(arg)[0] == "-", _is_scalar(arg), show(arg))
     )
     if len(args) < 2:
         return args[0]
@@ -219,9 +263,13 @@ class _Product:
         return make("neg", node) if negated else node
 
 
-def _rank(factor: Node) -> tuple[bool, str]:
+def _is_scalar(node: Node) -> bool:
+    return node.op in ("const", "learned")
+
+
+def _rank(factor: Node) -> tuple[bool, bool, str]:
     # Projections tie, and so keep their written order, which is the order of their weights.
-    return factor is not X, "" if factor.op == "project" else show(factor)
+    return not _is_scalar(factor), factor is not X, "" if factor.op == "project" else show(factor)
 
 
 def _power(base: Node, power: int) -> Node:

@@ -48,6 +48,11 @@ class Function:
         return {name: float(value) for name, value in pairs}
 
     @cached_property
+    def usage(self) -> str:
+        """The parameters as the docs and errors show them."""
+        return self.signature.replace("!", "").replace("learn=0", "learn=False")
+
+    @cached_property
     def settings(self) -> tuple[bool, ...]:
         """For each parameter, whether it is a setting."""
         return tuple("=" in part or "!" in part for part in self.signature.split(", "))
@@ -298,7 +303,7 @@ _REFUSALS = {
     "is not elementwise": "softmax softmin log_softmax sum mean prod std var norm median amax amin argmax argmin "
     "cumsum cumprod logsumexp matmul mm dot inner outer sort flip roll diff normalize layer_norm glu cat stack",
     "is not deterministic": "rand randn rand_like randn_like normal bernoulli dropout rrelu",
-    "has a learned parameter; use leaky_relu": "prelu",
+    "has a learned parameter; use leaky_relu, or declare one: where(x > 0, x, a*x); a=0.25": "prelu",
     "has no gradient in torch": "bessel_j0 bessel_j1 bessel_y0 bessel_y1 airy_ai nextafter spherical_bessel_j0 "
     "chebyshev_polynomial_t chebyshev_polynomial_u hermite_polynomial_h laguerre_polynomial_l "
     "legendre_polynomial_p",

@@ -16,8 +16,8 @@ T = TypeVar("T")
 class Node:
     """One operation on `args`. Build it with `make`, so that `is`, `==` and `hash` take constant time.
 
-    `op` names a row of the function table, or is one of:
-    "const" (`value`), "var" (`name`), "at" (what follows an `@`), "project" (weight `name`, or none).
+    `op` names a row of the table of functions or of families, or is one of: "const" (`value`), "var" (`name`),
+    "learned" (`name`, starting `value`), "at" (what follows an `@`), "project" (weight `name`, or none).
     """
 
     op: str
@@ -58,6 +58,10 @@ def var(name: str) -> Node:
     return make("var", name=name)
 
 
+def learned(name: str, start: float) -> Node:
+    return _intern("learned", (), float(start) + 0.0, name)
+
+
 X, ZERO, ONE = var("x"), const(0), const(1)
 
 
@@ -79,6 +83,11 @@ def walk(roots: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:
             if parents:
                 done[parents.pop()] = None
     return list(done)
+
+
+def learned_in(roots: Iterable[Node]) -> list[Node]:
+    """The learned parameters under `roots`, by name."""
+    return sorted((node for node in walk(roots) if node.op == "learned"), key=lambda node: node.name)
 
 
 def transform(roots: Iterable[Node], visit: Callable[[Node, list[T]], T]) -> list[T]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Literal
 
+from tnlearn.compiler.backends import BACKENDS
 from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.reading.parser import rule, substitute
-
-Backend = Literal["torch", "triton"]
 
 # The operations whose result can be one of these arguments exactly, but for its sign.
 _PASSES_ON = {
@@ -47,7 +45,7 @@ def gradient(term: Node, g: Node, of: Node = X, one_pass: bool = False) -> Node:
     return grads.get(of, ZERO)
 
 
-def lower(roots: Iterable[Node], backend: Backend) -> list[Node]:
+def lower(roots: Iterable[Node], backend: str) -> list[Node]:
     """`roots` as numbers, in two-argument operations that `backend` spells (if it has any way to).
 
     Beyond the table's rows this adds "sub", and "number", which turns a mask into 0 and 1.
@@ -59,7 +57,7 @@ def lower(roots: Iterable[Node], backend: Backend) -> list[Node]:
         if old.op not in FUNCTIONS:
             return args[0] if old.op == "at" else old
         row = FUNCTIONS[old.op]
-        if backend == "triton" and not row.triton and row.definition:
+        if BACKENDS[backend].is_compiled and not getattr(row, backend) and row.definition:
             scope = dict(zip(row.parameters, args))
             # Bottom up over the definition alone, so that the arguments are not lowered again.
             return transform(
@@ -70,14 +68,17 @@ def lower(roots: Iterable[Node], backend: Backend) -> list[Node]:
     return [_number(root) for root in transform(roots, inline)]
 
 
-def missing_in_triton(terms: Iterable[Node]) -> list[str]:
-    """The functions that keep these terms, or their gradients, off the Triton routes."""
+@lru_cache(maxsize=1024)
+def missing(terms: tuple[Node, ...], backend: str) -> list[str]:
+    """The functions in these terms that `backend` can neither spell nor compute from their definitions."""
     ops = dict.fromkeys(node.op for node in walk(terms) if node.op in FUNCTIONS)
-    return [op for op in ops if not FUNCTIONS[op].triton and not FUNCTIONS[op].definition]
+    return [op for op in ops if not getattr(FUNCTIONS[op], backend) and not FUNCTIONS[op].definition]
 
 
 def at_zero(term: Node) -> float | None:
-    """f(0), if every precision gets a finite value for it."""
+    """f(0), if every precision gets a finite value for it. That of sin(x + b) depends on what b learns."""
+    if any(node.op == "var" and node is not X for node in walk([term])):
+        return None
     values = transform(
         walk([term]), lambda node, args: substitute(make(node.op, *args), {}) if args else _zero(node)
     )
@@ -89,7 +90,7 @@ def _zero(leaf: Node) -> Node:
     return leaf if leaf.is_const else ZERO
 
 
-def _primitive(op: str, args: list[Node], backend: Backend) -> Node:
+def _primitive(op: str, args: list[Node], backend: str) -> Node:
     if all(arg.is_const for arg in args):
         return substitute(make(op, *args), {})
     if op == "where" and args[0].is_const:
@@ -110,18 +111,18 @@ def _primitive(op: str, args: list[Node], backend: Backend) -> Node:
     if op == "pow" and args[1].is_const and args[1].value.is_integer():
         if args[1].value >= 0:
             return _whole_power(args[0], int(args[1].value))
-        if backend == "triton":
+        if BACKENDS[backend].is_compiled:
             return _whole_power(make("div", ONE, args[0]), -int(args[1].value))
     return make(op, *args)
 
 
-def _add(left: Node, right: Node, backend: Backend) -> Node:
+def _add(left: Node, right: Node, backend: str) -> Node:
     """left + right, which is exactly 0 where they cancel, as isfinite(v), frac(v) and v + abs(v) need.
 
     A compiler turns a*b - c into one FMA. Where c is the rounded a*b, that gives the rounding error.
     """
     total = make("sub", left, right.args[0]) if right.op == "neg" else make("add", left, right)
-    if backend == "torch" or _magnitudes(left).isdisjoint(_magnitudes(right)):
+    if not BACKENDS[backend].is_compiled or _magnitudes(left).isdisjoint(_magnitudes(right)):
         return total
     opposite = right.args[0] if right.op == "neg" else make("neg", right)
     zero = make("mul", ZERO, make("abs", left))  # NaN for an infinity, as inf - inf is

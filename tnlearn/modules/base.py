@@ -42,7 +42,7 @@ class NeuronModule(TaskModule):
         self, state_dict: Any, prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         saved = metadata.get("terms")
-        if saved is None or compile(saved).layout == self.neuron.layout:
+        if saved is None or compile(saved).description == self.neuron.description:
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         elif any(key.startswith(prefix) for key in state_dict):
             errors = rest[-1]

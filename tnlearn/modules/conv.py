@@ -14,10 +14,8 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.conv.builtin import is_channels_last
 from tnlearn.ops.conv.geometry import Geometry, Sizes, same_padding
 from tnlearn.ops.conv.op import conv
-from tnlearn.ops.conv.products import conv_products
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -105,13 +103,7 @@ class _ConvNd(NeuronModule):
     def _convolve(self, input: Tensor, x: Tensor, padding: Sizes, extra: Sizes) -> Tensor:
         """The output for `input`, of which `x` is the batched form."""
         geometry = Geometry(self.stride, self.dilation, padding, extra, self.groups, self.transposed)
-        products, weight = self.neuron.products, self.weight
-        if products is None:
-            y = conv(self.neuron.basis, x, weight, self.bias, geometry)
-        else:
-            ones = [weight.new_ones(self._weight_shape(1))] if products.unweighted else []
-            last = is_channels_last(x) or is_channels_last(weight)
-            y = conv_products(products, x, [*self.term_weights(), *ones], self.bias, geometry, last)
+        y = conv(self.neuron.basis, x, self.weight, self.bias, geometry)
         return y if input.dim() == x.dim() else y.squeeze(0)
 
     def extra_repr(self) -> str:

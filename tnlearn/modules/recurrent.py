@@ -19,7 +19,7 @@ from tnlearn.ops.op import needs_plain_torch
 from tnlearn.ops.recurrent.op import joined, recurrent
 from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.private_torch import is_transforming
-from tnlearn.runtime.router import forced_route
+from tnlearn.runtime.router import allows_torch, forced_route
 
 Device = torch.device | str | None
 
@@ -57,7 +57,7 @@ class Recurrence(NeuronModule):
         return weight.tensor_split(blocks, 1) if blocks else ()
 
     def _is_twin(self) -> bool:
-        return self.neuron.terms == ("x",) and forced_route() in ("auto", "torch")
+        return self.neuron.terms == ("x",) and allows_torch(forced_route())
 
     def _weights(self) -> list[Tensor]:
         """The parameters in the twin's order. The kernels rely on their shapes."""

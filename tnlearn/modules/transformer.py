@@ -11,7 +11,7 @@ from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.tracing import as_one_fx_call
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.runtime.router import forced_route
+from tnlearn.runtime.router import allows_torch, forced_route
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -74,7 +74,7 @@ class TNTransformerEncoderLayer(_TransformerLayer, nn.TransformerEncoderLayer):
             )
             if not plain:
                 return 0
-        return self.__dict__["activation_relu_or_gelu"] if forced_route() in ("auto", "torch") else 0
+        return self.__dict__["activation_relu_or_gelu"] if allows_torch(forced_route()) else 0
 
     @activation_relu_or_gelu.setter
     def activation_relu_or_gelu(self, kind: int) -> None:

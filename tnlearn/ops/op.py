@@ -19,7 +19,7 @@ from tnlearn.runtime.private_torch import (
     unchecked_apply,
     unwrap_if_dead,
 )
-from tnlearn.runtime.router import DTYPES, is_fast
+from tnlearn.runtime.router import DTYPES, allows_torch, is_fast
 
 Grads = Sequence[Tensor | None]
 
@@ -83,7 +83,7 @@ def takes_autograd(basis: Basis, route: str, x: Tensor, weight: Tensor) -> bool:
     if needs_plain_torch(x, weight):
         return True
     limit = SMALL if basis.size > 1 else 4 * SMALL  # one term leaves blocks no expansion to avoid
-    return x.is_cpu and route in ("auto", "torch") and x.numel() * basis.size < limit
+    return x.is_cpu and allows_torch(route) and x.numel() * basis.size < limit
 
 
 def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -228,6 +228,9 @@ class Op:
 class Passes(Protocol):
     """A layer's two passes, planned for one shape and type of input."""
 
+    @property
+    def route(self) -> str: ...
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads: ...
@@ -245,12 +248,12 @@ class Traits(NamedTuple):
 
 
 class WeightedOp(Op):
-    """An operation on x, a weight and a bias. A subclass gives `reference` and `passes`."""
+    """An operation on x, a weight, a bias and perhaps more. A subclass gives `reference` and `passes`."""
 
     is_convolution = False
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name, inputs=3)
+    def __init__(self, name: str, inputs: int = 3) -> None:
+        super().__init__(name, inputs)
         self.plans = lru_cache(maxsize=1024)(lambda call, *traits: self.passes(call, Traits(*traits)))
 
     def passes(self, call: Call, traits: Traits) -> Any:

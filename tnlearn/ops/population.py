@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Operation, Programs, torch_interpreter, triton_interpreter
-from tnlearn.compiler.lower import missing_in_triton
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.loader import load
-from tnlearn.runtime.router import forced_route, resolve
+from tnlearn.runtime.router import choose, forced_route
 from tnlearn.runtime.tiles import cdiv
 
 _BLOCK_ROWS, _WARPS = 256, 2
@@ -106,11 +105,7 @@ def _run_merged(programs: Programs, x: Tensor, sums: Tensor) -> None:
 
 def row_sums(programs: Programs, x: Tensor) -> Tensor:
     """(features, rows) to (programs, rows): the values of each program, summed over the features."""
-    if resolve(forced_route(), x.device, _missing(programs.operations)) == "torch":
+    nodes = tuple(operation.node for operation in programs.operations)
+    if choose(forced_route(), x.device, nodes, triton=lambda: "fused") == "torch":
         return torch_row_sums(programs, x)
     return launch(interpreter_for(programs), programs, x)
-
-
-@lru_cache(maxsize=64)
-def _missing(operations: tuple[Operation, ...]) -> list[str]:
-    return missing_in_triton(operation.node for operation in operations)

@@ -1,39 +1,96 @@
-"""A basis at run time: its two generated modules."""
+"""A neuron at run time: its description, and the modules that are generated from it."""
 
-from functools import cache, cached_property
+from collections.abc import Sequence
+from functools import lru_cache
+from weakref import WeakValueDictionary
 
-from tnlearn.compiler.backends.torch import torch_source
-from tnlearn.compiler.backends.triton import triton_source
+import torch
+from torch import Tensor
+
+from tnlearn.compiler.backends import BACKENDS
 from tnlearn.compiler.canonical import read_terms
+from tnlearn.compiler.description import UNWEIGHTED, describe
 from tnlearn.compiler.ir import Node, X
-from tnlearn.compiler.lower import missing_in_triton
-from tnlearn.compiler.reading.printer import show_term
+from tnlearn.compiler.reading.printer import show_neuron
+from tnlearn.locks import COMPILING, compiled_once
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.loader import load
 
 
 class Basis(Kernels):
-    """The functions f_k, with their kernels. `torch` is the generated torch module."""
+    """The canonical terms `written`, with their kernels.
 
-    def __init__(self, nodes: tuple[Node, ...]) -> None:
-        self.nodes, self.size = nodes, len(nodes)
-        self.expression = " + ".join(map(show_term, nodes))
-        self.is_identity = nodes == (X,)
-        self.missing = missing_in_triton(nodes)
-        self.torch_source = torch_source(nodes)
+    Attributes:
+        nodes: the distinct functions of one element.
+        size: how many values they give for each element; a family gives one for each member.
+        blocks: how many blocks of weights a layer has. Without products of projections, that is `size`.
+        added: the projections that the formula only adds, so that a bias may join one.
+        summed, projections: with products of elementary terms, the plain sum of all `nodes`, and that of each
+            projection's. A convolution is put together from those.
+        torch: the generated torch module.
+    """
+
+    def __init__(self, written: tuple[Node, ...]) -> None:
+        self.expression = show_neuron(written)
+        self.description = description = describe(written)
+        self.nodes, self.size = description.terms, description.offsets[-1]
+        self.blocks = len(description.block_members)
+        self.is_identity = written == (X,)
+        self.is_sum, self.is_elementary = description.is_sum, description.is_elementary
+        self.learns = bool(description.learned)
+        self.added = [p for p, slope in enumerate(description.slopes) if slope.op == "var"]
+        self.torch_source = BACKENDS["torch"].source(description)
         self.torch = load(self.torch_source)
+        if self.is_elementary and not self.is_sum:
+            self.summed = basis_of(self.nodes)
+            self.projections = [
+                basis_of(tuple(self.nodes[use.term] for use in description.uses if use.projection == p))
+                for p in range(len(description.slopes))
+            ]
 
-    @cached_property
-    def source(self) -> str:  # type: ignore[override]
-        return triton_source(self.nodes)
+    @compiled_once
+    def source(self) -> str:
+        return BACKENDS["triton"].source(self.description)
+
+    def split(self, joined: Tensor, axis: int = -1) -> Sequence[Tensor]:
+        """Each term's part of a tensor that has all their values side by side on `axis`, as views."""
+        width = joined.shape[axis] // self.size
+        return joined.split([size * width for size in self.description.sizes], axis)
+
+    def split_weight(self, weight: Tensor, axis: int = 1) -> dict[int, Tensor]:
+        """The weights of each use, by its `block`, as views. A family's has those of all its members."""
+        sizes = {
+            block: self.description.sizes[k] for _, k, block in self.description.uses if block != UNWEIGHTED
+        }
+        starts, width = sorted(sizes), weight.shape[axis] // max(self.blocks, 1)
+        return (
+            dict(zip(starts, weight.split([sizes[start] * width for start in starts], axis))) if sizes else {}
+        )
+
+    def join_learned(self, learned: Sequence[Tensor]) -> Tensor | None:
+        """The learned parameters as the one matrix, (rows, features), that an operation takes as `inner`."""
+        return torch.vstack(list(learned)) if learned else None
+
+    def split_learned(self, inner: Tensor | None) -> list[Tensor]:
+        """The inverse of `join_learned`."""
+        if inner is None:
+            return []
+        parts = zip(self.description.learned, inner.split([found.rows for found in self.description.learned]))
+        return [part.squeeze(0) if found.term is None else part for found, part in parts]
 
 
-@cache
-def basis_of(nodes: tuple[Node, ...]) -> Basis:
-    return Basis(nodes)
+_IN_USE: WeakValueDictionary[tuple[Node, ...], Basis] = WeakValueDictionary()
 
 
-@cache
+@lru_cache(maxsize=256)
+def basis_of(written: tuple[Node, ...]) -> Basis:
+    """The one basis with these terms. It lives while something uses it, and the latest ones a little longer."""
+    with COMPILING:
+        return _IN_USE.get(written) or _IN_USE.setdefault(written, Basis(written))
+
+
+@lru_cache(maxsize=256)
 def basis_named(expression: str) -> Basis:
     """The basis with that `.expression`, which is how a compiled graph refers to it."""
-    return basis_of(read_terms(expression))
+    with COMPILING:
+        return basis_of(read_terms(expression))

@@ -4,12 +4,14 @@ Most are plain second names: a layer makes these calls each time it runs, and to
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No public call says whether torch.func is transforming the caller.
 in_torch_func = torch._C._are_functorch_transforms_active
@@ -39,13 +41,18 @@ def is_transforming() -> bool:
     return in_torch_func() or forward_ad._current_level >= 0
 
 
+def constant_when_traced(function: Function) -> Function:
+    """Have torch.compile call `function`, whose arguments are constants, in place of tracing it.
+
+    This is what torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_when_traced  # traced by torch 2.11, it is true under torch.compile too
 def is_exporting() -> bool:
     return torch.compiler.is_exporting()
-
-
-# Traced by torch 2.11, is_exporting() is true under torch.compile too. This mark has it called instead;
-# it is what torch.compiler.assume_constant_result sets, without the second that importing Dynamo takes.
-vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
 def is_counting_flops() -> bool:

@@ -2,18 +2,19 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from tnlearn.compiler.backends.triton import GROUP
+from tnlearn.compiler.backends import BACKENDS
+from tnlearn.compiler.ir import Node
+from tnlearn.compiler.lower import missing
 from tnlearn.errors import BackendError
 from tnlearn.runtime.gpus import triton_obstacle
-from tnlearn.runtime.tiles import Shape
 
-ROUTES = ("auto", "fused", "expand", "torch")
+ROUTES = ("auto", *(route for row in BACKENDS.values() for route in row.routes))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -23,8 +24,6 @@ class _Forced(threading.local):  # not a ContextVar, which torch.compile cannot 
 
 
 _forced = _Forced()
-# os.environ raises and catches for a name that is not set, which costs a small layer 4% of its time.
-_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("TNLEARN_BACKEND")
 
 
 @contextmanager
@@ -45,9 +44,16 @@ def backend(name: str) -> Iterator[None]:
 
 
 def forced_route() -> str:
-    if _VARIABLE in _ENVIRONMENT and not _forced.route:
-        return _known(os.environ["TNLEARN_BACKEND"] or "auto", "TNLEARN_BACKEND")
-    return _forced.route or "auto"
+    """The route that this thread or the environment asks for, or "auto"."""
+    if _forced.route:
+        return _forced.route
+    name = os.environ.get("TNLEARN_BACKEND")
+    return _known(name, "TNLEARN_BACKEND") if name else "auto"
+
+
+def allows_torch(forced: str) -> bool:
+    """Whether a call may run as plain torch where that is fastest, as a layer with the term `x` alone does."""
+    return forced in ("auto", "torch")
 
 
 def _known(name: str, what: str) -> str:
@@ -57,17 +63,33 @@ def _known(name: str, what: str) -> str:
     return route
 
 
-def resolve(route: str, device: torch.device, missing: list[str]) -> str:
-    """The forced route, once it is known to run; "torch" where nothing else can; or else "auto".
+def choose(
+    forced: str, device: torch.device, terms: tuple[Node, ...], **best: Callable[[], str | None]
+) -> str:
+    """The route of a call, for every kind of layer: the `forced` one, or for "auto" the first that can run.
 
-    `missing` lists the functions of the basis that Triton lacks.
+    `best` has a function for each backend in which the layer has routes of its own, besides torch. It gives
+    the fastest of them for this call, or None if "auto" should not take that backend.
+
+    Raises:
+        BackendError: if the forced route cannot run.
     """
-    if route == "torch" or (route == "auto" and device.type != "cuda"):
-        return "torch"
-    obstacle = f"Triton has no {', '.join(missing)}" if missing else triton_obstacle(device)
-    if obstacle and route != "auto":
-        raise BackendError(f"the {route!r} route cannot run: {obstacle}")
-    return "torch" if obstacle else route
+    for name, fastest in best.items():
+        if forced in BACKENDS[name].routes:
+            if obstacle := _obstacle(name, device, terms):
+                raise BackendError(f"the {forced!r} route cannot run: {obstacle}")
+            return forced
+        suits = forced == "auto" and device.type in BACKENDS[name].devices
+        if suits and not _obstacle(name, device, terms) and (route := fastest()):
+            return route
+    return "torch"
+
+
+def _obstacle(name: str, device: torch.device, terms: tuple[Node, ...]) -> str:
+    """Why a backend cannot run these terms on `device`, or "" if it can."""
+    if lacking := missing(terms, name):
+        return f"{name.title()} has no {', '.join(lacking)}"
+    return triton_obstacle(device)
 
 
 def is_fast(dtype: torch.dtype, conv: bool = False) -> bool:
@@ -76,24 +98,3 @@ def is_fast(dtype: torch.dtype, conv: bool = False) -> bool:
         backends: Any = torch.backends
         return (backends.cudnn.conv if conv else backends.cuda.matmul).fp32_precision == "tf32"
     return dtype != torch.float64
-
-
-def linear_route(shape: Shape, rows: int) -> str:
-    """The faster Triton route for a linear layer. Fusing saves memory traffic; cuBLAS multiplies faster."""
-    # Measured on an H100 with bench/tune_linear.py. A fused program walks all of a row's terms alone,
-    # so long rows need many programs; and each block of outputs computes the terms again.
-    widest, longest = {2: (256, 3072), 4: (128, 768), 8: (64, 768)}[shape.itemsize]
-    if shape.terms > GROUP:
-        widest //= 4
-    too_few_programs = shape.terms * shape.n_in > longest and rows < 4096
-    too_slow_to_compile = shape.terms > (32 if shape.fast else 16)
-    return "expand" if shape.n_out > widest or too_few_programs or too_slow_to_compile else "fused"
-
-
-def products_route(shape: Shape, rows: int, uses: int) -> str:
-    """The same for a layer with products of projections, whose expand route makes three products for each use."""
-    if uses > 2 * GROUP:  # the projections would not fit in registers
-        return "expand"
-    products, most = rows * shape.n_in * shape.n_out * uses, 1 << (32 if shape.itemsize == 2 else 30)
-    host_bound = products <= most and shape.n_in * uses <= 3072
-    return "fused" if host_bound else linear_route(shape._replace(terms=uses), rows)

@@ -24,7 +24,8 @@ def launches(layer, gpu=GPUS["sm_90"], route="fused", expression=THREE, dtype=to
     recorder = Recorder(tnlearn.compile(expression).basis, gpu)
     x = torch.empty(layer.x, dtype=dtype, device="meta")
     weight = x.new_empty(layer.weight_shape(recorder.size))
-    passes = conv_op.passes(recorder, route, described(recorder, layer, dtype, fast, gpu), len(x))
+    both = chosen_routes(layer) if route == "auto" else (route, route)
+    passes = conv_op.passes(recorder, *both, described(recorder, layer, dtype, fast, gpu), len(x))
     passes.backward((True, True, True), passes.forward(x, weight, x.new_empty(layer.n_out)), x, weight)
     return [launch for launch in recorder.launches if launch.kernel != "sum_parts"]
 

@@ -27,12 +27,20 @@ def x(*shape, dtype=torch.float16):
     return torch.ones(shape, dtype=dtype, requires_grad=True)
 
 
+def learning(expression, width):
+    neuron = tn.compile(expression)
+    inner = {name: x(*start.shape) for name, start in neuron.starting_values(width).items()}
+    return lambda input: neuron.linear(input, x(width, neuron.blocks * width), x(width), inner)
+
+
 # fmt: off
 CASES = [  # the route, a kernel that must run, and a layer with its inputs. A new kernel adds a line.
     ("fused", "linear_grad_weight", lambda: (tn.TNLinear(16, 16, **HALF), x(5, 16))),
     ("fused", "linear_grad_input", lambda: (tn.TNLinear(4, 3, bias=False, **E).double(), x(5, 4).double())),
     ("expand", "expand_backward", lambda: (tn.TNLinear(16, 16, **HALF), x(5, 16))),
     ("fused", "products_forward", lambda: (tn.TNLinear(16, 16, "<a, x>*<b, x>").half(), x(5, 16))),
+    ("fused", "linear_grad_input", lambda: (learning("fourier(a*x, 3, learn=True); a=1", 16), x(5, 16))),
+    ("expand", "expand_backward", lambda: (learning("bspline(x + b); b=0", 16), x(5, 16))),
     ("fused", "conv_grad_weight", lambda: (tn.TNConv1d(16, 16, 2, **HALF), x(2, 16, 9))),
     ("fused", "depthwise_grad_weight", lambda: (tn.TNConv1d(4, 4, 2, groups=4, **HALF), x(2, 4, 9))),
     ("expand", "conv_expand", lambda: (tn.TNConv1d(1, 1, 2, **E), x(1, 1, 1 << 21).float())),

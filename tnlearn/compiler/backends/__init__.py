@@ -1,1 +1,46 @@
-"""From IR to source: one emitter for each backend."""
+"""The table of backends. Each has a column of spellings in the function table, and an emitter in this folder."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tnlearn.compiler.description import Description
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One row. In its spellings `{0}` is a number, and `{like}` a variable of the wanted type and shape.
+
+    Args:
+        name: its column in the function table, and the module of its emitter.
+        routes: the ways in which it runs a layer.
+        devices: the kinds of device on which "auto" may take it; empty for all.
+        constant: a number where a function wants a tensor.
+        filled: a number in the shape of the input.
+        is_compiled: whether a compiler sees the code. Such a backend computes the functions that it lacks from
+            their definitions, and may contract a product and a sum into one FMA.
+        rounds_literals: whether a bare number in a function's arguments is rounded to float32.
+    """
+
+    name: str
+    routes: tuple[str, ...]
+    devices: tuple[str, ...]
+    constant: str
+    filled: str
+    is_compiled: bool = False
+    rounds_literals: bool = False
+
+    def source(self, description: "Description") -> str:
+        """The module that computes `description`, forward and backward."""
+        return import_module(f"{__name__}.{self.name}").source(description)
+
+
+_TILE = "tl.full({like}.shape, {0}, {like}.dtype)"
+_ROWS = (
+    Backend("triton", ("fused", "expand"), ("cuda",), _TILE, _TILE, is_compiled=True, rounds_literals=True),
+    Backend("torch", ("torch",), (), "{like}.new_full((), {0})", "torch.full_like({like}, {0})"),
+)
+
+BACKENDS = {row.name: row for row in _ROWS}
+"""The rows by name, in the order in which "auto" tries them. The last is the reference for the others."""

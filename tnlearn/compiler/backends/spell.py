@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tnlearn.compiler.backends import BACKENDS
 from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
 from tnlearn.compiler.ir import Node, walk
-from tnlearn.compiler.lower import Backend, lower
+from tnlearn.compiler.lower import lower
 
 _LONGEST = 60  # characters; a longer subexpression gets a line of its own
 _ARITHMETIC = {"add": 1, "sub": 1, "mul": 2, "div": 2, "neg": 3}  # how tightly each binds
@@ -19,8 +20,6 @@ _EXTRA = {
     "multiply_add": "torch.addcmul({0}, {1}, {2})",
     "lerp": "torch.lerp({0}, {1}, {2})",
 }
-_CONSTANT = {"torch": "{like}.new_full((), {0})", "triton": "tl.full({like}.shape, {0}, {like}.dtype)"}
-_WHOLE = {"torch": "torch.full_like({like}, {0})", "triton": _CONSTANT["triton"]}
 
 
 class Code(NamedTuple):
@@ -30,12 +29,18 @@ class Code(NamedTuple):
     value: str
 
 
-def spell(roots: Sequence[Node], backend: Backend, like: str = "x", prefix: str = "t") -> list[Code]:
+def as_tuple(codes: Sequence[Code]) -> Code:
+    """One code for the values of several."""
+    values = ", ".join(code.value for code in codes) + "," * (len(codes) == 1)
+    return Code([line for code in codes for line in code.setup], f"({values})")
+
+
+def spell(roots: Sequence[Node], backend: str, like: str = "x", prefix: str = "t") -> list[Code]:
     """Code for each root, to be run in order. `like` is a variable with the shape and type of the results."""
     return spell_lowered(lower(roots, backend), backend, like, prefix)
 
 
-def spell_lowered(roots: Sequence[Node], backend: Backend, like: str = "x", prefix: str = "t") -> list[Code]:
+def spell_lowered(roots: Sequence[Node], backend: str, like: str = "x", prefix: str = "t") -> list[Code]:
     uses = Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
     texts: dict[Node, tuple[str, int]] = {}
     degrees: dict[Node, int] = {}
@@ -57,11 +62,13 @@ def spell_lowered(roots: Sequence[Node], backend: Backend, like: str = "x", pref
                 setup.append(f"{name} = {texts[node][0]}")
                 texts[node] = name, _ATOM
         value = texts[root][0]
-        codes.append(Code(setup, _WHOLE[backend].format(value, like=like) if root.is_const else value))
+        codes.append(
+            Code(setup, BACKENDS[backend].filled.format(value, like=like) if root.is_const else value)
+        )
     return codes
 
 
-def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: Backend, like: str) -> tuple[str, int]:
+def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: str, like: str) -> tuple[str, int]:
     if node.op == "var":
         return node.name, _ATOM
     if node.is_const:
@@ -79,7 +86,7 @@ def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: Backend, like
         if node.op == "polygamma" and position == 0:
             text = str(int(arg.value))
         elif arg.is_const and not _takes_literal(node, position, backend):
-            text, inner = _CONSTANT[backend].format(text, like=like), _ATOM
+            text, inner = BACKENDS[backend].constant.format(text, like=like), _ATOM
         if node.op == "number" or mask:
             bracket = inner == _CONDITION
         else:  # floating-point operations do not associate
@@ -88,14 +95,14 @@ def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: Backend, like
     return form.format(*parts, like=like), binding
 
 
-def _takes_literal(node: Node, position: int, backend: Backend) -> bool:
+def _takes_literal(node: Node, position: int, backend: str) -> bool:
     """Whether a bare number keeps its precision here. Most of torch's functions also want a tensor."""
     if node.op in _ARITHMETIC or (node.op == "addcmul" and position == 3):
         return True
     if node.op not in FUNCTIONS or all(arg.is_const for arg in node.args[node.op == "where" :]):
         return False
     row = FUNCTIONS[node.op]
-    if backend == "triton":  # it rounds a literal to float32 in these, even in a float64 kernel
+    if BACKENDS[backend].rounds_literals:  # even in a float64 kernel
         value = node.args[position].value
         return (row.boolean or node.op == "where") and abs(value) < 4096 and (value * 4096).is_integer()
     return row.boolean or node.op in ("where", "pow") or row.settings[position]

@@ -1,73 +1,92 @@
-"""The torch emitter: a module of plain torch functions, printed from the IR."""
+"""The torch emitter: a module of plain torch functions, printed from a description."""
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from tnlearn.compiler.backends.spell import Code, spell, spell_lowered
-from tnlearn.compiler.backends.triton import docstring, listed
+from tnlearn.compiler.backends.spell import Code, as_tuple, spell, spell_lowered
+from tnlearn.compiler.backends.templates import docstring, listed
+from tnlearn.compiler.backends.torch_families import family_function
+from tnlearn.compiler.description import UNWEIGHTED, Description
 from tnlearn.compiler.ir import ZERO, Node, const, make, var
+from tnlearn.compiler.loops import is_family, loop_of
 from tnlearn.compiler.lower import gradient, lower
-from tnlearn.compiler.products import UNWEIGHTED, Layout
 from tnlearn.compiler.reading.printer import show
 
 
-def torch_source(nodes: Sequence[Node]) -> str:
-    """A module with `terms(x)`, the tuple of each f_k(x), `backward(x, *g)`, the gradient of x, and `both`.
+def source(description: Description) -> str:
+    """A module with these functions. A family's value and gradient have its members side by side on the last axis.
 
-    `both(x, *g)` returns the gradient and then the terms, and computes what they share once.
+    `terms(x, *learned)` is the tuple of each f_k(x).
+    `backward(x, *g)` is the gradient of x, and `both(x, *g)` is that and then the terms. With learned
+    parameters there are neither, and autograd differentiates `terms`.
+    `combine(*projections)` is the output of a neuron with products, and `combine_backward` its gradient.
     """
-    grads = [var(f"g{k}") for k in range(len(nodes))]
-    values = spell(nodes, "torch")
-    total = _sum(gradient(node, g, one_pass=True) for node, g in zip(nodes, grads))
-    lines = [
-        docstring(f"Pure torch for the basis {listed(nodes)}."),
+    terms = description.terms
+    header = [
+        docstring(f"Pure torch for the basis {listed(terms)}."),
         "",
         "import torch",
         "import torch.nn.functional as F",
-        "",
-        "",
-        "def terms(x):",
-        *(f"    {line}" for code in values for line in code.setup),
-        "    return (",
-        *(f"        {code.value},  # {show(node)}" for code, node in zip(values, nodes)),
-        "    )",
-        "",
-        "",
-        f"def backward(x, {', '.join(g.name for g in grads)}):",
-        *function_body(spell_lowered([total], "torch")[0]),
-        "",
-        "",
-        f"def both(x, {', '.join(g.name for g in grads)}):",
-        *function_body(_tuple(spell_lowered([total, *lower(nodes, "torch")], "torch"))),
     ]
-    return "\n".join(lines) + "\n"
-
-
-def products_source(layout: Layout) -> str:
-    """`combine`, which makes a neuron's output from its projections, and `combine_backward`, its gradient."""
-    assert layout.formula is not None
-    total = _sum(layout.formula.args if layout.formula.op == "add" else [layout.formula])
-    lines = [f"def combine({', '.join(f'p{i}' for i in range(len(layout.projections)))}):"]
-    for i, uses in enumerate(layout.projections):
-        parts = (
-            f"sum({show(f)})" if block == UNWEIGHTED else f"<block {block}, {show(f)}>" for f, block in uses
-        )
-        lines.append(f"    # p{i} = {' + '.join(parts)}")
-    lines += [*function_body(spell_lowered([total], "torch")[0]), "", ""]
-    slopes = spell(layout.slopes, "torch", like="g")
-    lines.append(f"def combine_backward({', '.join(['g', *(f'p{i}' for i in layout.kept)])}):")
-    lines += function_body(_tuple(slopes))
-    return "\n".join(lines) + "\n"
-
-
-def _tuple(codes: Sequence[Code]) -> Code:
-    return Code(
-        [line for code in codes for line in code.setup], f"[{', '.join(code.value for code in codes)}]"
-    )
+    functions = [header, _terms(description)]
+    functions += [] if description.learned else _gradients(terms)
+    functions += [] if description.is_sum else _combination(description)
+    functions += [family_function(description, k) for k, term in enumerate(terms) if is_family(term)]
+    return "\n\n\n".join("\n".join(lines) for lines in functions) + "\n"
 
 
 def function_body(code: Code) -> list[str]:
     return [f"    {line}" for line in (*code.setup, f"return {code.value}")]
+
+
+def _terms(description: Description) -> list[str]:
+    inputs = "x" + "".join(f", a{i}" for i in range(len(description.learned)))
+    terms = description.terms
+    values = spell([var(f"family{k}({inputs})") if is_family(t) else t for k, t in enumerate(terms)], "torch")
+    return [
+        f"def terms({inputs}):",
+        *(f"    {line}" for code in values for line in code.setup),
+        "    return (",
+        *(f"        {code.value},  # {show(term)}" for code, term in zip(values, terms)),
+        "    )",
+    ]
+
+
+def _gradients(terms: Sequence[Node]) -> list[list[str]]:
+    grads = [var(f"g{k}") for k in range(len(terms))]
+    inputs = ", ".join(["x", *(g.name for g in grads)])
+    # A family's own function takes its gradient as far as its argument.
+    families = [f"    f{k}, g{k} = family{k}(x, g{k})" for k, term in enumerate(terms) if is_family(term)]
+    functions = [loop_of(term).argument if is_family(term) else term for term in terms]
+    total = _sum(gradient(function, g, one_pass=True) for function, g in zip(functions, grads))
+    values = lower([var(f"f{k}") if is_family(term) else term for k, term in enumerate(terms)], "torch")
+    return [
+        [f"def backward({inputs}):", *families, *function_body(spell_lowered([total], "torch")[0])],
+        [
+            f"def both({inputs}):",
+            *families,
+            *function_body(as_tuple(spell_lowered([total, *values], "torch"))),
+        ],
+    ]
+
+
+def _combination(description: Description) -> list[list[str]]:
+    formula, count = description.formula, len(description.slopes)
+    combine = [f"def combine({', '.join(f'p{i}' for i in range(count))}):"]
+    for i in range(count):
+        uses = [(show(description.terms[k]), block) for p, k, block in description.uses if p == i]
+        parts = (
+            f"sum({text})" if block == UNWEIGHTED else f"<block {block}, {text}>" for text, block in uses
+        )
+        combine.append(f"    # p{i} = {' + '.join(parts)}")
+    total = _sum(formula.args if formula.op == "add" else [formula])
+    return [
+        combine + function_body(spell_lowered([total], "torch")[0]),
+        [
+            f"def combine_backward({', '.join(['g', *(f'p{i}' for i in description.kept)])}):",
+            *function_body(as_tuple(spell(description.slopes, "torch", like="g"))),
+        ],
+    ]
 
 
 def _sum(parts: Iterable[Node]) -> Node:

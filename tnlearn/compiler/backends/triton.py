@@ -1,36 +1,32 @@
-"""The Triton emitter: a module of kernels, from the templates and the IR."""
+"""The Triton emitter: a module of kernels, from the templates and a description."""
 
-import re
-import textwrap
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import jinja2
-
-from tnlearn.compiler.backends.spell import Code, spell
-from tnlearn.compiler.cells import CELLS
-from tnlearn.compiler.files import KERNELS
-from tnlearn.compiler.ir import Node, X, var
-from tnlearn.compiler.lower import at_zero, gradient, missing_in_triton
+from tnlearn.compiler.backends.spell import Code, as_tuple, spell
+from tnlearn.compiler.backends.templates import called_by, docstring, fill, listed
+from tnlearn.compiler.description import UNWEIGHTED, Description
+from tnlearn.compiler.ir import ZERO, Node, X, var
+from tnlearn.compiler.loops import hoisted, is_family, loop_of
+from tnlearn.compiler.lower import at_zero, gradient, missing
 from tnlearn.compiler.reading.printer import show
 
 GROUP = 4
 """The most terms that share a loop. More would overflow the registers, or the loop's shared memory."""
 
-FAMILIES = ("linear", "expand", "conv", "recurrent")
-"""The templates that make up a neuron's Triton module, in order."""
-
-_BREAK = "\0"  # between statements in one hole; `render` indents each like the first
+KINDS = ("linear", "expand", "conv", "recurrent")
+"""The templates that make up a neuron's Triton module, in order. The last two take only elementary terms."""
 
 
 class Term(NamedTuple):
-    """What a template knows about one term. Its gradient reads the variable `g<index>`."""
+    """What a template knows about one term. Its gradients read the variable `g<k>`."""
 
     k: int
+    at: int  # its place in the expansion
     text: str
     value: Code
     gradient: Code
+    learned: dict[str, str]  # the gradient of each declared parameter that it has, after `gradient.setup`
     at_zero: float | None  # f(0), or None where that may not be finite
 
     def zero_outside(self, inside: str) -> str:
@@ -41,77 +37,176 @@ class Term(NamedTuple):
         """The value, for where it meets a zero factor past an edge. That is not enough: log(0) * 0 is NaN."""
         return self.value.value if self.at_zero is not None else self.zero_outside(inside)
 
+    def add_gradients(self, real: str) -> list[str]:
+        """Add its share to dx, and to da0, da1, ... Those are summed over the rows, so only `real` ones count."""
+        shares = [f"d{name} += tl.where({real}, {value}, 0.0)" for name, value in self.learned.items()]
+        return [*self.gradient.setup, f"dx += {self.gradient.value}  # {self.text}", *shares]
+
+
+class Members:
+    """What a template knows about one family. `argument` takes the gradient g<k> of its argument on to dx."""
+
+    def __init__(self, terms: "Terms", k: int) -> None:
+        description = terms.description
+        loop = hoisted(loop_of(description.terms[k]))
+        self.k, self.at, self.text = k, description.offsets[k], show(description.terms[k])
+        self.block = next(use.block for use in description.uses if use.term == k)
+        self.steps, self.members = loop.steps, range(len(loop.members))
+        self.own = [description.learned_rows[i] for i in description.learned_by(k)]
+        self.is_recurrent = any(name is not after for name, (_, after) in loop.state.items())
+        self.argument = terms.code([k], values=False, gradients=True, prefix=f"t{k}_")[0]
+        self.start = f"state{k} = family{k}_start(x, {terms.declared}FAST)  # {self.text}"
+        self.state = as_tuple([Code([], name.name) for name in loop.state]).value
+        starts, afters = zip(*loop.state.values())
+        self.starts = as_tuple(spell(starts, "triton"))
+        results = (loop.members, [slope for slopes in loop.slopes for slope in slopes], afters)
+        codes = iter(spell([node for nodes in results for node in nodes], "triton"))
+        self.results = as_tuple([as_tuple([next(codes) for _ in nodes]) for nodes in results])
+
+    def step(self, step: str, cols: str, width: str) -> str:
+        own = f"inner_ptr, {cols}, {width}, " * bool(self.own)
+        return f"f, slopes, state{self.k} = family{self.k}_step(state{self.k}, {step}, x, {own}FAST)"
+
+    def member(self, step: str, j: int, first: int) -> str:
+        """The number of member j of `step`, where the family's first member has the number `first`."""
+        return (
+            f"({first + j} + {step})"
+            if len(self.members) == 1
+            else f"({first + j} + {len(self.members)} * {step})"
+        )
+
+    def add_gradients(self, real: str, width: str) -> list[str]:
+        """Given the gradients d0, d1, ... of step m's members, add to g<k>, and store those of what it learns."""
+        each = 1 + len(self.own)
+        sums = [" + ".join(f"d{j} * slopes[{j * each + i}]" for j in self.members) for i in range(each)]
+        return [
+            f"g{self.k} += {sums[0]}",
+            *(
+                f"store_learned(dinner_ptr, {row} + m, tl.where({real}, {total}, 0.0), cols, {width}, 0)"
+                for row, total in zip(self.own, sums[1:])
+            ),
+        ]
+
+
+class WeightGroup(NamedTuple):
+    """The blocks whose gradients one program sums. A family has several programs, each with so many of its own."""
+
+    programs: range
+    blocks: Sequence[int]
+    family: int | None = None
+
+
+def weight_groups(description: Description) -> list[WeightGroup]:
+    """The programs of the weight's gradient along its grid's second axis. The first also sums the bias's."""
+    weighted = [use for use in description.uses if use.block != UNWEIGHTED]
+    families = [use for use in weighted if is_family(description.terms[use.term])]
+    blocks = sorted({use.block for use in weighted if use not in families})
+    starts = range(0, len(blocks), GROUP) if weighted else [0]
+    groups = [WeightGroup(range(i, i + 1), blocks[start : start + GROUP]) for i, start in enumerate(starts)]
+    for _, k, block in families:
+        size, first = description.sizes[k], groups[-1].programs.stop if groups else 0
+        groups.append(
+            WeightGroup(range(first, first - (-size // GROUP)), range(block, block + min(size, GROUP)), k)
+        )
+    return groups
+
+
+def kernel_prefix(description: Description) -> str:
+    """How the names of the linear layer's kernels start."""
+    return "linear" if description.is_sum else "products"
+
+
+def can_share_pass(description: Description) -> bool:
+    """Whether one program can hold every term, and so compute the input's gradient beside the weight's."""
+    return (
+        description.is_sum and len(description.terms) <= GROUP and not any(map(is_family, description.terms))
+    )
+
 
 class Terms:
-    """The `basis` of a template."""
+    """The `basis` of a template. `all`, `groups` and `uses` have the terms that are not `families`."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes, self.size = nodes, len(nodes)
-        self.all = range(self.size)
-        self.groups = [self.all[start : start + GROUP] for start in self.all[::GROUP]]
-        self._at_zero = [at_zero(node) for node in nodes]
+    def __init__(self, description: Description) -> None:
+        nodes = description.terms
+        self.description, self.size = description, description.offsets[-1]
+        self.prefix = kernel_prefix(description)
+        self.learned = description.learned_rows[-1]
+        self.declared = "".join(f"{name.name}, " for name in description.declared)
         self._code: dict[tuple[Any, ...], list[Term]] = {}
+        self._at_zero = [None if is_family(node) else at_zero(node) for node in nodes]
+        self.families = {k: Members(self, k) for k, node in enumerate(nodes) if is_family(node)}
+        self.all = (
+            [k for k in range(len(nodes)) if k not in self.families] if self.families else range(len(nodes))
+        )
+        self.groups = [self.all[start : start + GROUP] for start in range(0, len(self.all), GROUP)]
+        self.uses = [use for use in description.uses if use.term not in self.families]
+        self.weight_groups, self.can_share_pass = weight_groups(description), can_share_pass(description)
+        self.formula = spell([description.formula], "triton", like="p0", prefix="u")[0]
+        self.slopes = spell(description.slopes, "triton", like="g", prefix="u")
 
     def code(
         self, ks: Iterable[int], values: bool = True, gradients: bool = False, prefix: str = "t"
     ) -> list[Term]:
-        """Triton code on the variable `x` for the terms `ks`, to be run in order: each value, then its gradient.
+        """Triton code on the variable `x` for the terms `ks`, to be run in order: each value, then its gradients.
 
         Later code reuses the temporaries of earlier code. `prefix` starts their names.
         """
         key = (ks := tuple(ks), values, gradients, prefix)
         if key not in self._code:
-            roots = []
-            for k in ks:
-                roots.append(self.nodes[k] if values else X)
-                roots.append(gradient(self.nodes[k], var(f"g{k}")) if gradients else X)
-            codes = spell(roots, "triton", prefix=prefix)
+            roots = [self._roots(k, values, gradients) for k in ks]
+            codes = iter(spell([node for named in roots for node in named.values()], "triton", prefix=prefix))
             self._code[key] = [
-                Term(k, show(self.nodes[k]), value, slope, self._at_zero[k])
-                for k, value, slope in zip(ks, codes[::2], codes[1::2])
+                self._term(k, {name: next(codes) for name in named}) for k, named in zip(ks, roots)
             ]
         return self._code[key]
 
+    def _roots(self, k: int, values: bool, gradients: bool) -> dict[str, Node]:
+        """A term's value, under "", and then the gradient of each variable that it has."""
+        node, g = self.description.terms[k], var(f"g{k}")
+        node = loop_of(node).argument if is_family(node) else node
+        roots = {"": node if values else X, X.name: gradient(node, g) if gradients else X}
+        for name in self.description.declared * gradients:
+            if (found := gradient(node, g, name)) is not ZERO:
+                roots[name.name] = found
+        return roots
 
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(KERNELS),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        auto_reload=False,
-    )
-    environment.filters["setup"] = lambda code: _BREAK + _BREAK.join(code.setup)
-    environment.globals["cells"] = CELLS
-    return environment
+    def _term(self, k: int, codes: dict[str, Code]) -> Term:
+        value = codes.pop("")
+        slope = Code([line for code in codes.values() for line in code.setup], codes.pop(X.name).value)
+        learned, text = {name: code.value for name, code in codes.items()}, show(self.description.terms[k])
+        return Term(k, self.description.offsets[k], text, value, slope, learned, self._at_zero[k])
 
+    def load_declared(self, cols: str, width: str, like: str = "x") -> list[str]:
+        rows = range(len(self.description.declared))
+        return [f"a{i} = load_learned(inner_ptr, {i}, {cols}, {width}, {like})" for i in rows]
 
-def render(families: Iterable[str], title: str, **context: Any) -> str:
-    """A self-contained Triton module: the named templates, and the helpers that they share."""
-    parts = [
-        _environment().get_template(f"{name}.py.jinja").render(context) for name in (*families, "common")
-    ]
-    header = f"{docstring(title)}\n\nimport triton\nimport triton.language as tl\n"
-    header += "from triton.language.extra import libdevice\n"
+    def zero_gradients(self, like: str = "x", of_x: bool = True) -> list[str]:
+        return [f"d{name.name} = tl.zeros_like({like})" for name in (X,) * of_x + self.description.declared]
 
-    def indent(hole: re.Match[str]) -> str:
-        return "".join(f"{hole[1]}{line}\n" for line in hole[2].split(_BREAK) if line)
-
-    return re.sub(rf"(?m)^( *){_BREAK}(.*)\n", indent, "\n\n".join([header, *filter(None, parts)]))
+    def store_declared(self, width: str, axis: int, at: str = "dinner_ptr") -> list[str]:
+        rows = range(len(self.description.declared))
+        return [f"store_learned({at}, {i}, da{i}, cols, {width}, {axis})" for i in rows]
 
 
-def triton_source(nodes: Sequence[Node]) -> str:
-    """The Triton kernels of every layer, for the basis `nodes`."""
-    if missing := missing_in_triton(nodes):
-        return docstring(f"No kernels: Triton has no {', '.join(missing)}. See .torch_source.") + "\n"
-    return render(FAMILIES, f"Triton kernels for the basis {listed(nodes)}.", basis=Terms(nodes))
+def render(kinds: Iterable[str], title: str, standalone: bool = False, **context: Any) -> str:
+    """A self-contained Triton module: the named templates, and the helpers that they call.
+
+    A `standalone` one ends with a launcher of the linear kernels.
+    """
+    kernels = "\n\n".join(fill(name, GROUP=GROUP, **context) for name in kinds)
+    helpers = fill("common") + ("\n\n" + fill("families", **context) if "basis" in context else "")
+    header = f"{docstring(title)}\n\n" + "import numpy as np\nimport torch\n" * standalone
+    header += "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+    launcher = [fill("standalone", **context)] if standalone else []
+    return "\n\n".join([header, kernels, called_by(kernels, helpers), *launcher])
 
 
-def listed(nodes: Sequence[Node]) -> str:
-    return f"({', '.join(map(show, nodes))})"
-
-
-def docstring(text: str) -> str:
-    return textwrap.fill(f'"""{text}"""', 110, break_long_words=False, break_on_hyphens=False)
+def source(description: Description, only: str | None = None) -> str:
+    """The Triton kernels of every layer; or `only` those of one of the `KINDS`."""
+    if lacking := missing(description.terms, "triton"):
+        return docstring(f"No kernels: Triton has no {', '.join(lacking)}. See .torch_source.") + "\n"
+    kinds: Sequence[str] = KINDS if description.is_elementary else KINDS[:2]
+    if only is not None:  # the other layers go through the expansion
+        kinds = (only if only in kinds else "expand",)
+    title = f"Triton kernels for the basis {listed(description.terms)}."
+    return render(kinds, title, standalone=only == "linear", basis=Terms(description))

@@ -1,19 +1,23 @@
-"""Matches the arguments of a call to a row of the function table."""
+"""Matches the arguments of a call to a row of the table of functions or of families."""
 
 from typing import Any
 
 from lark import Token, Tree
 
+from tnlearn.compiler.families import FAMILIES
 from tnlearn.compiler.functions import SPELLINGS, Function
 from tnlearn.compiler.reading.syntax import fail
+
+CALLS: dict[str, list[Function]] = {**SPELLINGS, **{name: [row] for name, row in FAMILIES.items()}}
+"""The rows that each name of a function or a family can mean."""
 
 _KEYWORDS = {"input": "x", "a_min": "min", "a_max": "max"}
 
 
 def bind(text: str, tree: Tree[Token], name: str, given: list[Any]) -> tuple[Function, dict[str, Any]]:
     """The row that a call means, and the tree given for each of its parameters."""
-    widest = max(SPELLINGS[name], key=lambda row: len(row.parameters))
-    usage = f"the call is {name}({widest.signature.replace('!', '')})"
+    widest = max(CALLS[name], key=lambda row: len(row.parameters))
+    usage = f"the call is {name}({widest.usage})"
     bound: dict[str, Any] = {}
     for position, value in enumerate(given):
         if value.data == "keyword":
@@ -28,11 +32,11 @@ def bind(text: str, tree: Tree[Token], name: str, given: list[Any]) -> tuple[Fun
             fail(text, f"'{key}' is given twice", given[position])
         if isinstance(value, Token):
             name = f"{name}:{value[1:-1]}"
-            if name not in SPELLINGS or key not in ("approximate", "rounding_mode"):
+            if name not in CALLS or key not in ("approximate", "rounding_mode"):
                 fail(text, f"unknown option {value[:40]}; {usage}", given[position])
         elif key != "inplace" and not _is_absent(key, value):
             bound[key] = value
-    for row in SPELLINGS[name]:
+    for row in CALLS[name]:
         if set(row.parameters) == set(bound) | set(row.defaults):
             return row, bound
     fail(text, f"wrong arguments; {usage}", tree)

@@ -15,15 +15,17 @@ from typing import Any, NoReturn
 import numpy as np
 from lark import Token, Tree
 
-from tnlearn.compiler.functions import FUNCTIONS, REFUSED, SPELLINGS
-from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, var
-from tnlearn.compiler.reading.arguments import bind
+from tnlearn.compiler.families import FAMILIES
+from tnlearn.compiler.functions import FUNCTIONS, REFUSED
+from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, learned, make, transform, var
+from tnlearn.compiler.reading.arguments import CALLS, bind
 from tnlearn.compiler.reading.syntax import Span, fail, read_tree, span_of
 
 MAX_DEPTH = 100
 MAX_EXPONENT = 1_000
 
 _CONSTANTS = {"pi": math.pi, "π": math.pi, "e": math.e, "tau": math.tau}
+_NOT_FINITE = ("inf", "infinity", "nan")
 _NAMESPACES = {"torch", "f", "np", "numpy", "math", "nn", "functional", "special", "scipy"}
 _OPERATORS = {
     **dict.fromkeys("*@×·⋅∙", "mul"),
@@ -96,10 +98,14 @@ def fault(node: Node) -> str:
 
 
 class Reader:
-    """Reads one text. A method named after a rule of the grammar takes that rule's tree and children."""
+    """Reads one text. A method named after a rule of the grammar takes that rule's tree and children.
 
-    def __init__(self, text: str, params: int = 0, free: bool = False) -> None:
-        self.text, self.params, self.free = text, params, free
+    Only a `neuron` may have families and learned parameters. With `free`, any name is a variable.
+    """
+
+    def __init__(self, text: str, params: int = 0, free: bool = False, neuron: bool = False) -> None:
+        self.text, self.params, self.free, self.neuron = text, params, free, neuron
+        self.declarations: dict[str, Node] = {}
         self.spans: dict[Node, Span] = {}
         self.nesting = 0
         self.projecting = False
@@ -130,6 +136,24 @@ class Reader:
         node = operands[0]
         for operand in operands[1:]:
             node = self.checked(call(op, node, operand), tree)
+        return node
+
+    def declared(self, tree: Tree[Token], body: Any, *declarations: Any) -> Node:
+        for declaration in declarations:
+            name, value = declaration.children
+            if not self.neuron:
+                self.fail("a formula cannot have learned parameters; only a layer's neuron can", declaration)
+            if name.lower() in (X.name, *_CONSTANTS, *CALLS, *_NOT_FINITE) or name.startswith("_"):
+                self.fail(f"'{name[:40]}' cannot name a learned parameter; choose another name", name)
+            if name in self.declarations:
+                self.fail(f"'{name[:40]}' is declared twice", name)
+            if not (start := self.build(value)).is_const:
+                self.fail(f"the starting value of '{name[:40]}' must be a number", value)
+            self.declarations[str(name)] = learned(str(name), start.value)
+        node = self.build(body)
+        for name, _ in (declaration.children for declaration in declarations):
+            if self.declarations[name] not in self.spans:
+                self.fail(f"'{name[:40]}' is declared, but no term uses it", name)
         return node
 
     def either(self, tree: Tree[Token], *parts: Any) -> Node:
@@ -196,15 +220,18 @@ class Reader:
 
     def name(self, tree: Tree[Token], token: Token) -> Node:
         name = token.lower()
+        if token in self.declarations:
+            return self.declarations[token]
         if name in _CONSTANTS:
             return const(_CONSTANTS[name])
         if name == "x" or self.free:
             return var(name)
-        if name in SPELLINGS:
-            self.fail(f"'{token}' is a function; call it, as in {name}(x)", token)
-        if name in ("inf", "infinity", "nan"):
+        if name in CALLS:
+            self.fail(f"'{token}' is a function; call it, as in {name}(x{', 5' * (name in FAMILIES)})", token)
+        if name in _NOT_FINITE:
             self.fail("an infinite constant or NaN cannot stand in an expression", token)
-        self.fail(f"unknown name '{token[:40]}'; the input is called x", token)
+        remedy = f", and a learned parameter is declared at the end, as in '; {token[:40]}=1'" * self.neuron
+        self.fail(f"unknown name '{token[:40]}'; the input is called x{remedy}", token)
 
     def indexed(self, tree: Tree[Token], name: Token, index: Token) -> Node:
         if name.lower() == "x":
@@ -222,7 +249,7 @@ class Reader:
         return self.name(tree, name)
 
     def function(self, tree: Tree[Token], name: Token, arguments: Tree[Token]) -> Node:
-        if name.lower() == "x" or name.lower() in _CONSTANTS:
+        if name.lower() in (X.name, *_CONSTANTS) or name in self.declarations:
             self.fail(f"'{name}' is not a function; write {name}*(...)", name)
         return self.invoke(tree, name, list(arguments.children))
 
@@ -237,32 +264,43 @@ class Reader:
 
     def invoke(self, tree: Tree[Token], token: Token, given: list[Any]) -> Node:
         name = token.lower()
-        if name not in SPELLINGS:
+        if name not in CALLS:
             if name in REFUSED:
                 self.fail(f"'{token}' {REFUSED[name]}", token)
-            close = difflib.get_close_matches(name[:40], [n for n in SPELLINGS if ":" not in n], n=1)
+            close = difflib.get_close_matches(name[:40], [n for n in CALLS if ":" not in n], n=1)
             hint = f"; did you mean '{close[0]}'?" if close else ""
             self.fail(f"unknown function '{token[:40]}'{hint}", token)
+        if name in FAMILIES and not self.neuron:
+            self.fail(f"'{token}' is a family of terms, which only a layer's neuron can have", token)
         row, bound = bind(self.text, tree, name, given)
         args = []
         for parameter, setting in zip(row.parameters, row.settings):
-            args.append(
-                self.build(bound[parameter]) if parameter in bound else const(row.defaults[parameter])
-            )
+            read = self.flag if parameter == "learn" else self.build
+            args.append(read(bound[parameter]) if parameter in bound else const(row.defaults[parameter]))
             if setting and not args[-1].is_const and not self.free:
                 self.fail(f"'{parameter}' of {name} must be a number", bound[parameter])
         scope = dict(zip(row.parameters, args))
         if row.requires and not self.free and substitute(rule(row.requires), scope) is not ONE:
             self.fail(f"{name} requires {row.requires}", tree)
+        if name in FAMILIES:
+            return make(name, *args)
         return call(row.name, *args) if row.torch else substitute(rule(row.definition), scope)
+
+    def flag(self, tree: Tree[Token]) -> Node:
+        word = str(tree.children[0]).lower() if tree.data in ("name", "number") else ""
+        if word not in ("true", "false", "1", "0"):
+            self.fail("this must be True or False", tree)
+        return const(word in ("true", "1"))
 
     def projection(self, tree: Tree[Token], _open: Token, left: Any, right: Any, _close: Token) -> Node:
         if self.projecting:
             self.fail("nested brackets: a projection <w, f(x)> cannot stand inside another", tree)
         self.projecting = True
-        if _is_weight(right):
+        if _is_weight(right) and (right.children[0] not in self.declarations or not _is_weight(left)):
             left, right = right, left
         name = str(left.children[0]) if _is_weight(left) else ""
+        if name in self.declarations:
+            self.fail(f"'{name[:40]}' names this projection's weight, so it cannot also be declared", left)
         sides = [self.build(side) for side in ((right,) if name else (left, right))]
         self.projecting = False
         sides = [side for side in sides if not side.is_const]

@@ -1,10 +1,12 @@
 """From IR to the language: text that parses back to the same function."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
+from tnlearn.compiler.families import FAMILIES
 from tnlearn.compiler.functions import FUNCTIONS
-from tnlearn.compiler.ir import Node
+from tnlearn.compiler.ir import ONE, Node, learned_in
 
 # How tightly each form binds.
 _CONDITION, _SUM, _PRODUCT, _SIGNED, _POWER, _ATOM = range(6)
@@ -25,6 +27,12 @@ def show_term(node: Node) -> str:
     return f"1@({show(node)})" if node.op == "add" else _operand(node, _PRODUCT)
 
 
+def show_neuron(terms: Sequence[Node]) -> str:
+    """The text that is read back as these terms, with the declaration of each learned parameter."""
+    declarations = ", ".join(f"{node.name}={number(node.value)}" for node in learned_in(terms))
+    return " + ".join(map(show_term, terms)) + f"; {declarations}" * bool(declarations)
+
+
 def _operand(node: Node, least: int) -> str:
     text, binding = _show(node)
     return text if binding >= least else f"({text})"
@@ -35,7 +43,7 @@ def _show(node: Node) -> tuple[str, int]:
     op, args = node.op, node.args
     if op == "const":
         return _constant(node.value)
-    if op == "var":
+    if op in ("var", "learned"):
         return node.name, _ATOM
     if op == "at":
         return _show(args[0])
@@ -54,13 +62,14 @@ def _show(node: Node) -> tuple[str, int]:
         )
     if op == "pow":
         return f"{_operand(args[0], _ATOM)}**{_operand(args[1], _SIGNED)}", _POWER
-    row = FUNCTIONS[op]
+    row = FUNCTIONS.get(op) or FAMILIES[op]
     if row.boolean and not op.startswith("logical"):
         return row.torch.format(*(_operand(arg, _SUM) for arg in args)), _CONDITION
-    shown = list(zip(row.parameters, args))
+    shown = [(name, arg) for name, arg in zip(row.parameters, args) if name != "learn"]
+    flag = ", learn=True" * (len(shown) < len(args) and args[-1] is ONE)
     while shown[-1][1].is_const and row.defaults.get(shown[-1][0]) == shown[-1][1].value:
         shown.pop()
-    return f"{op}({', '.join(show(arg) for _, arg in shown)})", _ATOM
+    return f"{op}({', '.join(show(arg) for _, arg in shown)}{flag})", _ATOM
 
 
 def _constant(value: float) -> tuple[str, int]:

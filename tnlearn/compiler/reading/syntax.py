@@ -13,7 +13,7 @@ from tnlearn.errors import ExpressionError
 MAX_LENGTH = 20_000
 
 _HINTS = {
-    "=": "write only the right-hand side, with no '='",
+    "=": "write only the right-hand side, with no '='; learned parameters follow a ';', as in sin(a*x); a=1",
     "|": "write an absolute value as abs(x)",
     "√": "write a root as sqrt(x)",
     "'": "text in quotes is not an expression",

@@ -10,7 +10,7 @@ from torch import Tensor
 from tnlearn.estimators.data.targets import Loss
 from tnlearn.estimators.model.stabilizers import NARROW, NORM_EPSILON
 from tnlearn.estimators.training.flat import FlatNetworks
-from tnlearn.runtime.router import forced_route
+from tnlearn.runtime.router import allows_torch, forced_route
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 _RESIDUAL_LOSSES = (Loss("mse", "identity"), Loss("bce", "sigmoid"), Loss("crossentropy", "softmax"))
@@ -26,7 +26,7 @@ def applies(flat: FlatNetworks, loss: Loss) -> bool:
         and set(architecture.activations) == {"relu"}
         and min(architecture.sizes[1:-1]) >= NARROW
         and loss in _RESIDUAL_LOSSES
-        and forced_route() in ("auto", "torch")
+        and allows_torch(forced_route())
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tnlearn.compiler.ir import X, walk
+from tnlearn.compiler.ir import walk
 from tnlearn.errors import ExpressionError
 from tnlearn.modules import conv
 from tnlearn.modules.base import NeuronModule
@@ -164,8 +164,8 @@ def _check_finite(neuron: CompiledNeuron, dtype: torch.dtype) -> None:
 
 
 def _can_start(product: CompiledNeuron) -> bool:
-    blocks = [block for projection in product.layout.projections for _, block in projection]
-    powers = any(node.op == "pow" for node in walk([product.layout.formula or X]))
+    blocks = [use.block for use in product.description.uses]
+    powers = any(node.op == "pow" for node in walk([product.description.formula]))
     return sorted(blocks) == list(range(product.blocks)) and not powers
 
 

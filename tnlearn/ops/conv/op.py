@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.ops import op
-from tnlearn.ops.conv import builtin, routes, torch_route
+from tnlearn.ops import expand, op
+from tnlearn.ops.conv import builtin, composed, routes, torch_route
 from tnlearn.ops.conv.expand_route import ExpandedConv
 from tnlearn.ops.conv.fused_route import FusedConv
 from tnlearn.ops.conv.geometry import Geometry
 from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.linear import op as linear_op
+from tnlearn.ops.linear.tuning import LinearShape
 from tnlearn.ops.op import Call, Grads, Passes, Traits, WeightedOp, match_parameters, takes_autograd
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.router import forced_route, linear_route, resolve
-from tnlearn.runtime.tiles import Shape
+from tnlearn.runtime.router import allows_torch, choose, forced_route
 
 
 def _options(geometry: Geometry, channels_last: bool) -> tuple[int, ...]:
@@ -34,8 +34,9 @@ def _read(options: tuple[int, ...]) -> tuple[Geometry, bool]:
 
 
 class _Pair(NamedTuple):
-    """Passes that are put together from two functions."""
+    """Passes that are put together from two functions. `route` is that of forward."""
 
+    route: str
     forward: Any
     backward: Any
 
@@ -43,6 +44,7 @@ class _Pair(NamedTuple):
 class _AsLinear(NamedTuple):
     """A channels-last 1x1 convolution, as the linear layer that it is."""
 
+    route: str
     rows: Passes
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,25 +56,34 @@ class _AsLinear(NamedTuple):
         return None if dx is None else dx.movedim(-1, 1), None if dw is None else dw.view(weight.shape), db
 
 
-def passes(basis: Basis, route: str, layer: ConvShape, batch: int) -> Passes:
-    """The passes over `batch` images on `route`, which may be "auto" if Triton can run."""
-    route = route if batch else "torch"
+def _as_linear(layer: ConvShape, batch: int) -> tuple[LinearShape, torch.Size]:
+    sizes = (layer.itemsize, layer.x_itemsize, layer.fast, layer.terms, layer.n_in, layer.n_out)
+    return LinearShape(layer.gpu, *sizes), torch.Size([batch, *layer.size])
+
+
+def _choose_route(
+    basis: Basis, forced: str, device: torch.device, layer: ConvShape, batch: int, backward: bool
+) -> str:
     if layer.is_linear:
-        sizes = (layer.itemsize, layer.x_itemsize, layer.fast, layer.terms, layer.n_in, layer.n_out)
-        shape, pixels = Shape(layer.gpu, *sizes), torch.Size([batch, *layer.size])
-        route = linear_route(shape, pixels.numel()) if route == "auto" else route
-        if route != "expand":
-            return _AsLinear(linear_op.passes(basis, route, shape, pixels))
-    if route == "torch":
-        return _Pair(partial(torch_route.forward, basis, layer), partial(torch_route.backward, basis, layer))
-    forward, backward = (
-        routes.route(layer, basis.nodes, back) if route == "auto" else route for back in (False, True)
-    )
+        shape, pixels = _as_linear(layer, batch)
+        return linear_op.choose_route(basis, forced, device, shape, pixels.numel())
+    return choose(forced, device, basis.nodes, triton=lambda: routes.route(layer, basis.nodes, backward))
+
+
+def passes(basis: Basis, forward: str, backward: str, layer: ConvShape, batch: int) -> Passes:
+    """The passes over `batch` images, each on its route, for a sum of elementary terms."""
+    forward = forward if batch else "torch"
+    if layer.is_linear and forward != "expand":
+        return _AsLinear(forward, linear_op.passes(basis, forward, *_as_linear(layer, batch)))
+    if forward == "torch":
+        return _Pair(
+            forward, partial(torch_route.forward, basis, layer), partial(torch_route.backward, basis, layer)
+        )
     made = {
         name: (FusedConv if name == "fused" else ExpandedConv)(basis, layer, batch)
         for name in {forward, backward}
     }
-    return _Pair(made[forward].forward, made[backward].backward)
+    return _Pair(forward, made[forward].forward, made[backward].backward)
 
 
 class Conv(WeightedOp):
@@ -86,7 +97,10 @@ class Conv(WeightedOp):
         n_in, n_out = (channels // geometry.groups for channels in geometry.channels(weight, basis.size))
         sizes = (tuple(weight[2:]), tuple(x[2:]), n_in, n_out, basis.size)
         layer = ConvShape(basis.gpu(device), geometry, *sizes, channels_last, *traits[3:])
-        return passes(basis, resolve(call.route, device, basis.missing), layer, x[0])
+        forward, backward = (
+            _choose_route(basis, call.route, device, layer, x[0], back) for back in (False, True)
+        )
+        return passes(basis, forward, backward, layer, x[0])
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, weight, _), (geometry, channels_last) = tensors, _read(call.options)
@@ -99,22 +113,54 @@ class Conv(WeightedOp):
 CONV = Conv("conv")
 
 
-def conv(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+def conv(
+    basis: Basis,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    learned: Sequence[Tensor] = (),
+) -> Tensor:
     """(batch, in, *size) to (batch, out, *output size). Padding is zero after the terms are taken.
 
-    The weight is (out, K * in / groups, *kernel), or (K * in, out / groups, *kernel) if transposed.
+    The weight is (out, blocks * in / groups, *kernel), or (blocks * in, out / groups, *kernel) if transposed.
+    The `learned` parameters have a value for each input channel.
     """
-    route = forced_route()
-    if basis.is_identity and route in ("auto", "torch"):
+    forced = forced_route()
+    if basis.is_identity and allows_torch(forced):
         return builtin.convolve(geometry, x, weight, bias)
-    _check_shapes(basis.size, geometry, x, weight, bias)
+    if basis.blocks:
+        _check_shapes(basis.blocks, geometry, x, weight, bias)
+    if basis.is_elementary and not basis.is_sum:
+        return composed.of_products(
+            basis, x, weight, bias, geometry, lambda terms, w: conv(terms, x, w, None, geometry)
+        )
     channels_last = builtin.is_channels_last(x) or builtin.is_channels_last(weight)
     weight, bias = match_parameters(x, weight, bias)
-    if takes_autograd(basis, route, x, weight) or (
-        route == "auto" and _is_too_small_for_chunks(basis, geometry, x)
-    ):
+    if not basis.is_elementary:
+        return composed.of_expansion(basis, x, weight, bias, geometry, learned)
+    if _takes_reference(basis, forced, geometry, x, weight):
         return builtin.reference(basis, geometry, channels_last, x, weight, bias)
-    return CONV(Call(basis, route, _options(geometry, channels_last)), x, weight, bias)[0]
+    return CONV(Call(basis, forced, _options(geometry, channels_last)), x, weight, bias)[0]
+
+
+def route(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> str:
+    """The route that the forward pass of `conv` would take; with products, that of their first convolution."""
+    forced, channels_last = forced_route(), builtin.is_channels_last(x) or builtin.is_channels_last(weight)
+    if not basis.is_elementary:
+        return expand.route(basis, x)
+    if not basis.is_sum:
+        basis, weight = composed.calls_of(basis, x, weight, geometry)[0]
+    _check_shapes(basis.blocks, geometry, x, weight, None)
+    weight, _ = match_parameters(x, weight, None)
+    if (basis.is_identity and allows_torch(forced)) or _takes_reference(basis, forced, geometry, x, weight):
+        return "torch"
+    return CONV.plan(Call(basis, forced, _options(geometry, channels_last)), x, weight).route
+
+
+def _takes_reference(basis: Basis, forced: str, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:
+    is_small = forced == "auto" and _is_too_small_for_chunks(basis, geometry, x)
+    return is_small or takes_autograd(basis, forced, x, weight)
 
 
 def _is_too_small_for_chunks(basis: Basis, geometry: Geometry, x: Tensor) -> bool:

@@ -15,12 +15,12 @@ from tnlearn.ops.op import addressable, needs_plain_torch
 from tnlearn.runtime import tiles
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.private_torch import count_dispatch_modes
-from tnlearn.runtime.router import forced_route, resolve
+from tnlearn.runtime.router import choose, forced_route
 
 
 class Edges(Kernels):
     @compiled_once
-    def source(self) -> str:  # type: ignore[override]
+    def source(self) -> str:
         return render(("edges",), "The Triton kernel of message passing.")
 
 
@@ -67,9 +67,9 @@ def launch(kernels: Kernels, table: Tensor, ends: Tensor) -> Tensor:
 
 
 def _wants_kernel(rows: Tensor) -> bool:
-    if torch.compiler.is_compiling() or (route := forced_route()) == "auto":
-        return False  # torch.compile makes its own kernels of torch's operations
-    return resolve(route, rows.device, []) != "torch"
+    if torch.compiler.is_compiling():
+        return False  # it makes its own kernels of torch's operations
+    return choose(forced_route(), rows.device, (), triton=lambda: None) != "torch"  # not yet run on a GPU
 
 
 def _readable(rows: Tensor, ends: Tensor) -> list[Tensor] | None:

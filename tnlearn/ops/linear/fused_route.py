@@ -5,61 +5,94 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends.triton import GROUP
+from tnlearn.compiler.backends.triton import kernel_prefix, weight_groups
+from tnlearn.ops.linear import tuning
+from tnlearn.ops.linear.tuning import LinearShape
 from tnlearn.ops.op import Grads
 from tnlearn.ops.sums import Parts
-from tnlearn.runtime import tiles
-from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.launcher import Launcher
-from tnlearn.runtime.tiles import Shape, Tile, cdiv
+from tnlearn.runtime.tiles import Tile, cdiv, steps
 
 
-def launchers(
-    kernels: Kernels, family: str, shape: Shape, rows: int, y: Tile, dx: Tile, dw: Tile, shared: bool = False
-) -> tuple[Launcher, Launcher, Launcher, Parts]:
-    """A family's forward, input gradient and weight gradient, with these tiles; and the last one's partial sums."""
-    n_in, n_out = shape.n_in, shape.n_out
+class FusedLinear:
+    """The `LinearPasses` of one layer, over inputs whose axes before the last are `batch`."""
 
-    def make(job: str, tile: Tile, grid: tuple[int, ...], *steps: int) -> Launcher:
-        numbers = (rows, *steps, n_in, n_out, shape.fast, tile.rows, tile.cols, tile.outs)
-        return Launcher(kernels, f"{family}_{job}", grid, *numbers, warps=tile.warps, stages=tile.stages)
+    route = "fused"
 
-    groups, blocks = max(1, cdiv(shape.terms, GROUP)), cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs)
-    steps = tiles.steps(shape.gpu, cdiv(rows, dw.rows), blocks * groups, dw.warps, shared)
-    count = cdiv(rows, steps * dw.rows)
-    return (
-        make("forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),)),
-        make("grad_input", dx, (cdiv(rows, dx.rows) * cdiv(n_in, dx.cols),)),
-        make("grad_weight", dw, (count * blocks, groups), steps),
-        Parts(kernels, shape.itemsize, count, n_out * shape.terms * n_in, n_out),
-    )
+    def __init__(self, basis: Basis, shape: LinearShape, batch: torch.Size) -> None:
+        description, rows, n_in, n_out = basis.description, batch.numel(), shape.n_in, shape.n_out
+        y, dx, dw = tuning.tiles(description, shape)
+        self.shared = tuning.shares_pass(description, shape, dw)
 
+        def launcher(job: str, tile: Tile, grid: tuple[int, ...], *each: int) -> Launcher:
+            numbers = (rows, *each, n_in, n_out, shape.fast, tile.rows, tile.cols, tile.outs)
+            name = f"{kernel_prefix(description)}_{job}"
+            return Launcher(basis, name, grid, *numbers, warps=tile.warps, stages=tile.stages)
 
-class Fused:
-    """The passes of one layer, over inputs whose axes before the last are `batch`."""
-
-    def __init__(self, kernels: Kernels, shape: Shape, batch: torch.Size) -> None:
-        chosen = tiles.forward(shape), tiles.grad_input(shape), tiles.grad_weight(shape)
-        self.shared = tiles.shares_pass(shape, chosen[2])
-        self.output, self.grad_input, self.grad_weight, self.parts = launchers(
-            kernels, "linear", shape, batch.numel(), *chosen, self.shared
+        groups, tiles = (
+            weight_groups(description)[-1].programs.stop,
+            cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs),
         )
-        self.y_shape, self.n_out = (*batch, shape.n_out), shape.n_out
+        each = steps(shape.gpu, cdiv(rows, dw.rows), tiles * groups, dw.warps, self.shared)
+        count = cdiv(rows, each * dw.rows)
+        self.output = launcher("forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),))
+        self.grad_input = launcher("grad_input", dx, (cdiv(rows, dx.rows) * cdiv(n_in, dx.cols),))
+        self.grad_weight = launcher("grad_weight", dw, (count * tiles, groups), each)
+        self.parts = Parts(basis, shape.itemsize, count, n_out * shape.terms * n_in, n_out)
+        if basis.learns:  # by whether the weight's pass sums them
+            size, counts = description.learned_rows[-1] * n_in, {False: cdiv(rows, dx.rows), True: count}
+            self.inner_parts = {shared: Parts(basis, shape.itemsize, n, size) for shared, n in counts.items()}
+        self.y_shape, self.n_out = (*batch, n_out), n_out
+        self.kept_shapes = [(*batch, 1 if p in description.unweighted else n_out) for p in description.kept]
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = weight.new_empty(self.y_shape)
-        self.output(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), y)
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        inner: Tensor | None = None,
+        kept: list[Tensor] | None = None,
+    ) -> Tensor:
+        y, more = weight.new_empty(self.y_shape), [None] * len(self.kept_shapes)
+        if kept is not None:
+            kept += map(weight.new_empty, self.kept_shapes)
+        learned = () if inner is None else (inner.contiguous(),)
+        bias = None if bias is None else bias.contiguous()
+        self.output(x.contiguous(), weight.contiguous(), bias, y, *learned, *(kept or more))
         return y
 
-    def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-        x, weight, dy = x.contiguous(), weight.contiguous(), dy.contiguous()
-        dx = torch.empty_like(x) if needs[0] else None
-        dw = db = None
-        if needs[1] or needs[2]:
+    def backward(
+        self,
+        needs: Sequence[bool],
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        inner: Tensor | None = None,
+        *kept: Tensor,
+    ) -> Grads:
+        x, weight = x.contiguous(), weight.contiguous()
+        inputs = [
+            x,
+            weight,
+            dy.contiguous(),
+            *map(Tensor.contiguous, kept if inner is None else (inner, *kept)),
+        ]
+        of_terms, of_weights = needs[0] or (inner is not None and needs[3]), needs[1] or needs[2]
+        shared = self.shared and of_weights
+        outputs = [torch.empty_like(x) if of_terms else None]  # dx, and the partial sums of inner's gradient
+        if inner is not None:
+            outputs.append(self.inner_parts[shared].empty(x) if of_terms else None)
+        dw = db = dinner = None
+        if of_weights:
             parts = self.parts.empty(x)
-            self.grad_weight(x, weight, dy, dx if self.shared else None, parts)
+            self.grad_weight(*inputs, *(outputs if shared else [None] * len(outputs)), parts)
             dw, db = torch.empty_like(weight), weight.new_empty(self.n_out) if needs[2] else None
             self.parts.add(parts, dw, db)
-        if needs[0] and (dw is None or not self.shared):
-            self.grad_input(x, weight, dy, dx)
-        return dx, dw if needs[1] else None, db
+        if of_terms and not shared:
+            self.grad_input(*inputs, *outputs)
+        if inner is None:
+            return outputs[0], dw if needs[1] else None, db
+        if needs[3] and outputs[1] is not None:
+            self.inner_parts[shared].add(outputs[1], dinner := inner.new_empty(inner.shape), None)
+        return outputs[0], dw if needs[1] else None, db, dinner

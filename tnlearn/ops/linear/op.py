@@ -1,7 +1,7 @@
-"""The linear operation, y = sum_k f_k(x) @ W_k.T + b, on its three routes."""
+"""The linear operation, y = sum_k f_k(x) @ W_k.T + b or a formula of such sums, on each of its routes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,74 +9,145 @@ from torch import Tensor
 
 from tnlearn.errors import InputError
 from tnlearn.ops import expand
-from tnlearn.ops.linear import torch_route
-from tnlearn.ops.linear.expand_route import Expanded
-from tnlearn.ops.linear.fused_route import Fused
-from tnlearn.ops.op import (
-    Call,
-    Grads,
-    Passes,
-    Traits,
-    WeightedOp,
-    as_matrix,
-    match_parameters,
-    takes_autograd,
-)
+from tnlearn.ops.linear import tuning
+from tnlearn.ops.linear.expand_route import ExpandedLinear
+from tnlearn.ops.linear.fused_route import FusedLinear
+from tnlearn.ops.linear.projections import project
+from tnlearn.ops.linear.torch_route import TorchLinear
+from tnlearn.ops.linear.tuning import LinearShape
+from tnlearn.ops.op import Call, Grads, Traits, WeightedOp, cast, match_parameters, takes_autograd
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.router import forced_route, linear_route, resolve
-from tnlearn.runtime.tiles import Shape
+from tnlearn.runtime.router import allows_torch, choose, forced_route
 
 
-class _Blocks(NamedTuple):
-    """The torch route, for an input with any axes."""
+class LinearPasses(Protocol):
+    """A layer's two passes on one route, for one shape of input. `inner` is the matrix of learned parameters."""
 
-    basis: Basis
+    route: str
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = weight.new_empty((*x.shape[:-1], weight.shape[0]))
-        torch_route.forward(self.basis, as_matrix(x), weight, bias, as_matrix(y))
-        return y
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        inner: Tensor | None = None,
+        kept: list[Tensor] | None = None,
+    ) -> Tensor:
+        """The output. If a list `kept` is given, the projections that backward reads are added to it."""
 
-    def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
-        dx, dw, db = torch_route.backward(self.basis, needs, as_matrix(dy), as_matrix(x), weight)
-        return None if dx is None else dx.view(x.shape), dw, db
+    def backward(
+        self,
+        needs: Sequence[bool],
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        inner: Tensor | None = None,
+        *kept: Tensor,
+    ) -> Grads:
+        """The gradients of x, the weight and the bias; and of `inner`, if there is one."""
 
 
-def passes(basis: Basis, route: str, shape: Shape, batch: torch.Size) -> Passes:
-    """The passes on `route`, which may be "auto" if Triton can run. `batch` is the input's axes before the last."""
+def passes(basis: Basis, route: str, shape: LinearShape, batch: torch.Size) -> LinearPasses:
+    """The passes on a route that `choose_route` gave. `batch` is the input's axes before the last."""
     if route == "torch" or 0 in (batch.numel(), shape.n_in, shape.n_out):
-        return _Blocks(basis)
-    route = linear_route(shape, batch.numel()) if route == "auto" else route
-    return (Fused if route == "fused" else Expanded)(basis, shape, batch)
+        return TorchLinear(basis)
+    return (FusedLinear if route == "fused" else ExpandedLinear)(basis, shape, batch)
+
+
+def choose_route(basis: Basis, forced: str, device: torch.device, shape: LinearShape, rows: int) -> str:
+    return choose(forced, device, basis.nodes, triton=lambda: tuning.route(basis.description, shape, rows))
+
+
+def reference(
+    basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, learned: Sequence[Tensor] = ()
+) -> Tensor:
+    """The layer in differentiable torch."""
+    if basis.is_sum:
+        return F.linear(expand.torch_expand(basis, x, weight.dtype, learned), weight, bias)
+    return project(
+        basis, [cast(term, weight.dtype) for term in expand.torch_terms(basis, x, learned)], weight, bias
+    )
 
 
 class Linear(WeightedOp):
+    """Its tensors are x, the weight, the bias and `inner`. Its one option says whether projections are kept."""
+
+    def hidden(self, call: Call) -> int:
+        return len(call.basis.description.kept) if call.options else 0
+
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        x, weight, bias = tensors
-        return [F.linear(expand.torch_expand(call.basis, x, weight.dtype), weight, bias)]
+        x, weight, bias, inner = tensors
+        return [reference(call.basis, x, weight, bias, call.basis.split_learned(inner))]
 
-    def passes(self, call: Call, traits: Traits) -> Passes:
+    def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
+        description, x, weight = call.basis.description, tensors[0], tensors[1]
+        kept = [
+            1 if p in description.unweighted else weight.shape[0] for p in description.kept if call.options
+        ]
+        return [weight.new_empty((*x.shape[:-1], width)) for width in [weight.shape[0], *kept]]
+
+    def passes(self, call: Call, traits: Traits) -> tuple[LinearPasses, bool]:
         basis, (device, x, weight) = call.basis, traits[:3]
-        shape = Shape(basis.gpu(device), *traits[3:], basis.size, x[-1], weight[0])
-        return passes(basis, resolve(call.route, device, basis.missing), shape, x[:-1])
+        shape = LinearShape(basis.gpu(device), *traits[3:], basis.blocks, x[-1], weight[0])
+        route = choose_route(basis, call.route, device, shape, x[:-1].numel())
+        return passes(basis, route, shape, x[:-1]), bool(call.options)
+
+    def forward(self, plan: Any, *tensors: Any) -> Sequence[Tensor]:
+        passes, keeps = plan
+        if not keeps:
+            return (passes.forward(*tensors),)
+        kept: list[Tensor] = []
+        return (passes.forward(*tensors, kept), *kept)
+
+    def backward(self, plan: Any, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+        found = plan[0].backward(needs, grads[0], saved[0], saved[1], *saved[3:])
+        return (*found, None) if saved[3] is None else found
 
 
-LINEAR = Linear("linear")
+LINEAR = Linear("linear", inputs=4)
 
 
-def linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """(..., in) to (..., out), for a weight of (out, K * in) and a bias of (out,)."""
-    route = forced_route()
-    if basis.is_identity and route in ("auto", "torch"):
+def linear(
+    basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, learned: Sequence[Tensor] = ()
+) -> Tensor:
+    """(..., in) to (..., out), for a weight of (out, blocks * in) and a bias of (out,)."""
+    forced = forced_route()
+    if basis.is_identity and allows_torch(forced):
         return F.linear(x, weight, bias)
-    check_shapes(basis.size, x, weight, bias)
-    if x.is_cpu and x.dtype is weight.dtype is torch.float32 and takes_autograd(basis, route, x, weight):
+    check_shapes(basis.blocks, x, weight, bias)
+    is_plain = basis.is_sum and not learned
+    if (
+        is_plain
+        and x.is_cpu
+        and x.dtype is weight.dtype is torch.float32
+        and takes_autograd(basis, forced, x, weight)
+    ):
         # The commonest small call, in the least Python: F.linear follows autocast and checks the rest.
         return F.linear(torch.cat(basis.torch.terms(x), -1), weight, bias)
     weight, bias = match_parameters(x, weight, bias)
-    if takes_autograd(basis, route, x, weight):
-        return F.linear(expand.torch_expand(basis, x, weight.dtype), weight, bias)
-    return LINEAR(Call(basis, route), x, weight, bias)[0]
+    if _takes_reference(basis, forced, x, weight):
+        return reference(basis, x, weight, bias, learned)
+    options = () if basis.is_sum or not torch.is_grad_enabled() else (1,)
+    return LINEAR(Call(basis, forced, options), x, weight, bias, basis.join_learned(learned))[0]
+
+
+def route(basis: Basis, x: Tensor, weight: Tensor) -> str:
+    """The route that `linear` would take."""
+    forced = forced_route()
+    check_shapes(basis.blocks, x, weight, None)
+    weight, _ = match_parameters(x, weight, None)
+    if (basis.is_identity and allows_torch(forced)) or _takes_reference(basis, forced, x, weight):
+        return "torch"
+    plan: Any = LINEAR.plan(Call(basis, forced), x, weight)
+    return plan[0].route
+
+
+def _takes_reference(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:
+    if takes_autograd(basis, forced, x, weight):
+        return True
+    # The torch route has a backward pass of its own only for a sum of fixed terms.
+    has_backward = basis.is_sum and not basis.learns
+    return not has_backward and (weight.shape[0] == 0 or expand.has_no_kernel(basis, forced, x))
 
 
 def check_shapes(blocks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -11,15 +11,15 @@ from torch import Tensor
 from tnlearn.compiler.cells import CELLS, MODES, Cell
 from tnlearn.errors import BackendError
 from tnlearn.ops.expand import torch_expand
-from tnlearn.ops.linear.op import passes
+from tnlearn.ops.linear.op import choose_route, passes
+from tnlearn.ops.linear.tuning import LinearShape
 from tnlearn.ops.op import Call, Grads, Op, Passes, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent import tuning
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
 from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
 from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.router import forced_route, is_fast, resolve
-from tnlearn.runtime.tiles import Shape
+from tnlearn.runtime.router import allows_torch, choose, forced_route, is_fast
 
 _LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the cache of a CPU
 
@@ -52,16 +52,21 @@ def plan_for(
     steps = packed_steps or rows.numel() // batch
     scan = Scan(basis, fast, cell, directions, width, steps, batch, rows.numel())
     shape = tuning.RecurrentShape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
-    route = resolve(call.route, device, basis.missing)
+    route = choose(call.route, device, basis.nodes, triton=lambda: tuning.route(shape))
     recurrence: FusedRecurrence | SteppedRecurrence = SteppedRecurrence(scan, route != "torch")
-    if (tuning.route(shape) if route == "auto" else route) == "fused":
+    if route == "fused":
         if (tile := tuning.tile(shape)) is None:
             raise BackendError(f"the 'fused' route cannot run: {width} hidden units do not fit on this GPU")
         recurrence = FusedRecurrence(scan, tile, gpu.processors)
-    inputs = Shape(gpu, itemsize, x_itemsize, fast, basis.size, x[-1], directions * cell.gates * width)
+    inputs = LinearShape(gpu, itemsize, x_itemsize, fast, basis.size, x[-1], directions * cell.gates * width)
     states = inputs._replace(x_itemsize=max(itemsize, 4), n_in=width, n_out=cell.gates * width)
-    projections = (passes(basis, route, inputs, rows), passes(basis, route, states, rows))
-    return RecurrentPlan(scan, recurrence, *projections, *_shapes(call, x, columns, packed_steps > 0))
+    projections = [
+        passes(basis, choose_route(basis, call.route, device, sizes, rows.numel()), sizes, rows)
+        for sizes in (inputs, states)
+    ]
+    return RecurrentPlan(
+        scan, recurrence, projections[0], projections[1], *_shapes(call, x, columns, packed_steps > 0)
+    )
 
 
 def _kept(shape: tuple[int, ...], weight: Tensor) -> Tensor:
@@ -151,7 +156,7 @@ def recurrent(
     """What `unrolled` returns, from the same tensors, on the route that suits them. The shapes are not checked."""
     index, route, is_step = MODES.index(mode), forced_route(), sizes is None and x.dim() == 2
     loop = partial(unrolled, CELLS[index], partial(_plain_linear, basis), x, sizes, starts)
-    on_cpu = x.is_cpu and route in ("auto", "torch")
+    on_cpu = x.is_cpu and allows_torch(route)
     is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _few_steps(CELLS[index]))
     if is_short and x.dtype is weights[0][0].dtype:  # F.linear follows autocast, and checks the rest
         return loop(weights)

@@ -1,0 +1,108 @@
+"""Families, learned parameters and lists in the language."""
+
+import pickle
+
+import pytest
+import torch
+
+import tnlearn
+
+
+@pytest.mark.parametrize(
+    ("text", "expression", "blocks"),
+    [
+        ("silu(x) + 2*bspline(x, 20)", "silu(x) + bspline(x, 20)", 24),
+        ("BSpline(x, grid=5, order=3) + bspline(x)", "bspline(x)", 8),
+        ("bspline(x*2, hi=3, order=1)", "bspline(2*x, 5, 1, -1, 3)", 6),
+        ("chebyshev(tanh(x), n=8) - 3@legendre(x, 2)", "chebyshev(tanh(x), 8) + legendre(x, 2)", 10),
+        (
+            "fourier(pi*x, 4, learn=False) + fourier(x, 1, True)",
+            "fourier(pi*x, 4) + fourier(x, 1, learn=True)",
+            10,
+        ),
+        ("rbf(x, 8, lo=-1, learn=True)", "rbf(x, 8, -1, learn=True)", 8),
+        ("x + sin(a*x + b); a=2, b=0", "x + sin(a*x + b); a=2, b=0", 2),
+        ("x + sin(a + x*b); b = -pi/2; a = 1e-3,", "x + sin(b*x + a); a=0.001, b=-1.5707963267948966", 2),
+        ("x + 3*sin(a*x)**2/a; a=1", "x + sin(a*x)**2/a; a=1", 2),
+        ("A*sin(a*x) + x; A=1, a=2", "A*sin(a*x) + x; A=1, a=2", 2),
+        ("f*(x + F.relu(x)); f=1", "f*(relu(x) + x); f=1", 1),
+        ("<w, a*x>*<v, x> + rbf(x, 2); a=1", "<w, a*x>*<v, x> + rbf(x, 2); a=1", 4),
+        (["1", "x", "2*x**2 - 1", "4*x**3 - 3*x"], "x + 1@(2*x**2 - 1) + 1@(4*x**3 - 3*x)", 3),
+        (("sin(a*x); a=2", "cos(a*x); a=2", "<1, x>*<1, x>", "<1, x>**2"), None, 5),
+    ],
+)
+def test_the_canonical_text(text, expression, blocks):
+    neuron = tnlearn.compile(text)
+    assert neuron.blocks == blocks and neuron.expression == (expression or neuron.expression)
+    assert tnlearn.compile(neuron.expression) is neuron is pickle.loads(pickle.dumps(neuron))
+    assert sum(part.blocks for part in neuron.parts) == blocks
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("sin(a*x)", "unknown name 'a'.*declared"),
+        ("sin(a*x), a=1", "unexpected ','"),
+        ("sin(a*x); a=1, a=2", "declared twice"),
+        ("x; a=1", "no term uses it"),
+        ("x + a; a=1", "no x in it"),
+        ("a*x; a=x", "must be a number"),
+        ("e*x; e=1", "cannot name"),
+        ("sin*x; sin=1", "cannot name"),
+        ("<w, x>*<v, x>; w=1", "cannot also be declared"),
+        ("leaky_relu(x, a); a=0.1", "must be a number"),
+        (["a*x; a=1", "sin(a*x); a=2"], "two meanings"),
+        (["a*x; a=1", "<a, x>**2"], "two meanings"),
+        ([], "no term"),
+        (["x", "sine(x)"], "did you mean 'sin'"),
+        ("x*chebyshev(x, 3)", "a whole term"),
+        ("sin(fourier(x, 3))", "a whole term"),
+        ("<w, rbf(x, 3)>**2", "a whole term"),
+        (["x + rbf(x, 3)"], "a whole term"),
+        ("chebyshev(2, 3)", "no x in it"),
+        ("chebyshev(x)", r"chebyshev\(u, n\)"),
+        ("chebychev(x, 2)", "did you mean 'chebyshev'"),
+        ("chebyshev(x, 2.5)", "requires"),
+        ("chebyshev(x, x)", "must be a number"),
+        ("bspline(x, 5, 3, 1, 1)", "lo < hi"),
+        ("rbf(x, 1)", "n >= 2"),
+        ("fourier(x, 2, learn=2)", "True or False"),
+        ("fourier(x, 1e300, learn=True)", "past the limit of 4096"),
+    ],
+)
+def test_refusals(text, cause):
+    with pytest.raises(tnlearn.ExpressionError, match=cause):
+        tnlearn.compile(text)
+
+
+@pytest.mark.parametrize("family", ["bspline", "chebyshev", "legendre", "fourier", "rbf"])
+def test_the_source_does_not_grow_with_a_family(family):
+    small, large = (tnlearn.compile(f"{family}(x, {n})") for n in (8, 1000))
+    for name in ("source", "torch_source"):
+        assert getattr(small, name).count("\n") == getattr(large, name).count("\n")
+
+
+def test_no_name_that_a_user_chose_reaches_the_code():
+    neuron = tnlearn.compile("<mine, sin(yours*x)>**2 + rbf(yours*x, 3); yours=1")
+    for source in (neuron.source, neuron.torch_source, neuron.source_of("linear")):
+        assert "yours" not in source and "mine" not in source
+
+
+def test_starting_values():
+    text = "fourier(x, 2, learn=True) + rbf(a*x, 3, 0, 1, True) + fourier(2*x, 1, learn=True); a=-2"
+    starts = {name: value.tolist() for name, value in tnlearn.compile(text).starting_values(2).items()}
+    assert starts == {
+        "a": [-2, -2],
+        "frequencies": [[1, 1], [2, 2]],
+        "centres": [[0, 0], [0.5, 0.5], [1, 1]],
+        "widths": [[0.5, 0.5]] * 3,
+        "frequencies_2": [[1, 1]],
+    }
+
+
+def test_learned_parameters_are_checked():
+    neuron, x = tnlearn.compile("sin(a*x); a=2"), torch.ones(4, 3)
+    torch.testing.assert_close(neuron.expand(x), torch.sin(2 * x))
+    for inner in ({}, {"a": torch.ones(2)}, {"a": torch.ones(3, dtype=torch.int64)}):
+        with pytest.raises(tnlearn.InputError, match="'a'"):
+            neuron.expand(x, inner)
