@@ -171,7 +171,7 @@ def test_capitals_do_not_change_a_method():
 
 def test_an_expression_must_be_text():
     with pytest.raises(TypeError, match="not list"):
-        tnlearn.compile(["x"])
+        tnlearn.compile(["x", 2])
 
 
 def test_source_needs_no_triton_and_no_particular_hash_seed():
