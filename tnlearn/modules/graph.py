@@ -16,6 +16,7 @@ from tnlearn.modules.tracing import foreign_hooks, fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.graph.edges import gather, scatter, sum_at
 from tnlearn.ops.op import cast, widen
+from tnlearn.runtime.private_torch import assert_async
 
 AGGREGATIONS = ("sum", "mean", "max", "attention")
 
@@ -106,7 +107,7 @@ def _ends(edge_index: Tensor, h: Tensor) -> Tensor:
         low, high = edge_index.aminmax()
         if torch.compiler.is_compiling() or (h.is_cuda and torch.cuda.is_current_stream_capturing()):
             # The host cannot look at the values here.
-            torch._assert_async((low >= 0) & (high < h.shape[0]), "edge_index holds an index out of range")
+            assert_async((low >= 0) & (high < h.shape[0]), "edge_index holds an index out of range")
         else:
             for end in torch.stack([low, high]).tolist():
                 if not 0 <= end < h.shape[0]:
