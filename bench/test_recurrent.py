@@ -1,5 +1,7 @@
 """The recurrent layers against plain autograd loops with the same two terms, and their torch.nn twins."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,15 +38,15 @@ def gru(p, q, h, c):
 STEPS = {"RNN": rnn, "LSTM": lstm, "GRU": gru}
 
 
-def loop(kind, layer, hoisted):
+def loop(kind, layer, hoisted, of_input=project, of_state=project):
     """One cell call a step; `hoisted` projects the input of all steps first."""
-    w_ih, w_hh, b_ih, b_hh = layer.parameters()
+    w_ih, w_hh, b_ih, b_hh = layer.parameters(recurse=False)
 
     def forward(x):
         h = c = x.new_zeros((x.shape[1], layer.hidden_size))
         outputs = []
-        for p in project(x, w_ih, b_ih) if hoisted else (project(step, w_ih, b_ih) for step in x):
-            h, c = STEPS[kind](p, project(h, w_hh, b_hh), h, c)
+        for p in of_input(x, w_ih, b_ih) if hoisted else (of_input(step, w_ih, b_ih) for step in x):
+            h, c = STEPS[kind](p, of_state(h, w_hh, b_hh), h, c)
             outputs.append(h)
         return torch.stack(outputs)
 
@@ -118,6 +120,39 @@ def test_layer(race, device, name, kind, shape, dtype, train):
         memory=shape[0] <= 256 or device != "cpu",  # the CPU's profiler is slow on long loops
         graphs=shape[0] <= 1024,
     )
+
+
+def chebyshev(x, weight, bias, a):
+    members = [x, 2 * x * x - 1]
+    while len(members) < 8:
+        members.append(2 * x * members[-1] - members[-2])
+    return F.linear(torch.cat(members, -1), weight, bias)
+
+
+def rbf(x, weight, bias, a):
+    centres = torch.linspace(-2, 2, 8, device=x.device)[:, None]
+    return F.linear(torch.exp(-(((x[..., None, :] - centres) * 1.75) ** 2)).flatten(-2), weight, bias)
+
+
+def learned(x, weight, bias, a):
+    return F.linear(torch.cat([x, (a * x).sin()], -1), weight, bias)
+
+
+BASES = {"chebyshev(x, 8)": chebyshev, "rbf(x, 8)": rbf, "x + sin(a*x); a=1": learned}
+
+
+@pytest.mark.parametrize("expression", BASES)
+def test_families_and_learned_parameters(race, device, expression):
+    layer = tnlearn.TNGRU(32, 32, symbolic_expression=expression, device=device)
+    x, inner = torch.rand(64, 32, 32, device=device) * 2 - 1, getattr(layer, "inner", {})
+    with torch.no_grad():
+        layer.weight_hh_l0.mul_(0.1)  # so that rounding errors die out, and the results can be compared
+    sides = [functools.partial(BASES[expression], a=inner.get(f"a_{side}_l0")) for side in ("ih", "hh")]
+    contenders = {
+        "tnlearn": contender(lambda x: layer(x)[0], layer, x),
+        "step loop, input first": contender(loop("GRU", layer, True, *sides), layer, x),
+    }
+    race("A GRU with other bases, 64x32x32", expression, contenders, rounds=7, agree=list(contenders)[1:])
 
 
 def test_packed_stack(race, device):

@@ -112,6 +112,8 @@ def _in_torch(roots: Sequence[Node]) -> list[Code]:
     """A step's time is in its number of calls, so a + b*c becomes one call, and so does a + w*(b - a)."""
 
     def fuse(node: Node, args: list[Node]) -> Node:
+        if node.op == "tanh" and args[0].op == "multiply_add":  # a new tensor, which nothing else reads
+            return make("tanh_", *args)
         if node.op != "add" or args[1].op != "mul":
             return _with_args(node, args)
         start, (weight, other) = args[0], args[1].args

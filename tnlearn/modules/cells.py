@@ -48,6 +48,11 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
             new = [state[0] for state in self._step(input[None], states)]
         return tuple(new) if self.mode == "LSTM" else new[0]
 
+    def route(self, input: Tensor) -> str:
+        """The route that a call on `input` would take. It is "torch" where torch's own kernel runs."""
+        self._check_input(input, (1, 2), "(batch, {0}) or ({0},)")
+        return self._route(self.neuron, torch.atleast_2d(input), 1)
+
     def _step(self, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
         weights = self._weights()
         if not self._is_twin():

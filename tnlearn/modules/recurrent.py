@@ -15,8 +15,9 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.linear import op as linear
 from tnlearn.ops.op import needs_plain_torch
-from tnlearn.ops.recurrent.op import joined, recurrent
+from tnlearn.ops.recurrent.op import joined, recurrent, route
 from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.private_torch import is_transforming
 from tnlearn.runtime.router import allows_torch, forced_route
@@ -37,17 +38,34 @@ class Recurrence(NeuronModule):
     mode: str
     input_size: int
     hidden_size: int
+    _widened: tuple[str, ...] = ()
 
     def _allocate(self, widened: Sequence[str], device: Device, dtype: torch.dtype | None) -> None:
-        """Replace the twin's meta parameters. The weights named in `widened` get a block for each term."""
-        self._widened = tuple(widened)
-        self._shapes = {}
+        """Replace the twin's meta parameters. Those in `widened` get a block for each term, and learned parameters."""
+        self._widened, self._shapes, learned = tuple(widened), {}, []
         for name, twin in list(self.named_parameters()):
             shape = (
                 (twin.shape[0], self.neuron.blocks * twin.shape[1]) if name in widened else tuple(twin.shape)
             )
             self._shapes[name] = shape
             setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+            if name in widened:
+                starts = self.neuron.starting_values(twin.shape[1], device, dtype)
+                learned += [(key + name.removeprefix("weight"), start) for key, start in starts.items()]
+        if learned:
+            self.inner = nn.ParameterDict(learned)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Start the weights as the twin does, and the learned parameters at their declared values."""
+        super().reset_parameters()
+        for name in self._widened:
+            for key, parameter in self._learned(name).items():
+                parameter.copy_(self.neuron.starting_values(1, dtype=parameter.dtype)[key])
+
+    def _learned(self, name: str) -> dict[str, Tensor]:
+        """The learned parameters of the terms that the weight `name` multiplies: `a_hh_l0` for `weight_hh_l0`."""
+        return {key: self.inner[key + name.removeprefix("weight")] for key in self.neuron.learned}
 
     def term_weights(self, name: str | None = None) -> tuple[Tensor, ...]:
         """Each term's block of the weight `name` (by default the first), as a view in the twin's shape."""
@@ -96,12 +114,27 @@ class Recurrence(NeuronModule):
         return states
 
     def _layer(
-        self, neuron: CompiledNeuron, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], weights: Any
+        self, neuron: CompiledNeuron, x: Tensor, sizes: Any, states: Any, weights: Any, first: int = 0
     ) -> Sequence[Tensor]:
-        """One layer's output and final states, or one step's new states. `weights` has a list for each direction."""
-        if neuron.has_products:
+        """One layer's output and final states, or one step's new states.
+
+        `weights` has a list for each direction. `first` counts the directions of the layers before.
+        """
+        if neuron.learned:
+            learned = [self._learned(name) for name in self._widened[2 * first : 2 * (first + len(weights))]]
+            weights = [
+                [*(*own, None, None)[:4], *learned[2 * d : 2 * d + 2]] for d, own in enumerate(weights)
+            ]
+        if neuron.learned or neuron.has_products:
             return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, x, sizes, states, weights)
         return recurrent(neuron.basis, self.mode, x, sizes, states, weights)
+
+    def _route(self, neuron: CompiledNeuron, x: Tensor, directions: int) -> str:
+        """The route of `_layer`, for a sequence whose first step is `x`."""
+        w_hh = self._weights()[1]
+        if neuron.learned or neuron.has_products:
+            return linear.route(neuron.basis, x.new_empty((x.shape[0], self.hidden_size)), w_hh)
+        return "torch" if self._is_twin() else route(neuron.basis, self.mode, directions, x, w_hh)
 
 
 class TNRNNBase(Recurrence, nn.RNNBase):
@@ -167,32 +200,46 @@ class TNRNNBase(Recurrence, nn.RNNBase):
                 output = y.transpose(0, 1) if self.batch_first else y
         return output, tuple(finals) if self.mode == "LSTM" else finals[0]
 
+    def route(self, input: Tensor | PackedSequence) -> str:
+        """The route that the steps of a call on `input` would take. It is "torch" where torch's own kernel runs."""
+        if isinstance(input, PackedSequence):
+            x = input.data[: int(input.batch_sizes[0])]
+        else:
+            self._check_input(input, (2, 3), "a sequence with {0} features")
+            x = input[:1] if input.dim() == 2 else input.select(int(self.batch_first), 0)
+        if self.basis_on == "input" and _native_kernel_serves():
+            return "torch"
+        return self._route(self._inner, x, 1 + self.bidirectional)
+
     def _run(self, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor]) -> Sequence[Tensor]:
         """The output and final states for `x`, which is (steps, batch, in) or packed."""
         if x.shape[0] == 0:
             raise InputError("the sequence must have at least one step")
         twin, on_input = self._is_twin(), self.basis_on == "input"
-        if on_input and not twin:
-            x = self.neuron.expand(x)
+        weights, directions, each = self._weights(), 1 + self.bidirectional, 4 if self.bias else 2
+        if on_input and self.neuron.learned and self.bidirectional:
+            # The kernel takes one input. It gets both directions' terms, and zero weights for the other's.
+            x = torch.cat([self.neuron.expand(x, self._learned(name)) for name in self._widened], -1)
+            weights[0], weights[each] = torch.block_diag(weights[0], weights[each]).chunk(2)
+        elif on_input and not twin:
+            x = self.neuron.expand(x, self._learned("weight_ih_l0"))
         if (on_input or twin) and _native_kernel_serves():
-            return self._run_native(x, sizes, states)
+            return self._run_native(x, sizes, states, weights)
         if torch.jit.is_tracing():
             x = _with_traced_steps(x, sizes, [int(x.shape[0])] if sizes is None else sizes.tolist())
-        weights, directions, each = self._weights(), 1 + self.bidirectional, 4 if self.bias else 2
         finals = []
         for first in range(0, self.num_layers * directions, directions):
             if first and self.dropout:
                 x = F.dropout(x, self.dropout, self.training)
             own = [weights[k * each : (k + 1) * each] for k in range(first, first + directions)]
             starts = [s[first : first + directions] for s in states] if self.num_layers > 1 else states
-            x, *final = self._layer(self._inner, x, sizes, starts, own)
+            x, *final = self._layer(self._inner, x, sizes, starts, own, first)
             finals.append(final)
         return [x, *joined(finals)]
 
-    def _run_native(self, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _run_native(self, x: Tensor, sizes: Tensor | None, states: Any, weights: Any) -> Sequence[Tensor]:
         if not torch.compiler.is_compiling():
             self._update_flat_weights()
-        weights = self._weights()
         if x.dtype != weights[0].dtype and not torch.is_autocast_enabled(x.device.type):
             raise InputError(f"the input has dtype {x.dtype}, but the weights have {weights[0].dtype}")
         if not states:

@@ -18,6 +18,7 @@ _EXTRA = {
     "number": "{0}.to({like}.dtype)",
     "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})",
     "multiply_add": "torch.addcmul({0}, {1}, {2})",
+    "tanh_": "{0}.tanh_()",
     "lerp": "torch.lerp({0}, {1}, {2})",
 }
 

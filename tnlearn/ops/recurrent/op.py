@@ -11,9 +11,9 @@ from torch import Tensor
 from tnlearn.compiler.cells import CELLS, MODES, Cell
 from tnlearn.errors import BackendError
 from tnlearn.ops.expand import torch_expand
-from tnlearn.ops.linear.op import choose_route, passes
+from tnlearn.ops.linear.op import LinearPasses, choose_route, passes
 from tnlearn.ops.linear.tuning import LinearShape
-from tnlearn.ops.op import Call, Grads, Op, Passes, match_parameters, needs_plain_torch
+from tnlearn.ops.op import Call, Grads, Op, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent import tuning
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
 from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
@@ -25,10 +25,11 @@ _LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the
 
 
 class RecurrentPlan(NamedTuple):
+    route: str
     scan: Scan
     recurrence: FusedRecurrence | SteppedRecurrence
-    inputs: Passes  # the input's projection
-    states: Passes  # one direction's projection of the state, for the gradient of its weight
+    inputs: LinearPasses  # the input's projection
+    states: LinearPasses  # one direction's projection of the state, for the gradient of its weight
     shapes: Sequence[tuple[int, ...]]  # of the outputs
     kept: tuple[int, ...] | None
 
@@ -52,7 +53,11 @@ def plan_for(
     steps = packed_steps or rows.numel() // batch
     scan = Scan(basis, fast, cell, directions, width, steps, batch, rows.numel())
     shape = tuning.RecurrentShape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
-    route = choose(call.route, device, basis.nodes, triton=lambda: tuning.route(shape))
+    # A family has no whole-sequence kernel, and its expansion kernels have not run on a GPU yet.
+    route = choose(
+        call.route, device, basis.nodes, triton=lambda: tuning.route(shape) if basis.is_elementary else None
+    )
+    route = "expand" if route == "fused" and not basis.is_elementary else route
     recurrence: FusedRecurrence | SteppedRecurrence = SteppedRecurrence(scan, route != "torch")
     if route == "fused":
         if (tile := tuning.tile(shape)) is None:
@@ -60,12 +65,12 @@ def plan_for(
         recurrence = FusedRecurrence(scan, tile, gpu.processors)
     inputs = LinearShape(gpu, itemsize, x_itemsize, fast, basis.size, x[-1], directions * cell.gates * width)
     states = inputs._replace(x_itemsize=max(itemsize, 4), n_in=width, n_out=cell.gates * width)
-    projections = [
+    of_input, of_state = (
         passes(basis, choose_route(basis, call.route, device, sizes, rows.numel()), sizes, rows)
         for sizes in (inputs, states)
-    ]
+    )
     return RecurrentPlan(
-        scan, recurrence, projections[0], projections[1], *_shapes(call, x, columns, packed_steps > 0)
+        route, scan, recurrence, of_input, of_state, *_shapes(call, x, columns, packed_steps > 0)
     )
 
 
@@ -153,10 +158,10 @@ def joined(groups: Sequence[Sequence[Any]]) -> Sequence[Any]:
 def recurrent(
     basis: Basis, mode: str, x: Tensor, sizes: Tensor | None, starts: Sequence[Tensor], weights: Any
 ) -> Sequence[Tensor]:
-    """What `unrolled` returns, from the same tensors, on the route that suits them. The shapes are not checked."""
-    index, route, is_step = MODES.index(mode), forced_route(), sizes is None and x.dim() == 2
+    """What `unrolled` returns, for a sum of fixed terms, on the route that suits it. Shapes are not checked."""
+    index, forced, is_step = MODES.index(mode), forced_route(), sizes is None and x.dim() == 2
     loop = partial(unrolled, CELLS[index], partial(_plain_linear, basis), x, sizes, starts)
-    on_cpu = x.is_cpu and allows_torch(route)
+    on_cpu = x.is_cpu and allows_torch(forced)
     is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _few_steps(CELLS[index]))
     if is_short and x.dtype is weights[0][0].dtype:  # F.linear follows autocast, and checks the rest
         return loop(weights)
@@ -170,8 +175,17 @@ def recurrent(
     if on_cpu and not torch.compiler.is_compiling() and gates < batch and gates * batch > _LARGE_STEP:
         return loop(weights, by_step=True)
     keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])  # noqa: C419
-    outputs = _RECURRENT(Call(basis, route, (index, len(weights), batch, int(keep))), *tensors)
+    outputs = _RECURRENT(Call(basis, forced, (index, len(weights), batch, int(keep))), *tensors)
     return outputs[: 1 + (not is_step) + (mode == "LSTM")]
+
+
+def route(basis: Basis, mode: str, directions: int, x: Tensor, w_hh: Tensor) -> str:
+    """The route of `recurrent`, for a sequence whose first step is `x`. `w_hh` is one direction's weight."""
+    w_hh, _ = match_parameters(x, w_hh, None)
+    if x.numel() == 0 or needs_plain_torch(x, w_hh):
+        return "torch"
+    call = Call(basis, forced_route(), (MODES.index(mode), directions, x.shape[0], 0))
+    return _RECURRENT.plan(call, x, None, None, None, None, w_hh, None, None).route
 
 
 def _few_steps(cell: Cell) -> int:

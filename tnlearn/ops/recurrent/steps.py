@@ -190,12 +190,13 @@ class SteppedRecurrence(NamedTuple):
     ) -> tuple[Callable[[Tensor, Tensor], Tensor], Tensor]:
         """A function to the gradient of a state h, from h and one step of the second result, a view of `dsums`.
 
-        In torch it makes a product for each term. The caller may overwrite its result, and so may the next call.
+        The caller may overwrite what the function returns, and so may its next call.
         """
         scan, basis, batch = self.scan, self.scan.basis, dsums.shape[1]
-        blocks = weight.unflatten(1, (1 if self.in_triton else basis.size, -1)).transpose(0, 1)
-        g = weight.new_empty((blocks.shape[0], batch, blocks.shape[2]))
-        by_term, is_wide = g.unbind(), g.itemsize > 2
+        parts = basis.size if basis.is_elementary and not self.in_triton else 1
+        blocks = weight.unflatten(1, (parts, -1)).transpose(0, 1)
+        g = weight.new_empty((parts, batch, blocks.shape[2]))
+        by_term, is_wide = g.unbind() if parts > 1 else basis.split(g[0]), g.itemsize > 2
         launch = expand.launchers(basis, batch, scan.width, scan.fast)[1] if self.in_triton else None
 
         def product(dsum: Tensor, h: Tensor) -> Tensor:
@@ -205,7 +206,7 @@ class SteppedRecurrence(NamedTuple):
             launch(h, g, dh := torch.empty_like(h), None)
             return dh
 
-        return product, dsums[:, None].expand(-1, g.shape[0], -1, -1)
+        return product, dsums[:, None].expand(-1, parts, -1, -1)
 
 
 def _store(states: Sequence[Tensor], direction: int, targets: Any) -> None:

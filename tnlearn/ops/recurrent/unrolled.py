@@ -32,7 +32,7 @@ def unrolled(
         x: (steps, batch, in); the rows of a packed sequence, (rows, in); or one step, (batch, in).
         sizes: a packed sequence's batch at each step, on the CPU.
         starts: the first h and c, each (D, batch, H), or for one step (batch, H). Without them, zeros.
-        weights: for each direction, the input's and the state's in turn: w_ih, w_hh, b_ih, b_hh.
+        weights: for each direction, the input's and the state's in turn: w_ih, w_hh, b_ih, b_hh, and so on.
         by_step: whether to project the input step by step, and not all at once.
     """
     if sizes is None and x.dim() == 2:
