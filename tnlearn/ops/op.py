@@ -61,11 +61,23 @@ def needs_plain_torch(*tensors: Tensor) -> bool:
     return False
 
 
-def addressable(tensors: Sequence[Any]) -> list[Any] | None:
+def addressable(tensors: Sequence[Any]) -> Sequence[Any] | None:
     """`tensors` (or Nones) with their values at their addresses, as a kernel reads them; None if some cannot be.
 
     A subclass, such as the result of a collective that is still running, may have no memory of its own.
     """
+    try:
+        for tensor in tensors:
+            if tensor is not None and (
+                type(tensor) not in _PLAIN or not tensor.data_ptr() or tensor.is_neg()
+            ):
+                return _resolved(tensors)
+    except RuntimeError:  # it has no storage
+        return _resolved(tensors)
+    return tensors
+
+
+def _resolved(tensors: Sequence[Any]) -> list[Any] | None:
     found = []
     for tensor in tensors:
         if tensor is not None:

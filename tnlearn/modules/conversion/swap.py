@@ -24,7 +24,7 @@ from tnlearn.modules.conversion.weight_ties import ties_of
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.transformer import TNTransformerEncoder, TNTransformerEncoderLayer
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.conv.builtin import is_channels_last, to_last
+from tnlearn.ops.conv.builtin import is_channels_last, to_channels_last
 
 Filter = str | Iterable[str] | Callable[[str], bool]
 Swap = tuple[list[str], nn.Module]  # the names of a layer, and the layer that it is to become
@@ -237,7 +237,9 @@ def _replacement(layer: Any, neuron: CompiledNeuron) -> nn.Module:
     _check_finite(neuron, old.dtype)
     new = _TWINS[type(layer)][0](**_settings(layer), symbolic_expression=neuron)
     zeros = old.new_zeros(new.weight.shape)
-    new.weight = nn.Parameter(to_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad)
+    new.weight = nn.Parameter(
+        to_channels_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad
+    )
     with torch.no_grad():
         blocks = iter(new.term_weights())
         for term in neuron.terms:

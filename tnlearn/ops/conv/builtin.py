@@ -34,10 +34,10 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 def dense(t: Tensor, channels_last: bool) -> Tensor:
     if not channels_last:
         return t.contiguous()
-    return to_last(t) if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
+    return to_channels_last(t) if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
 
 
-def to_last(t: Tensor) -> Tensor:
+def to_channels_last(t: Tensor) -> Tensor:
     """`dense(t, channels_last=True)` in a form that also works under `vmap`."""
     return t.movedim(1, -1).contiguous().movedim(-1, 1)
 
@@ -117,7 +117,7 @@ def reference(
         geometry, operands(basis.torch.terms(widen(x)), geometry, channels_last, weights), weights, bias
     )
     # A slice of the weight may have lost its layout.
-    return to_last(y) if channels_last and not is_channels_last(y) else y
+    return to_channels_last(y) if channels_last and not is_channels_last(y) else y
 
 
 def convolve(

@@ -40,7 +40,7 @@ def calls_of(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> lis
     def joined(parts: list[Tensor]) -> Tensor:
         whole = torch.cat(parts, 1 - out_axis)
         return (
-            builtin.to_last(whole)
+            builtin.to_channels_last(whole)
             if builtin.is_channels_last(x) or builtin.is_channels_last(weight)
             else whole
         )
@@ -89,7 +89,7 @@ def of_expansion(
             part = convolve(terms[k], blocks[block])
             parts[p] = parts[p] + part if p in parts else part
         y = _combined(basis, list(parts.values()), bias)
-    return builtin.to_last(y) if channels_last else y.contiguous()
+    return builtin.to_channels_last(y) if channels_last else y.contiguous()
 
 
 def _expansion(basis: Basis, x: Tensor, learned: Sequence[Tensor], channels_last: bool) -> Tensor:

@@ -4,6 +4,7 @@
 The kernel has not yet run on a GPU, so only a forced route takes it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def _wants_kernel(rows: Tensor) -> bool:
     return choose(forced_route(), rows.device, (), triton=lambda: None) != "torch"  # not yet run on a GPU
 
 
-def _readable(rows: Tensor, ends: Tensor) -> list[Tensor] | None:
+def _readable(rows: Tensor, ends: Tensor) -> Sequence[Tensor] | None:
     """The tensors as the kernel needs them; None if something that needs torch's own operations is watching."""
     return None if count_dispatch_modes() or needs_plain_torch(rows, ends) else addressable((rows, ends))
 
