@@ -9,6 +9,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
+# Hundreds of expressions would each compile for a second. tests/native/ turns the route on again.
+os.environ["TNLEARN_NATIVE"] = "0"
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends import triton
+from tnlearn.compiler.backends import native, triton
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.lower import missing
@@ -22,6 +22,7 @@ from tnlearn.ops.linear.op import linear
 from tnlearn.ops.linear.recording import record_launches
 from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import basis_of
+from tnlearn.runtime.native.program import tiling_of
 from tnlearn.runtime.offline.resources import Resources, compile_launches
 from tnlearn.runtime.router import DTYPES, is_fast
 
@@ -64,6 +65,11 @@ class CompiledNeuron:
     def torch_source(self) -> str:
         """The torch module of the "torch" route."""
         return self.basis.torch_source
+
+    @property
+    def native_source(self) -> str:
+        """The Numba modules that a float32 linear layer runs on the "native" route. Reading it compiles nothing."""
+        return native.source(self.description, tiling_of(torch.float32))
 
     def source_of(self, kind: str) -> str:
         """The Triton kernels of one kind of layer, "linear", "conv", "recurrent" or "expand", and their helpers.

@@ -1,11 +1,5 @@
 """The torch route in several blocks, against float64: each form of the products, and each set of gradients."""
 
-import mmap
-import platform
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,21 +26,3 @@ def test_linear(dtype, n_in):
         lambda x, *parameters: F.linear(torch.cat([x, x**2, x.tanh()], 1), *parameters),
         [torch.randn(shape).to(DEVICE, dtype) for shape in [(50, n_in), (7, 3 * n_in), (7,)]],
     )
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's malloc")
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
-def test_a_new_process_keeps_its_temporaries_and_asks_for_huge_pages():
-    script = """
-import resource, torch
-from tnlearn.ops.pages import prepared
-output = prepared(torch.empty(1 << 23))
-for _ in range(8):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    temporaries = [bytearray(1 << 22) for _ in range(6)]
-    del temporaries
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, " hg" in open("/proc/self/smaps").read())
-"""
-    faults, advised = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert int(faults) < (1 << 22) // mmap.PAGESIZE
-    assert advised == "True"

@@ -10,6 +10,7 @@ from tnlearn.compiler.canonical import canonical_term
 from tnlearn.compiler.ir import Node, learned_in, make, transform, var, walk
 from tnlearn.compiler.loops import is_family, learnable_starts, size_of
 from tnlearn.compiler.lower import gradient
+from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.projections import projections_in
 
 UNWEIGHTED = -1
@@ -52,12 +53,14 @@ class Description:
         uses: which terms meet which blocks of the weight, in the order of the projections.
         formula: the output, but for the bias, in the projections p0, p1, ...
         learned: the declared parameters, then those of the families. A kernel takes all their rows as one matrix.
+        prologue: what comes before the terms, in a layer of a network.
     """
 
     terms: tuple[Node, ...]
     uses: tuple[Use, ...]
     formula: Node
     learned: tuple[Learned, ...] = ()
+    prologue: Prologue = Prologue()  # noqa: RUF009
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

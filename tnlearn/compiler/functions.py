@@ -39,6 +39,14 @@ class Function:
         return self.names.split()[0]
 
     @cached_property
+    def native(self) -> str:
+        """The native spelling: an operator's own, or a call of the vectorised function. The rest is as for Triton."""
+        if self.name in _VECTORISED:
+            holes = ", ".join(f"{{{i}}}" for i in range(len(self.parameters)))
+            return f"{_VECTORISED[self.name]}({holes})"
+        return self.torch if self.torch == self.triton else ""
+
+    @cached_property
     def parameters(self) -> tuple[str, ...]:
         return tuple(part.partition("=")[0].rstrip("!") for part in self.signature.split(", "))
 
@@ -57,6 +65,13 @@ class Function:
         """For each parameter, whether it is a setting."""
         return tuple("=" in part or "!" in part for part in self.signature.split(", "))
 
+
+_SAME_NAME = (
+    "abs sqrt floor ceil trunc copysign where nan_to_num exp exp2 expm1 log log2 log10 log1p "
+    "sin cos tan asin acos atan sinh cosh tanh asinh atanh erf"
+)
+_VECTORISED = {**{name: name for name in _SAME_NAME.split()}, "round": "rint", "pow": "power"}
+"""The rows that runtime/native/maths.py has, and their names there."""
 
 _PAIR = "x, other"
 _SCALE, _ALPHA = 1.0507009873554805, 1.6732632423543772  # of selu

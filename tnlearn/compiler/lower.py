@@ -72,7 +72,8 @@ def lower(roots: Iterable[Node], backend: str) -> list[Node]:
 def missing(terms: tuple[Node, ...], backend: str) -> list[str]:
     """The functions in these terms that `backend` can neither spell nor compute from their definitions."""
     ops = dict.fromkeys(node.op for node in walk(terms) if node.op in FUNCTIONS)
-    return [op for op in ops if not getattr(FUNCTIONS[op], backend) and not FUNCTIONS[op].definition]
+    rows = [FUNCTIONS[op] for op in ops if not getattr(FUNCTIONS[op], backend)]
+    return [row.name for row in rows if not row.definition or missing((rule(row.definition),), backend)]
 
 
 def at_zero(term: Node) -> float | None:

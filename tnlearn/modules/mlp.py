@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.whole import FunctionModule, as_network
 from tnlearn.neuron import CompiledNeuron
+from tnlearn.ops.network.op import whole
+from tnlearn.runtime.router import forced_route
 
 Activation = str | Callable[[Tensor], Tensor]
 Expression = str | CompiledNeuron
@@ -29,17 +32,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "identity": nn.Identity,
 }
 
-
-class _Function(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.function(input)
-
-    def extra_repr(self) -> str:
-        return getattr(self.function, "__name__", repr(self.function))
+_Function = FunctionModule  # its name in the pickles of 1.0.0 and 1.1.0
 
 
 def activation_module(activation: Activation) -> nn.Module:
@@ -49,7 +42,7 @@ def activation_module(activation: Activation) -> nn.Module:
     if isinstance(activation, type):
         return activation()
     if callable(activation):
-        return _Function(activation)
+        return FunctionModule(activation)
     name = re.sub(r"[\s_-]", "", str(activation).lower())
     if name not in ACTIVATIONS:
         raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
@@ -69,7 +62,8 @@ def _each(value: Any, count: int, what: str) -> list[Any]:
 class TNMLP(TaskModule):
     """`TNLinear` layers with an activation between them, and none after the last.
 
-    It maps (..., layer_sizes[0]) to (..., layer_sizes[-1]).
+    It maps (..., layer_sizes[0]) to (..., layer_sizes[-1]). On the native route all its layers run as one
+    operation, unless one has a hook or a parametrization, or an activation is not one of torch's common ones.
 
     Args:
         layer_sizes: every width, from the input's to the output's.
@@ -104,6 +98,11 @@ class TNMLP(TaskModule):
         self.activations = nn.ModuleList(activations).to(device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Tensor) and input.is_cpu and not torch.compiler.is_compiling():
+            modules: Any = self._modules  # an attribute costs a microsecond
+            found = as_network(modules["layers"], modules["activations"])
+            if found and (output := whole(found[0], forced_route(), [input, *found[1]])) is not None:
+                return output
         for layer, activation in zip(self.layers, self.activations):
             input = activation(layer(input))
         return self.layers[-1](input)

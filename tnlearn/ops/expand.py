@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.ops.op import Call, Grads, Op, cast, takes_autograd, widen
+from tnlearn.ops.op import Call, Grads, Op, cast, needs_plain_torch, takes_autograd, widen
 from tnlearn.ops.sums import Parts
 from tnlearn.runtime import tiles
 from tnlearn.runtime.basis import Basis, basis_named
 from tnlearn.runtime.launcher import Launcher
+from tnlearn.runtime.native import tuning
+from tnlearn.runtime.native.expansion import NativeExpansion
 from tnlearn.runtime.private_torch import constant_when_traced
 from tnlearn.runtime.router import DTYPES, choose, forced_route
 
@@ -89,14 +91,23 @@ def torch_expand(basis: Basis, x: Tensor, dtype: torch.dtype, learned: Sequence[
 
 def _choose(basis: Basis, forced: str, device: torch.device) -> str:
     """The route of an expansion by itself. The loops of families and learned parameters have not run on a GPU yet."""
-    return choose(forced, device, basis.nodes, triton=lambda: "expand" if basis.is_elementary else None)
+    return choose(
+        forced,
+        device,
+        basis.nodes,
+        triton=lambda: "expand" if basis.is_elementary else None,
+        native=lambda: None,
+    )
 
 
 @lru_cache(maxsize=1024)
 def _plan(call: Call, device: torch.device, x: torch.Size, itemsize: int) -> tuple[Any, tuple[int, ...]]:
     basis, shape = call.basis, (*x[:-1], call.basis.size * x[-1])
-    if _choose(basis, call.route, device) == "torch":
+    route = _choose(basis, call.route, device)
+    if route == "torch":
         return TorchExpansion(basis), shape
+    if route == "native":
+        return NativeExpansion(basis.description, x[:-1].numel(), x[-1], itemsize), shape
     return TritonExpansion(basis, x[:-1].numel(), x[-1], itemsize, itemsize == 2), shape
 
 
@@ -128,7 +139,7 @@ def expand(basis: Basis, x: Tensor, learned: Sequence[Tensor] = ()) -> Tensor:
         raise InputError(
             f"the input must be real floating point, with an axis; it is {x.dtype}, {tuple(x.shape)}"
         )
-    forced = forced_route()
+    forced = _settled(basis, x)
     if takes_autograd(basis, forced, x, x) or (basis.learns and has_no_kernel(basis, forced, x)):
         return torch_expand(basis, x, x.dtype, learned)
     return _EXPAND(Call(basis, forced), x, basis.join_learned(learned))[0]
@@ -136,10 +147,24 @@ def expand(basis: Basis, x: Tensor, learned: Sequence[Tensor] = ()) -> Tensor:
 
 def route(basis: Basis, x: Tensor) -> str:
     """The route that `expand` would take."""
+    forced = _settled(basis, x)
+    chosen = "torch" if takes_autograd(basis, forced, x, x) else _choose(basis, forced, x.device)
+    return "expand" if chosen == "fused" else chosen
+
+
+def _settled(basis: Basis, x: Tensor) -> str:
+    """The forced route; or "native", where "auto" takes that. A compiled graph fuses the terms by itself."""
     forced = forced_route()
-    if takes_autograd(basis, forced, x, x) or _choose(basis, forced, x.device) == "torch":
-        return "torch"
-    return "expand"
+    if forced != "auto" or not x.is_cpu or torch.compiler.is_compiling() or needs_plain_torch(x):
+        return forced
+    return _on_cpu(basis, x.numel() * basis.size >= tuning.LARGE_EXPANSION, x.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _on_cpu(basis: Basis, is_large: bool, dtype: torch.dtype) -> str:
+    wins = tuning.expansion_wins(basis.description, is_large, dtype)
+    chosen = choose("auto", torch.device("cpu"), basis.nodes, native=lambda: "native" if wins else None)
+    return "native" if chosen == "native" else "auto"
 
 
 def has_no_kernel(basis: Basis, forced: str, x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The one wrapper that makes a forward and a backward pass a full torch operation."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -211,30 +211,13 @@ class Op:
     def _traced_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         grads = grads[: ctx.shown]
         if torch.is_grad_enabled():
-            found = self._reference_backward(self._call(*ctx.static), ctx.needs, grads, ctx.saved_tensors)
+            reference = partial(self.reference, self._call(*ctx.static))
+            found = reference_backward(reference, ctx.needs, grads, ctx.saved_tensors)
         else:
-            found = self._backward_operator(*ctx.static, ctx.needs, grads, list(ctx.saved_tensors))
+            needed = self._backward_operator(*ctx.static, ctx.needs, grads, list(ctx.saved_tensors))
+            found = _placed(needed, ctx.needs)
         # torch takes an empty list for a list of tensors, and wants one back.
-        return None, None, None if ctx.static[2] else [], *_placed(found, ctx.needs)
-
-    def _reference_backward(self, call: Call, needs: Sequence[bool], grads: Any, saved: Any) -> Grads:
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Aliases give partial derivatives, even where one input was computed from another.
-            inputs = [t.view_as(t) if need else t for t, need in zip(saved, needs)]
-            outputs = self.reference(call, *inputs)
-        pairs = [
-            (output, grad)
-            for output, grad in zip(outputs, grads)
-            if output.requires_grad and grad is not None
-        ]
-        return torch.autograd.grad(
-            [output for output, _ in pairs],
-            _needed(inputs, needs),
-            [grad for _, grad in pairs],
-            create_graph=create_graph,
-            materialize_grads=True,
-        )
+        return None, None, None if ctx.static[2] else [], *found
 
 
 class Passes(Protocol):
@@ -299,8 +282,30 @@ class _Function(torch.autograd.Function):
         (op, call, plan), needs = ctx.job, ctx.needs_input_grad[1:]
         saved = ctx.saved_tensors  # a hook may have unpacked these as anything
         if torch.is_grad_enabled() or needs_plain_torch() or (plain := addressable(grads + saved)) is None:
-            return None, *_placed(op._reference_backward(call, needs, grads, saved), needs)
+            return None, *reference_backward(partial(op.reference, call), needs, grads, saved)
         return None, *op.backward(plan, needs, plain[: len(grads)], *plain[len(grads) :])
+
+
+def reference_backward(
+    reference: Callable[..., Sequence[Tensor]], needs: Sequence[bool], grads: Any, saved: Any
+) -> Grads:
+    """The gradient of each input that `needs` one, by autograd through `reference`. It can be differentiated."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases give partial derivatives, even where one input was computed from another.
+        inputs = [t.view_as(t) if need else t for t, need in zip(saved, needs)]
+        outputs = reference(*inputs)
+    pairs = [
+        (output, grad) for output, grad in zip(outputs, grads) if output.requires_grad and grad is not None
+    ]
+    found = torch.autograd.grad(
+        [output for output, _ in pairs],
+        _needed(inputs, needs),
+        [grad for _, grad in pairs],
+        create_graph=create_graph,
+        materialize_grads=True,
+    )
+    return _placed(found, needs)
 
 
 def _needed(items: Sequence[Any], needs: Sequence[bool]) -> list[Any]:

@@ -61,6 +61,22 @@ def is_counting_flops() -> bool:
     return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
+def has_global_hooks() -> bool:
+    """Whether `register_module_forward_hook` or one like it is in force. No public call says so."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def matcher_of(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A test that as many other tensors are of the same kinds, and that the same modes are on, such as autocast.
+
+    It compares the class, dispatch keys, dtype, device, shape, strides and requires_grad of each in one call.
+    Asking for each of these in Python would take a third of a small layer's forward pass.
+    """
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def unchecked_apply(function: Any) -> Callable[..., Any]:
     """`apply` of an autograd.Function without its checks for torch.func, which cost a small layer microseconds."""
     return super(torch.autograd.Function, function).apply

@@ -13,6 +13,7 @@ from tnlearn.compiler.ir import Node
 from tnlearn.compiler.lower import missing
 from tnlearn.errors import BackendError
 from tnlearn.runtime.gpus import triton_obstacle
+from tnlearn.runtime.native.tuning import obstacle as native_obstacle
 
 ROUTES = ("auto", *(route for row in BACKENDS.values() for route in row.routes))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -28,7 +29,7 @@ _forced = _Forced()
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force a route for this thread: "fused", "expand" or "torch"; "auto" lets each call choose.
+    """Force a route for this thread: "fused", "expand", "native" or "torch"; "auto" lets each call choose.
 
     A backward pass follows its forward pass. A forced route raises if it cannot run.
 
@@ -89,7 +90,7 @@ def _obstacle(name: str, device: torch.device, terms: tuple[Node, ...]) -> str:
     """Why a backend cannot run these terms on `device`, or "" if it can."""
     if lacking := missing(terms, name):
         return f"{name.title()} has no {', '.join(lacking)}"
-    return triton_obstacle(device)
+    return (triton_obstacle if name == "triton" else native_obstacle)(device)
 
 
 def is_fast(dtype: torch.dtype, conv: bool = False) -> bool:

@@ -18,6 +18,7 @@ class Backend:
         devices: the kinds of device on which "auto" may take it; empty for all.
         constant: a number where a function wants a tensor.
         filled: a number in the shape of the input.
+        number: a mask as 0 and 1.
         is_compiled: whether a compiler sees the code. Such a backend computes the functions that it lacks from
             their definitions, and may contract a product and a sum into one FMA.
         rounds_literals: whether a bare number in a function's arguments is rounded to float32.
@@ -28,6 +29,7 @@ class Backend:
     devices: tuple[str, ...]
     constant: str
     filled: str
+    number: str = "{0}.to({like}.dtype)"
     is_compiled: bool = False
     rounds_literals: bool = False
 
@@ -37,8 +39,10 @@ class Backend:
 
 
 _TILE = "tl.full({like}.shape, {0}, {like}.dtype)"
+_VECTOR = "full({like}, {0})"
 _ROWS = (
     Backend("triton", ("fused", "expand"), ("cuda",), _TILE, _TILE, is_compiled=True, rounds_literals=True),
+    Backend("native", ("native",), ("cpu",), _VECTOR, _VECTOR, "where({0}, 1.0, 0.0)", is_compiled=True),
     Backend("torch", ("torch",), (), "{like}.new_full((), {0})", "torch.full_like({like}, {0})"),
 )
 

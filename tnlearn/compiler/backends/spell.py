@@ -15,7 +15,6 @@ _ARITHMETIC = {"add": 1, "sub": 1, "mul": 2, "div": 2, "neg": 3}  # how tightly 
 _CONDITION, _ATOM = 0, 4
 _EXTRA = {
     "sub": "{0} - {1}",
-    "number": "{0}.to({like}.dtype)",
     "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})",
     "multiply_add": "torch.addcmul({0}, {1}, {2})",
     "tanh_": "{0}.tanh_()",
@@ -77,6 +76,8 @@ def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: str, like: st
         return literal, _ARITHMETIC["neg"] if node.value < 0 else _ATOM
     if node.op == "backward":
         form = ONE_PASS_GRADIENTS[node.name][0]
+    elif node.op == "number":
+        form = BACKENDS[backend].number
     else:
         form = _EXTRA.get(node.op) or getattr(FUNCTIONS[node.op], backend)
     mask = node.op in FUNCTIONS and FUNCTIONS[node.op].boolean

@@ -10,7 +10,6 @@ from torch import Tensor
 from tnlearn.ops.conv import builtin
 from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.op import Grads, cast, widen
-from tnlearn.ops.pages import prepared
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.tiles import cdiv
 
@@ -74,7 +73,7 @@ def forward(basis: Basis, layer: ConvShape, x: Tensor, weight: Tensor, bias: Ten
     cuts = _cuts(layer, x, weight, shape)
     if not cuts:
         return output(x).detach()  # autograd forbids a write to an output that is a view
-    y = prepared(builtin.empty(weight, shape, layer.channels_last))
+    y = builtin.empty(weight, shape, layer.channels_last)
     for x_chunk, y_chunk in zip(x.tensor_split(cuts), y.tensor_split(cuts)):
         y_chunk.copy_(output(x_chunk))
     return y
@@ -116,7 +115,7 @@ def backward(
         )
         return [widen(found(e, w)[1]) for e, w in zip(inputs, weights)] + db
 
-    dx = prepared(builtin.empty(x, x.shape, layer.channels_last)) if needs[0] else None
+    dx = builtin.empty(x, x.shape, layer.channels_last) if needs[0] else None
     chunks = map(shares, *(t.tensor_split(cuts) for t in (x, dy, x if dx is None else dx)))
     sums = next(chunks)
     for parts in chunks:

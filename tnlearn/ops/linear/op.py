@@ -12,11 +12,24 @@ from tnlearn.ops import expand
 from tnlearn.ops.linear import tuning
 from tnlearn.ops.linear.expand_route import ExpandedLinear
 from tnlearn.ops.linear.fused_route import FusedLinear
+from tnlearn.ops.linear.native_route import NativeLinear, takes_native
 from tnlearn.ops.linear.projections import project
 from tnlearn.ops.linear.torch_route import TorchLinear
 from tnlearn.ops.linear.tuning import LinearShape
-from tnlearn.ops.op import Call, Grads, Traits, WeightedOp, cast, match_parameters, takes_autograd
+from tnlearn.ops.network.native_route import is_native
+from tnlearn.ops.network.op import whole
+from tnlearn.ops.op import (
+    Call,
+    Grads,
+    Traits,
+    WeightedOp,
+    cast,
+    match_parameters,
+    needs_plain_torch,
+    takes_autograd,
+)
 from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.network import lone_layer
 from tnlearn.runtime.router import allows_torch, choose, forced_route
 
 
@@ -88,6 +101,8 @@ class Linear(WeightedOp):
 
     def passes(self, call: Call, traits: Traits) -> tuple[LinearPasses, bool]:
         basis, (device, x, weight) = call.basis, traits[:3]
+        if takes_native(basis, call.route, traits):
+            return NativeLinear(basis, traits), False
         shape = LinearShape(basis.gpu(device), *traits[3:], basis.blocks, x[-1], weight[0])
         route = choose_route(basis, call.route, device, shape, x[:-1].numel())
         return passes(basis, route, shape, x[:-1]), bool(call.options)
@@ -114,6 +129,10 @@ def linear(
     forced = forced_route()
     if basis.is_identity and allows_torch(forced):
         return F.linear(x, weight, bias)
+    if getattr(x, "is_cpu", False) and forced != "torch" and not torch.compiler.is_compiling():
+        y = whole(lone_layer(basis), forced, (x, weight, bias, basis.join_learned(learned)))
+        if y is not None:
+            return y
     check_shapes(basis.blocks, x, weight, bias)
     is_plain = basis.is_sum and not learned
     if (
@@ -125,6 +144,9 @@ def linear(
         # The commonest small call, in the least Python: F.linear follows autocast and checks the rest.
         return F.linear(torch.cat(basis.torch.terms(x), -1), weight, bias)
     weight, bias = match_parameters(x, weight, bias)
+    if _takes_native_terms(basis, forced, x, weight):
+        e = cast(expand.expand(basis, x, learned), weight.dtype)
+        return F.linear(e, weight, bias) if basis.is_sum else project(basis, basis.split(e), weight, bias)
     if _takes_reference(basis, forced, x, weight):
         return reference(basis, x, weight, bias, learned)
     options = () if basis.is_sum or not torch.is_grad_enabled() else (1,)
@@ -135,11 +157,25 @@ def route(basis: Basis, x: Tensor, weight: Tensor) -> str:
     """The route that `linear` would take."""
     forced = forced_route()
     check_shapes(basis.blocks, x, weight, None)
-    weight, _ = match_parameters(x, weight, None)
-    if (basis.is_identity and allows_torch(forced)) or _takes_reference(basis, forced, x, weight):
+    given, (weight, _) = weight, match_parameters(x, weight, None)
+    if basis.is_identity and allows_torch(forced):
+        return "torch"
+    sizes, is_eager = (x.shape[-1], weight.shape[0]), weight is given and not needs_plain_torch(x, weight)
+    if is_eager and is_native(lone_layer(basis), forced, x.device, x.shape[:-1].numel(), sizes, x.dtype):
+        return "native"
+    if _takes_native_terms(basis, forced, x, weight):
+        return "native"
+    if _takes_reference(basis, forced, x, weight):
         return "torch"
     plan: Any = LINEAR.plan(Call(basis, forced), x, weight)
     return plan[0].route
+
+
+def _takes_native_terms(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:
+    """Whether only the terms are native, and torch multiplies: with products, or in a family's wide layer."""
+    if forced == "native":
+        return not basis.is_sum or 0 in weight.shape
+    return x.is_cpu and not basis.is_elementary and expand.route(basis, x) == "native"
 
 
 def _takes_reference(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:

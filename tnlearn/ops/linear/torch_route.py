@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tnlearn.ops.op import Grads, as_matrix, cast, widen
-from tnlearn.ops.pages import prepared
 from tnlearn.runtime.basis import Basis
 
 _CPU_CHUNK = 1 << 22  # bytes of terms
@@ -54,7 +53,7 @@ def _forward(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, y: Te
     """Fill `y`, (rows, out), from `x`, (rows, in)."""
     joins = x.shape[1] < _NARROW or weight.itemsize == 2  # a sum of products would round to 16 bits each time
     weights = [weight.t()] if joins else basis.split(weight.t(), 0)
-    for x_chunk, y_chunk in _chunks(weight, x, prepared(y)):
+    for x_chunk, y_chunk in _chunks(weight, x, y):
         first, *rest = _operands(basis.torch.terms(widen(x_chunk)), weights)
         if bias is None:
             torch.mm(first, weights[0], out=y_chunk)
@@ -72,7 +71,7 @@ def _backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight
         [weight] if joins else basis.split(weight),
         torch.promote_types(weight.dtype, torch.float32),
     )
-    dx = prepared(x.new_empty(x.shape)) if needs[0] else None
+    dx = x.new_empty(x.shape) if needs[0] else None
     dw = weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None
     db = weight.new_zeros(weight.shape[0], dtype=wide) if needs[2] else None
     dw_parts = () if dw is None else [dw] if joins else basis.split(dw)

@@ -24,6 +24,7 @@ MOST_FILES = 4096
 # The kernels are vectorised already, and `build` optimises them once, after they are linked.
 _NUMBA_SETTINGS = {"NUMBA_OPT": "0", "NUMBA_LOOP_VECTORIZE": "0", "OPENBLAS_NUM_THREADS": "1"}
 _SHARE = 16000  # characters of source that are worth a process
+_TOOLCHAIN = ("build", "maths", "memory", "records", "vectors")
 _DIGEST = hashlib.sha256().digest_size
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 
@@ -85,7 +86,7 @@ def target_machine() -> Any:
 @cache
 def _toolchain() -> bytes:
     """All that machine code depends on, besides its source."""
-    ours = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    ours = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in _TOOLCHAIN]
     return hashlib.sha256(repr((_processor(), _llvm().llvm_version_info, ours)).encode()).digest()
 
 

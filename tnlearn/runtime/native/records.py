@@ -81,7 +81,7 @@ class Tensors(NamedTuple):
 class Pass(NamedTuple):
     """A forward or backward pass over the rows from `start` to `stop`.
 
-    The `Tensors` of each layer follow it in memory, and in a backward pass then those of the gradients.
+    The `Tensors` of each layer follow it in memory, and in a backward pass then `Gradient` and those of the gradients.
     """
 
     begun: int  # how many parts the threads have taken
@@ -91,11 +91,34 @@ class Pass(NamedTuple):
     parts: int
     network: int
     work: Numbers
-    x: Numbers
+    learns: int  # whether any parameter needs its gradient
     y: Numbers  # in a backward pass, its gradient
     saved: Numbers
+    x: Numbers
+
+
+class Gradient(NamedTuple):
     dx: Numbers
-    learns: int  # whether any parameter needs its gradient
+
+
+class Expansion(NamedTuple):
+    """The terms of x, (rows, width), into e, (rows, size, width); or with `dx`, from their gradient in e."""
+
+    begun: int  # how many bands of tiles the threads have taken
+    threads: int  # how many have joined
+    entry: int  # the address of the terms' `expand` or `contract`
+    rows: int
+    width: int
+    size: int
+    features: int  # of a tile
+    transposes: int  # whether a tile's features are columns of x, or else rows
+    band: int  # how many rows a thread takes at a time
+    x: Numbers
+    e: Numbers
+    inner: Numbers
+    dx: Numbers
+    d_inner: Numbers
+    work: Numbers
 
 
 class Member(NamedTuple):
@@ -113,7 +136,7 @@ class Member(NamedTuple):
     rates: Numbers
     decays: Numbers
     l1: Numbers
-    l2: Numbers
+    l2: Numbers  # twice the penalty's factor
     totals: Numbers  # three: see `Rule`
 
 

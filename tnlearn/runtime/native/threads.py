@@ -2,11 +2,35 @@
 
 import ctypes
 import os
+import threading
 from functools import cache
 from typing import Any
 
-Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-"""An entry of a library whose one parameter is the address of its job. A call releases the GIL."""
+import numpy as np
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+"""An entry whose one parameter is its job: packed records, in new bytes that it may write to. It releases the GIL."""
+
+KEPT = 1 << 23
+"""The bytes of working memory that each thread keeps, since allocating costs as much as a small layer."""
+
+
+class _Memory:
+    def __init__(self, size: int = KEPT) -> None:
+        self._bytes = np.empty(size + 64, np.uint8)
+        self.address = self._bytes.ctypes.data + 63 & -64
+
+
+class _Kept(_Memory, threading.local):
+    pass
+
+
+kept = _Kept()
+
+
+def working_memory(size: int) -> _Memory:
+    """At least `size` bytes at an `address`, for one call."""
+    return kept if size <= KEPT else _Memory(size)
 
 
 @cache
@@ -18,9 +42,9 @@ def _openmp(name: str, *parameters: Any) -> Any:
     return function
 
 
-def run(entry: Any, job: int, threads: int) -> None:
+def run(entry: Any, job: bytes, threads: int) -> None:
     """Call `entry(job)` on up to `threads` threads at once. Each takes parts of the job until none is left."""
-    parallel = threads > 1 and _openmp("GOMP_parallel", Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    parallel = threads > 1 and _openmp("GOMP_parallel", Entry, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
     if parallel:
         parallel(entry, job, threads, 0)
     else:

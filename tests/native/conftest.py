@@ -1,0 +1,33 @@
+"""In this folder "auto" takes the native route, as it does for users."""
+
+import pytest
+import torch
+
+from tnlearn.ops import expand
+from tnlearn.ops.linear.op import LINEAR
+from tnlearn.ops.network import op
+from tnlearn.runtime.native import tuning
+
+
+@pytest.fixture(autouse=True)
+def _automatic(monkeypatch):
+    def forget_plans():
+        op._plans.clear()
+        expand._on_cpu.cache_clear()
+        LINEAR.plans.cache_clear()
+
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("'auto' takes the native route only with AVX2")
+    forget_plans()
+    monkeypatch.setattr(tuning, "AUTOMATIC", True)
+    monkeypatch.setenv("TNLEARN_NATIVE", "1")
+    yield
+    forget_plans()
+
+
+@pytest.fixture
+def threads():
+    """`torch.set_num_threads`, for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,117 @@
+"""`TNMLP` as one operation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+import tnlearn
+from tests.modules.contract import EXPRESSION, LayerContract
+from tests.native.test_layers import Native
+from tests.support import assert_near
+from tnlearn import TNMLP
+from tnlearn.compiler.network import Prologue
+from tnlearn.compiler.reading.parser import parse
+from tnlearn.modules import whole
+
+
+class TestMLP(Native, LayerContract):
+    def make(self, expression, **factory):
+        return TNMLP((5, 9, 4, 3), "relu", expression, **factory)
+
+    def shape(self, batch):
+        return (batch, 2, 5)
+
+
+def results(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    return [y, *torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])]
+
+
+def is_whole(y, x):
+    return (
+        y.grad_fn.name() == "TNNetworkBackward"
+        and getattr(y.grad_fn.next_functions[0][0], "variable", None) is x
+    )
+
+
+def assert_as_on_torch(model, x, is_one_node):
+    assert is_whole(model(x.requires_grad_()), x) == is_one_node
+    with tnlearn.backend("torch"):
+        want = results(model, x)
+    for ours, theirs in zip(results(model, x), want, strict=True):
+        assert_near(ours, theirs, 2e-5)
+
+
+class Normalised(whole.PrologueModule):
+    def __init__(self, *fields):
+        super().__init__()
+        self.prologue = Prologue(*fields)
+
+
+@pytest.mark.parametrize("rows", [1, 129, 1000])
+@pytest.mark.parametrize("bias", [True, False])
+def test_layers_with_their_own_neurons_and_prologues(rows, bias, threads):
+    threads(2)
+    relu = parse("relu(x)")
+    between = [Normalised(relu, "layer", 1e-5), nn.Identity(), Normalised(parse("x"), "rms", 9.0), torch.relu]
+    model = TNMLP((7, 20, 9, 3, 17, 2), between, [EXPRESSION, "x", EXPRESSION, "x", "x"], bias)
+    assert_as_on_torch(model, torch.randn(rows, 7), is_one_node=True)
+
+
+def test_each_known_activation_is_the_function_of_its_prologue():
+    modules = [
+        nn.Identity(),
+        nn.ReLU(),
+        nn.LeakyReLU(0.2),
+        nn.Sigmoid(),
+        nn.Tanh(),
+        nn.GELU(),
+        nn.GELU("tanh"),
+    ]
+    modules += [nn.SiLU(), nn.Mish(), nn.ELU(0.7), nn.SELU(), nn.Softplus(2, 3)]
+    assert {type(module).forward for module in modules} == set(whole._MODULES)
+    x = torch.linspace(-4, 4, 33, dtype=torch.float64)
+    for module in [*modules, *map(whole.FunctionModule, whole._FUNCTIONS)]:
+        assert_near(whole.apply_prologue(whole.prologue_of(module), x), module(x))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.layers[1].register_forward_hook(lambda module, args, y: 2 * y),
+        lambda model: model.layers[0].register_full_backward_hook(lambda module, dx, dy: (3 * dx[0],)),
+        lambda model: model.activations[0].register_forward_pre_hook(lambda module, args: -args[0]),
+        lambda model: prune.l1_unstructured(model.layers[0], "weight", 0.5),
+        lambda model: parametrizations.weight_norm(model.layers[1]),
+        lambda model: setattr(model.activations[0], "forward", F.tanh),
+        lambda model: model.activations.__setitem__(0, nn.PReLU()),
+        lambda model: model.layers.__setitem__(1, nn.Linear(6, 2)),
+    ],
+)
+def test_what_changes_a_call_makes_it_run_layer_by_layer(change):
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(20, 4)
+    assert_as_on_torch(model, x, is_one_node=True)
+    change(model)
+    assert_as_on_torch(model, x, is_one_node=False)
+
+
+def test_a_global_hook_sees_every_module():
+    model, seen = TNMLP((4, 6, 2)), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(torch.randn(3, 4))
+    assert seen == [model.layers[0], model.activations[0], model.layers[1], model]
+
+
+def test_checkpoints_and_hooks_on_saved_tensors():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4, requires_grad=True)
+    (want,) = torch.autograd.grad(model(x).sum(), x)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.repeat_interleave(2, -1), lambda t: t[..., ::2]
+    ):
+        strided = model(x)
+    for y in (strided, checkpoint(model, x, use_reentrant=False)):
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], want)

@@ -1,0 +1,133 @@
+"""From a list of modules to a network that runs as one operation, where nobody could tell the difference."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tnlearn.compiler.network import Prologue
+from tnlearn.compiler.reading.parser import parse
+from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.tracing import foreign_hooks
+from tnlearn.ops.network.op import apply_prologue
+from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.network import CompiledNetwork, network_of
+from tnlearn.runtime.private_torch import has_global_hooks
+
+_NONE = Prologue()
+
+
+class FunctionModule(nn.Module):
+    """An activation that was given as a function."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.function(input)
+
+    def extra_repr(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+class PrologueModule(nn.Module):
+    """A normalisation and an activation that a subclass describes as its `prologue`."""
+
+    prologue: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        return apply_prologue(self.prologue, input)
+
+
+_MODULES: dict[Any, tuple[str, ...]] = {
+    nn.Identity.forward: ("",),
+    nn.ReLU.forward: ("relu",),
+    nn.LeakyReLU.forward: ("leaky_relu", "negative_slope"),
+    nn.Sigmoid.forward: ("sigmoid",),
+    nn.Tanh.forward: ("tanh",),
+    nn.GELU.forward: ("gelu", "approximate"),
+    nn.SiLU.forward: ("silu",),
+    nn.Mish.forward: ("mish",),
+    nn.ELU.forward: ("elu", "alpha"),
+    nn.SELU.forward: ("selu",),
+    nn.Softplus.forward: ("softplus", "beta", "threshold"),
+}
+"""By its `forward`, the function that a module applies, and the attributes that hold its settings."""
+
+_FUNCTIONS = {
+    getattr(space, name): name
+    for space, names in [
+        (torch, "relu sigmoid tanh sin cos"),
+        (F, "relu leaky_relu gelu silu mish elu softplus"),
+    ]
+    for name in names.split()
+}
+
+
+@lru_cache(maxsize=256)
+def _prologue(name: str, *settings: Any) -> Prologue | None:
+    if settings in (("none",), ("tanh",)):
+        return Prologue(parse("gelu(x)" if settings == ("none",) else "gelu_tanh(x)"))
+    if not all(type(setting) in (int, float) and 0 < abs(setting) < 1e30 for setting in settings):
+        return None
+    return Prologue(parse(f"{name}({', '.join(['x', *map(repr, settings)])})"))
+
+
+def prologue_of(activation: Any) -> Prologue | None:
+    """The prologue that does what a call of `activation` does, or None if there is none."""
+    forward = type(activation).forward
+    if _is_changed(activation):
+        return None
+    if forward is PrologueModule.forward:
+        return activation.prologue
+    if forward is FunctionModule.forward:
+        name = next((name for function, name in _FUNCTIONS.items() if function is activation.function), None)
+        return _prologue(name) if name else None
+    if forward not in _MODULES:
+        return None
+    name, *settings = _MODULES[forward]
+    return _prologue(name, *map(vars(activation).get, settings))
+
+
+def _is_changed(module: nn.Module) -> bool:
+    """Whether a call of `module` is more than its class's `forward`, as pruning or a profiler's hook makes it."""
+    own = vars(module)
+    hooked = (
+        own["_forward_pre_hooks"]
+        or own["_forward_hooks"]
+        or own["_backward_pre_hooks"]
+        or own["_backward_hooks"]
+    )
+    return "forward" in own or bool(hooked and foreign_hooks(module))
+
+
+def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[CompiledNetwork, list[Any]] | None:
+    """`TNLinear` layers with an activation between each two, and each one's weight, bias and `inner` in turn.
+
+    It is None if a hook, a parametrization or another kind of module needs them to be called one by one.
+    """
+    if has_global_hooks():
+        return None
+    prologues, layers = [_NONE, *map(prologue_of, activations)], list(layers)
+    if len(prologues) != len(layers):
+        return None
+    stages: list[tuple[Prologue, Basis]] = []
+    tensors: list[Any] = []
+    for prologue, layer in zip(prologues, layers):
+        if prologue is None or type(layer).forward is not TNLinear.forward or _is_changed(layer):
+            return None
+        own, neuron = layer._parameters, layer.neuron  # a parametrization moves its tensor out of these
+        if "weight" not in own or "bias" not in own:
+            return None
+        inner = (
+            neuron.basis.join_learned([layer.inner[name] for name in neuron.learned])
+            if neuron.learned
+            else None
+        )
+        stages.append((prologue, neuron.basis))
+        tensors += (own["weight"], own["bias"], inner)
+    return network_of(tuple(stages)), tensors

@@ -1,0 +1,62 @@
+"""Which calls of a network take the native route, and their passes."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from tnlearn.runtime.native import tuning
+from tnlearn.runtime.native.passes import NativePasses
+from tnlearn.runtime.native.program import Program
+from tnlearn.runtime.network import CompiledNetwork
+from tnlearn.runtime.router import choose
+
+
+def is_native(
+    network: CompiledNetwork,
+    forced: str,
+    device: torch.device,
+    rows: int,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+) -> bool:
+    """Whether a call takes the route. `sizes` is every width, from the input's to the output's."""
+
+    def fastest() -> str | None:
+        return "native" if tuning.wins(network.description, rows, sizes, dtype) else None
+
+    route = choose(forced, device, network.nodes, native=fastest)
+    return route == "native" and 0 not in sizes and all(basis.is_sum for _, basis in network.layers)
+
+
+@lru_cache(maxsize=256)
+def program_of(network: CompiledNetwork, sizes: tuple[int, ...], dtype: torch.dtype) -> Program:
+    return Program(network.description, sizes, dtype, "backward")
+
+
+def native_passes(
+    network: CompiledNetwork, forced: str, tensors: Sequence[Tensor | None]
+) -> NativePasses | None:
+    """The passes for x and then each layer's weight, bias and `inner`, if the route takes these as they are.
+
+    A faulty call gets None too. Its error is raised when it runs layer by layer.
+    """
+    x, *parameters = tensors
+    assert x is not None
+    same = all(t is None or (t.dtype is x.dtype and t.is_cpu) for t in tensors)
+    if not same or x.dim() == 0 or x.dtype not in (torch.float32, torch.float64):
+        return None
+    sizes, shapes = [x.shape[-1]], [t if t is None else t.shape for t in parameters]
+    for (_, basis), weight, bias, inner in zip(network.layers, shapes[::3], shapes[1::3], shapes[2::3]):
+        learned, n_in, n_out = basis.description.learned_rows[-1], sizes[-1], weight[0] if weight else 0
+        fits = weight == (n_out, basis.blocks * n_in) and bias in (None, (n_out,))
+        if not fits or inner != ((learned, n_in) if learned else None):
+            return None
+        sizes.append(n_out)
+    if not is_native(network, forced, x.device, math.prod(x.shape[:-1]), sizes, x.dtype):
+        return None
+    return NativePasses(
+        program_of(network, tuple(sizes), x.dtype), x.shape, [t is not None for t in parameters]
+    )

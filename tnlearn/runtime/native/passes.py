@@ -1,0 +1,79 @@
+"""A network's forward and backward passes in native code. A small call's time is Python's, so little runs here."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlearn.runtime.native import threads
+from tnlearn.runtime.native.program import Program
+
+_PART = 1 << 18  # multiply-adds; a thread that gets fewer gains nothing
+_CALL = 1 << 30  # multiply-adds of each thread between two chances for Ctrl-C
+_address = Tensor.data_ptr
+
+
+class NativePasses:
+    """The passes for one shape of input.
+
+    Their `tensors` are x, then those of each layer's weight, bias and matrix of learned parameters that are
+    `present`. The caller has checked their shapes, and that all are contiguous, on the CPU and of the program's type.
+    """
+
+    route = "native"
+
+    def __init__(self, program: Program, x: Sequence[int], present: Sequence[bool]) -> None:
+        self._program, self._rows, self._y = program, math.prod(x[:-1]), (*x[:-1], program.sizes[-1])
+        self._forward, self._backward = (
+            program.entry("forward", "forward"),
+            program.entry("backward", "backward"),
+        )
+        tile = program.tiling.rows
+        self.saved = -(-self._rows // tile) * program.record.saved
+        """How many numbers the forward pass keeps for the backward pass: the inputs of the later layers."""
+        self._work = program.record.work * program.tiling.itemsize
+        self._most_parts = max(1, self._rows // max(tile, _PART // program.cost))
+        self._call_rows = max(1, _CALL // program.cost // tile) * tile
+        self._is_small = self._most_parts == 1 and self._work <= threads.KEPT
+        # A `records.Pass`, then the `Tensors`, in which what is absent stays 0.
+        layers = "".join("q" if there else "8x" for there in present)
+        self._forward_job = struct.Struct(f"16x5q8x3q{layers}").pack
+        self._backward_job = struct.Struct(f"16x9q{layers}q{layers}").pack
+
+    def forward(self, tensors: Sequence[Tensor], saved: Tensor | None = None) -> Tensor:
+        y = tensors[0].new_empty(*self._y)
+        fields = _address(y), 0 if saved is None else _address(saved), *map(_address, tensors)
+        self._run(self._forward, self._forward_job, fields)
+        return y
+
+    def backward(
+        self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], saved: Tensor | None = None
+    ) -> list[Tensor | None]:
+        """The gradient of each of `tensors` that `needs` asks for."""
+        grads: list[Tensor | None] = []
+        fields = [
+            True in needs[1:],
+            _address(dy),
+            0 if saved is None else _address(saved),
+            *map(_address, tensors),
+        ]
+        for tensor, need in zip(tensors, needs):
+            grads.append(grad := torch.empty_like(tensor) if need else None)
+            fields.append(0 if grad is None else _address(grad))
+        self._run(self._backward, self._backward_job, fields)
+        return grads
+
+    def _run(self, entry: Any, job: Any, fields: Sequence[int]) -> None:
+        rows, network = self._rows, self._program.address
+        if self._is_small:
+            entry(job(0, rows, 1, network, threads.kept.address, *fields))
+            return
+        parts = min(torch.get_num_threads(), self._most_parts)
+        work, step = threads.working_memory(parts * self._work), parts * self._call_rows
+        for start in range(0, rows or 1, step):  # with no rows, the gradients are still set to 0
+            threads.run(
+                entry, job(start, min(rows, start + step), parts, network, work.address, *fields), parts
+            )

@@ -1,0 +1,67 @@
+"""Where the native route can run, and where "auto" takes it."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from tnlearn.compiler.description import Description
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import Node, walk
+from tnlearn.compiler.network import Network
+
+AUTOMATIC = os.environ.get("TNLEARN_NATIVE") != "0"
+"""Whether "auto" may take the route. It is read when a call is first planned."""
+
+LARGE_EXPANSION = 1 << 15  # values of terms
+_CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
+_MOST_NODES = 160  # in a layer's terms; more would take over four seconds to compile
+_NARROW, _WIDE = 1 << 14, 1 << 16  # weights of a layer
+_FEW_ROWS, _MOST_OUTPUTS = 16, 256
+
+
+@cache
+def obstacle(device: torch.device) -> str:
+    """Why native code cannot run on `device`, or "" if it can."""
+    if device.type != "cpu":
+        return f"it runs on the CPU, and the input is on {device}"
+    if os.name != "posix":
+        return "it needs Linux or macOS"
+    if not sys.executable or getattr(sys, "frozen", False):
+        return "it compiles in a child process, and this program has no Python to start"
+    return "" if find_spec("numba") else "Numba is not installed"
+
+
+def suits(terms: Iterable[Node], dtype: torch.dtype) -> bool:
+    """Whether "auto" may take the route for these terms at some size. It was measured only with AVX2."""
+    measured = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return (
+        AUTOMATIC and measured and dtype in (torch.float32, torch.float64) and len(walk(terms)) <= _MOST_NODES
+    )
+
+
+def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether the route is the faster one for a network.
+
+    torch multiplies wide layers as well, and passes over their weights fewer times, which counts if the rows are
+    few. But it writes every term to memory, and multiplies all the zeros of a spline.
+    """
+    for description, n_in, n_out in zip(network, sizes, sizes[1:]):
+        weights = n_in * n_out * description.offsets[-1]
+        if not suits(description.terms, dtype):
+            return False
+        if description.is_elementary and (weights > _WIDE or n_out > _MOST_OUTPUTS):
+            return False
+        if weights > _NARROW and rows < (_FEW_ROWS if description.is_elementary else weights // _WIDE):
+            return False
+    return True
+
+
+def expansion_wins(description: Description, is_large: bool, dtype: torch.dtype) -> bool:
+    """The same for the terms alone. Plain products are bound by memory, where torch does as well."""
+    is_costly = any(node.op in FUNCTIONS and node.op not in _CHEAP for node in walk(description.terms))
+    pays = not description.is_elementary or (is_large and is_costly and len(description.terms) > 1)
+    return pays and suits(description.terms, dtype)
