@@ -7,23 +7,25 @@ import pytest
 import sympy
 import torch
 
+from tests.ops.test_population import table_terms
 from tests.support import DEVICE
 from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import X as INPUT
-from tnlearn.compiler.ir import const, make, var
+from tnlearn.compiler.ir import make
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.compiler.reading.printer import show
 from tnlearn.compiler.symbolic import to_sympy
 from tnlearn.ops.population import row_sums
 from tnlearn.search.engine import data as chunks
-from tnlearn.search.engine.constants import Objective
+from tnlearn.search.engine import scoring
+from tnlearn.search.engine.constants import Objective, Template
+from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.engine.guards import protect, trainable
 from tnlearn.search.engine.interpolation import RowSums
 from tnlearn.search.engine.refine import tidy
 from tnlearn.search.engine.terms import pieces
-from tnlearn.search.genetic import scoring
 from tnlearn.search.genetic.numbering import Numbering
 
 X = np.random.default_rng(0).uniform(-2, 2, (700, 3))
@@ -50,7 +52,9 @@ def test_scores_match_lstsq_as_short_columns_give_way_and_the_cache_evicts(monke
     columns[60] = columns[1]
     asked = []
     scorer = scoring.Scorer(
-        DATA, lambda numbers: asked.extend(numbers) or encode([terms[n] for n in numbers])
+        Design.shared(DATA),
+        lambda numbers: asked.extend(numbers) or encode([terms[n] for n in numbers]),
+        True,
     )
     rng = np.random.default_rng(0)
     for top in (5, 20, 62, *[62] * 3, 5, 62):
@@ -114,8 +118,10 @@ def test_the_true_constant_of_a_guarded_term_explains_sparse_data():
     inputs = np.tile(SPREADS["sparse"], (10, 1))
     values = np.sin(2 * inputs) * inputs / np.maximum(inputs**2, 1e-8)
     data = chunks.Data.of(inputs, values.sum(1), torch.device(DEVICE))
-    objective = Objective([protect(parse("sin(params[0]*x)/x", 1)), INPUT], [var("params[0]")], data)
-    assert objective.fit(np.array([2.0]))[0] < 1e-20
+    objective = Objective(
+        [Template([protect(parse("sin(params[0]*x)/x", 1)), INPUT], [1])], Design.shared(data)
+    )
+    assert objective(np.array([0]), np.array([[2.0]])).item() < 1e-20
 
 
 def test_numbering_agrees_with_a_dict():
@@ -135,7 +141,7 @@ def test_finalists_find_the_best_subsets_over_many_blocks(monkeypatch):
     finalists = Finalists(map(parse, [*columns, late_pole, "x - x"]), DATA)
     finalists.explore(3)
     front, best = finalists.front()
-    assert best.terms == ("x**2", "sin(3*x)") and finalists.finite.sum() == 6
+    assert best.terms == ("x**2", "sin(3*x)") and finalists.factor.finite.sum() == 6
     for size, formula in enumerate(front, 1):
         weights, unexplained = least_squares([columns[term].sum(1) for term in formula.terms])
         np.testing.assert_allclose([*formula.coefficients, formula.intercept], weights, atol=0.01)
@@ -150,15 +156,14 @@ def test_the_gradient_of_inner_constants_is_exact():
     terms = [
         parse(text, 3) for text in ("sin(params[0]*x + params[1])", "exp(params[0]*x)*abs(x)**params[2]")
     ]
-    objective, point = (
-        Objective(terms, [var(f"params[{i}]") for i in range(3)], DATA),
-        np.array([0.9, 0.3, 1.4]),
-    )
+    templates = [Template([parse("cos(params[0]*x)", 1)], [1]), Template(terms, [1] * 3)]
+    objective, point = Objective(templates, Design.shared(DATA)), np.array([0.9, 0.3, 1.4])
 
     def loss(a, b, c):
         return least_squares([np.sin(a * X + b).sum(1), (np.exp(a * X) * abs(X) ** c).sum(1)])[1]
 
-    value, slope = objective(point)
+    gram = objective(np.array([0, 1]), np.array([point + 1, point]), slopes=True)[1]
+    value, slope = gram[0, 0], 2 * gram[0, 1:]
     assert value == pytest.approx(loss(*point))
     np.testing.assert_allclose(
         slope, [(loss(*(point + h)) - loss(*(point - h))) / 2e-6 for h in 1e-6 * np.eye(3)], rtol=1e-5
@@ -204,20 +209,15 @@ def test_pieces(text, expected):
 
 
 def test_sympy_forms_have_the_values_of_their_terms():
-    terms = [
-        *unary_terms(),
-        *map(parse, ["where((x > 0) & ~(x > 1), x, 2)", "clamp(x, 0, 0.2)", "softplus(x)", "x % 0.3"]),
-    ]
-    terms = [make(term.op, make("add", INPUT, const(1))) if term.op == "acosh" else term for term in terms]
+    terms, x = [*table_terms(), parse("where((x > 0) & ~(x > 1), x, 2)")], sympy.Symbol("x", real=True)
+    terms += map(
+        parse, ["round(x - 0.4 + 0.5) + round(x + 1.1)", "trunc(x - 2) + fmod(-x, 0.3)", "copysign(x, -x)"]
+    )
     values = row_sums(encode(terms), torch.tensor([[0.4]], dtype=torch.float64))[:, 0].tolist()
-    named = set()
     for term, value in zip(terms, values):
         form = to_sympy(term)
-        if unknown := form.atoms(sympy.core.function.AppliedUndef):
-            named |= {call.name for call in unknown}
-        else:
-            assert float(form.subs(sympy.Symbol("x", real=True), 0.4)) == pytest.approx(value), term.op
-    assert named <= {"erfcx", "ndtri", "log_ndtr", "i0", "i0e", "i1", "i1e", "trunc", "round"}
+        assert float(form.subs(x, 0.4)) == pytest.approx(value), term.op
+        assert sympy.lambdify(x, form)(np.full(2, 0.4)) == pytest.approx(value), term.op
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch
 import tnlearn
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.fitting import Fitter
 from tnlearn.search.llm.replies import read_reply
 from tnlearn.search.llm.skeleton import Skeleton
 
@@ -66,11 +67,14 @@ def fuzz(count):
         print(ascii(reply[:200]), flush=True)
         data = Data.of(X * rng.choice([1, 1, 1, 1e-9, 1e9, 0, 1e200]), (X**2).sum(1), torch.device("cpu"))
         try:
-            found = Skeleton(read_reply(reply, 10), 10).fit(data, 1, 3, np.random.default_rng(0)).formula
+            skeleton = Skeleton(read_reply(reply, 10), 10)
         except tnlearn.ExpressionError:
             continue
-        usable += 1
-        assert found(data.tensors()[0]).isfinite().all() and tnlearn.compile(str(found)).terms
+        form = rng.choice(["shared", "perfeature"])
+        fit = Fitter(data, form, 1, 3, np.random.default_rng(0)).fit([skeleton])[skeleton]
+        if not isinstance(fit, str):
+            usable += 1
+            assert fit.formula(data.tensors()[0]).isfinite().all() and tnlearn.compile(str(fit.formula)).terms
     assert usable > count / 3
 
 

@@ -12,6 +12,7 @@ from tnlearn import ExpressionError, Regressor, VecSymRegressor
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.compiler.reading.printer import show
 from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.guards import trainable
 from tnlearn.search.genetic.evolution import Evolution
 from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
@@ -193,7 +194,7 @@ def test_selection_beats_a_random_walk():
 
     def fitness(tournament, seed):
         rng = np.random.default_rng(seed)
-        evolution = Evolution(data, read_operations(operations("sin({})")), 300, 3, 0.7, rng)
+        evolution = Evolution(Design.shared(data), read_operations(operations("sin({})")), 300, 3, 0.7, rng)
         best = [evolution.fitness[0]]
         for _ in range(12):
             evolution.step(tournament, 0.3)
@@ -219,7 +220,9 @@ def test_variation_keeps_trees_whole():
 @pytest.mark.parametrize("width", [1, 4])
 def test_candidates_are_sets_and_are_counted_once(width):
     data, met = Data.of(X, X[:, 0], torch.device("cpu")), set()
-    evolution = Evolution(data, read_operations(None), 500, width, 0.7, np.random.default_rng(0))
+    evolution = Evolution(
+        Design.shared(data), read_operations(None), 500, width, 0.7, np.random.default_rng(0)
+    )
     for _ in range(6):
         candidates = [[term for term in row if term] for row in evolution.population.T.tolist()]
         assert all(terms == sorted(set(terms)) for terms in candidates)

@@ -19,8 +19,8 @@ from tests.search.server import QUADRATIC, completion
 from tnlearn import LLMSymRegressor
 from tnlearn.search import LLMError
 from tnlearn.search.llm import providers
+from tnlearn.search.llm.fitting import Fitter
 from tnlearn.search.llm.providers import read_config
-from tnlearn.search.llm.skeleton import Skeleton
 
 KEY = "sk-test-0123456789"
 X = np.random.default_rng(0).uniform(-2, 2, (100, 3))
@@ -284,21 +284,22 @@ def test_save_keeps_every_run(serve, tmp_path):
     assert json.loads((folder / "run-2-best.json").read_text())["neuron"] == "3@x**2 + 2@x + 0.1"
 
 
-def test_ctrl_c_in_the_first_iteration_keeps_what_was_fitted(serve, tmp_path, monkeypatch):
-    fits = [Skeleton.fit]
+def test_ctrl_c_keeps_what_was_fitted(serve, tmp_path, monkeypatch):
+    fits = [Fitter.fit]
 
     def fit(*args):
         if not fits:
             raise KeyboardInterrupt
         return fits.pop()(*args)
 
-    monkeypatch.setattr(Skeleton, "fit", fit)
-    found = searcher(serve(QUADRATIC, CUBE), 3, 2, exp_dir=tmp_path, save=True)
+    monkeypatch.setattr(Fitter, "fit", fit)
+    found = searcher(serve(QUADRATIC, CUBE), 3, 1, exp_dir=tmp_path, save=True)
     with pytest.raises(KeyboardInterrupt):
         found.fit(X, Y)
-    assert [step["usable"] for step in found.history_] == [1]
+    assert [step["usable"] for step in found.history_] == [1, 0]
+    assert CUBE in (tmp_path / "run-1.jsonl").read_text()
     assert json.loads((tmp_path / "run-1-best.json").read_text())["neuron"] == found.neuron
-    assert len(found.plot().axes[0].lines[0].get_ydata()) == 1
+    assert len(found.plot().axes[0].lines[0].get_ydata()) == 2
 
 
 def test_the_best_result_survives_a_file_that_cannot_be_written(serve, tmp_path):

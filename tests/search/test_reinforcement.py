@@ -9,7 +9,9 @@ from tests.support import DEVICE
 from tnlearn import RLRegressor
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.reinforcement import policy
+from tnlearn.search.reinforcement.arrays import Arrays
 from tnlearn.search.reinforcement.holdout import Holdout
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -44,18 +46,19 @@ def test_rewards_and_coefficients_are_those_of_ridge():
     X, y = example(0)
     columns = np.column_stack([(X**2).sum(1), X.sum(1), np.sin(X).sum(1)])
     data = Data.of(X, y, torch.device(DEVICE))
-    holdout = Holdout(map(parse, ["x**2", "x", "sin(x)"]), data, 0.2, 30.0, np.random.default_rng(0))
-    held = np.isin(np.arange(350), holdout.held_out)
+    held = np.arange(350) % 5 == 0
+    split = [data.take(np.flatnonzero(rows)) for rows in (~held, held)]
+    finalists = Finalists(map(parse, ["x**2", "x", "sin(x)"]), data, split)
+    holdout = Holdout(finalists.factor, 3, 30.0, Arrays.on(torch.device("cpu")))
     expected = [
         Ridge(30).fit(columns[~held][:, part], y[~held]).score(columns[held][:, part], y[held])
         for part in ([0], [2, 1], [1, 0, 2])
     ]
-    assert held.sum() == 70
     np.testing.assert_allclose(
         holdout.r2(np.array([[1, 0, 0], [3, 2, 0], [2, 1, 3]]).T), expected, rtol=1e-10
     )
 
-    formula, ridge = holdout.finalists.formula((0, 1, 2), holdout.ridge), Ridge(30).fit(columns, y)
+    formula, ridge = finalists.formula((0, 1, 2), 30.0), Ridge(30).fit(columns, y)
     np.testing.assert_allclose(
         [*formula.coefficients, formula.intercept], [*ridge.coef_, ridge.intercept_], atol=2e-3
     )
@@ -63,7 +66,7 @@ def test_rewards_and_coefficients_are_those_of_ridge():
 
 def test_the_gradient_is_that_of_autograd():
     rng = np.random.default_rng(0)
-    agent = policy.Policy(6, 5, 1e-3, 0.9, rng)
+    agent = policy.Policy(6, 5, 1e-3, 0.9, rng, Arrays(np, "cpu"))
     agent.optimizer.parameters += 0.3 * rng.normal(size=agent.ends[-1])
     rollouts = agent.sample(16, 4)
     advantages = agent.advantages(rollouts, rng.random(16))
@@ -98,6 +101,17 @@ def test_it_beats_random_sampling_on_a_large_basis():
     # At a vanishing rate the policy stays uniform. Both score 3,200 of the 150,000 subsets.
     ratios = np.array(list(errors(1e-3))) / list(errors(1e-30))
     assert (ratios < 1).sum() >= 7 and np.median(ratios) < 0.5
+
+
+@pytest.mark.parametrize("coefficients", ["shared", "per_feature"])
+def test_the_loop_in_tensors_is_the_loop_in_numpy(monkeypatch, coefficients):
+    def fit(arrays):
+        monkeypatch.setattr(Arrays, "on", lambda _: arrays)
+        return RLRegressor(max_episodes=10, verbose=False, coefficients=coefficients).fit(*example(0))
+
+    ours, theirs = fit(Arrays(torch, DEVICE)), fit(Arrays(np, "cpu"))
+    assert ours.neuron == theirs.neuron and ours.best_score == pytest.approx(theirs.best_score)
+    assert ours.history_[-1] == pytest.approx(theirs.history_[-1])
 
 
 def test_gamma_rate_and_width_matter():

@@ -10,6 +10,7 @@ from tests.support import DEVICE
 from tnlearn import ExpressionError
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.fitting import Fitter
 from tnlearn.search.llm.replies import read_reply
 from tnlearn.search.llm.skeleton import Skeleton
 
@@ -93,9 +94,11 @@ def test_a_reply_is_never_run(tmp_path):
 
 
 def fit(text, y, inputs=X, most=10):
-    return Skeleton(parse(text, most), most).fit(
-        Data.of(inputs, y, torch.device(DEVICE)), 5, 200, np.random.default_rng(0)
-    )
+    skeleton, data = Skeleton(parse(text, most), most), Data.of(inputs, y, torch.device(DEVICE))
+    outcome = Fitter(data, "shared", 5, 200, np.random.default_rng(0)).fit([skeleton])[skeleton]
+    if isinstance(outcome, str):
+        raise ExpressionError(outcome)
+    return outcome
 
 
 @pytest.mark.parametrize(
@@ -120,9 +123,9 @@ def fit(text, y, inputs=X, most=10):
 def test_the_equation_with_its_params_is_the_formula(text, function, equation, params):
     y = function(X).sum(1) + 1
     fitted = fit(text, y)
-    assert equation is None or fitted.equation == f"return {equation}"
+    assert equation is None or fitted.text == f"return {equation}"
     np.testing.assert_allclose(fitted.params, params, rtol=1e-5)
-    body = fitted.equation.removeprefix("return ").replace("params[", "(p").replace("]", ")")
+    body = fitted.text.removeprefix("return ").replace("params[", "(p").replace("]", ")")
     written = sympy.lambdify(
         ["x", *(f"p{i}" for i in range(len(params)))],
         sympy.sympify(body),

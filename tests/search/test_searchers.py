@@ -42,7 +42,7 @@ def searcher(request):
 def printed_model(searcher, X):
     """The text of the neuron, computed by SymPy and NumPy alone."""
     text = searcher.neuron
-    if isinstance(searcher, PolyTensorRegressor):
+    if searcher.weights_:
         names = {
             f"p{name}": X ** int(n or 1) @ searcher.weights_[name]
             for name, n in re.findall(r"<(w\d+), x\**(\d*)>", text)
@@ -59,7 +59,9 @@ def printed_model(searcher, X):
 
 def test_scikit_learn_accepts_it(searcher):
     searcher.set_params(device="cpu")
-    results = check_estimator(searcher, on_skip=None, on_fail=None)
+    # A weight is no count: scaling all weights must not change what a term costs.
+    expected = {"check_sample_weight_equivalence_on_dense_data": "repeated rows make terms cheaper"}
+    results = check_estimator(searcher, expected_failed_checks=expected, on_skip=None, on_fail=None)
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
 
 
@@ -115,7 +117,8 @@ def test_bad_data_is_refused_and_the_model_kept(searcher):
         (np.where(X > 1.9, np.nan, X), Y, "NaN"),
         (X, np.where(Y > 20, np.inf, Y), "infinity"),
         (X[:2, :2], [None, 1], "NaN"),
-        (X[:2, :2], ["a", "b"], "must hold numbers"),
+        (X, ["?", *map(str, Y[1:])], "must hold numbers or class labels"),
+        (X[:3], ["a", None, "b"], "gaps"),
         (X, Y[1:], "inconsistent"),
         (X, X, "1d array"),
         (X[:1], Y[:1], "1 sample"),

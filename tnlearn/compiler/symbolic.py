@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache, partial, reduce
 from typing import Any
@@ -33,6 +34,10 @@ def _compare(name: str, a: Any, b: Any) -> Any:
     return sympy.Piecewise((1, getattr(sympy, name.title())(*sides)), (0, True))
 
 
+def _is_mask(node: Node) -> bool:
+    return node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
+
+
 def _where(mask: Any, a: Any, b: Any) -> Any:
     if mask.has(sympy.Heaviside):
         mask = mask if mask.func is sympy.Heaviside else _STEPS["ne"](mask)
@@ -40,6 +45,7 @@ def _where(mask: Any, a: Any, b: Any) -> Any:
     return sympy.Piecewise((a, sympy.piecewise_fold(sympy.Ne(mask, 0))), (b, True))
 
 
+_QUARTER = sympy.Rational(1, 4)
 _SAME_NAME = "sqrt exp log sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv"
 _FORMS: dict[str, Callable[..., Any]] = {
     **{name: getattr(sympy, name) for name in f"{_SAME_NAME} sign floor digamma polygamma zeta".split()},
@@ -59,6 +65,21 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "log2": lambda x: sympy.log(x, 2),
     "log10": lambda x: sympy.log(x, 10),
     "remainder": sympy.Mod,
+    "trunc": lambda x: sympy.sign(x) * sympy.floor(abs(x)),
+    # Halves go to the even side.
+    "round": lambda x: sympy.floor(x / 2 + _QUARTER) + sympy.ceiling(x / 2 - _QUARTER),
+    "fmod": lambda a, b: sympy.sign(a) * sympy.Mod(abs(a), abs(b)),
+    "copysign": lambda a, b: abs(a) * (2 * sympy.Heaviside(b, 1) - 1),
+    "erfcx": lambda x: sympy.exp(x**2) * sympy.erfc(x),
+    "ndtri": lambda x: sympy.sqrt(2) * sympy.erfinv(2 * x - 1),
+    "log_ndtr": lambda x: sympy.log(sympy.erfc(-x / sympy.sqrt(2)) / 2),
+    "i0": partial(sympy.besseli, 0),
+    "i1": partial(sympy.besseli, 1),
+    "i0e": lambda x: sympy.exp(-abs(x)) * sympy.besseli(0, x),
+    "i1e": lambda x: sympy.exp(-abs(x)) * sympy.besseli(1, x),
+    "gammainc": lambda a, x: sympy.lowergamma(a, x) / sympy.gamma(a),
+    "gammaincc": lambda a, x: sympy.uppergamma(a, x) / sympy.gamma(a),
+    "nan_to_num": lambda x, _: x,  # a real symbol is never NaN
     "relu": lambda x: sympy.Max(x, 0),
     **dict.fromkeys(("maximum", "clamp_min"), sympy.Max),
     **dict.fromkeys(("minimum", "clamp_max"), sympy.Min),
@@ -134,6 +155,19 @@ def _ring(variables: int) -> Any:
     return sympy.ring([sympy.Symbol(f"f{i}") for i in range(variables)], sympy.RR)[0]
 
 
+def latex_text(name: str) -> str:
+    """`name` as LaTeX that shows it letter for letter."""
+    escapes = {
+        "\\": r"\backslash ",
+        "^": r"\hat{} ",
+        "~": r"\sim ",
+        **{sign: f"\\{sign}" for sign in "#$%&_{}"},
+    }
+    parts = re.findall(r"[\\^~#$%&_{}]|[^\\^~#$%&_{}]+", " ".join(name.split()))
+    # The signs stand outside \text, where LaTeX, MathJax and Matplotlib read them alike.
+    return "{" + "".join(escapes.get(part) or rf"\text{{{part}}}" for part in parts) + "}"
+
+
 def to_number(value: float) -> Any:
     """`value` with the digits that the printer gives it."""
     if abs(value) == math.pi:
@@ -144,7 +178,7 @@ def to_number(value: float) -> Any:
 
 
 def to_sympy(node: Node, scope: dict[str, Any] | None = None) -> Any:
-    """`node` in real symbols. A function that SymPy lacks becomes its definition, or else keeps its name."""
+    """`node` in real symbols. A function that SymPy lacks becomes its definition."""
 
     def visit(part: Node, args: list[Any]) -> Any:
         if part.is_const:
@@ -153,11 +187,13 @@ def to_sympy(node: Node, scope: dict[str, Any] | None = None) -> Any:
             return scope[part.name] if scope else sympy.Symbol(part.name, real=True)
         if part.op == "at":
             return args[0]
+        if part.op.startswith("logical"):  # any number but 0 is true
+            args = [
+                it if _is_mask(arg) else _compare("ne", it, sympy.S.Zero) for arg, it in zip(part.args, args)
+            ]
         if part.op in _FORMS:
             return _FORMS[part.op](*args)
         row = FUNCTIONS[part.op]
-        if row.definition:
-            return to_sympy(rule(row.definition), dict(zip(row.parameters, args)))
-        return sympy.Function(part.op, real=True)(*args)
+        return to_sympy(rule(row.definition), dict(zip(row.parameters, args)))
 
     return transform([node], visit)[0]

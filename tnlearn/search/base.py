@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -11,16 +12,19 @@ import numpy as np
 import sympy
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import check_X_y
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from tnlearn.compiler.backends.bytecode import Floats
-from tnlearn.inputs.arrays import from_torch
+from tnlearn.compiler.symbolic import latex_text
+from tnlearn.inputs.arrays import from_torch, read_weights
 from tnlearn.inputs.parameters import read_generator
 from tnlearn.search.engine.data import Data, choose_device, slices, transposed
 from tnlearn.search.formula import BaseFormula
 from tnlearn.search.pickles import Stored
+from tnlearn.search.targets import read_targets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,8 +70,8 @@ class Found(NamedTuple):
     `error` cut the search short. It is raised once the searcher holds what had been found by then.
     """
 
-    front: Sequence[BaseFormula]
-    best: BaseFormula
+    front: Sequence[Any]  # of formulas, whose kind is the searcher's
+    best: Any
     history: History
     attributes: dict[str, Any]
     error: BaseException | None = None
@@ -80,51 +84,104 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         formula_: the model that was found. `str` gives `neuron`, and `.terms` its terms.
         front_: the best formula at each size, as {number of terms: formula}.
         history_: a dict for each step of the search; "r2" is the score that it had reached.
+        weights_: the vector for each name in `neuron`. With shared coefficients there is none.
+        classes_: the labels, if y held any.
     """
 
     device: str | torch.device | None
     random_state: Any
+    task: str
     _limits: ClassVar[Limits]
 
     @abstractmethod
     def _search(self, data: Data, rng: np.random.Generator) -> Found: ...
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Search for the neuron that explains y, of (rows,), from X, of (rows, features)."""
-        checked = copy.copy(self)
-        for name, read in self._limits.items():
-            setattr(checked, name, read(name, getattr(self, name)))
-        device, X = choose_device(self.device), from_torch(X)
-        values, y = check_X_y(
-            X, from_torch(y), dtype=_DTYPES, y_numeric=True, ensure_min_samples=2, estimator=self
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Search for the neuron that explains y from X.
+
+        Args:
+            X: (rows, features). A frame may have text, categories, dates and gaps.
+            y: (rows,), numbers or class labels.
+            sample_weight: (rows,), each row's weight in the squared error.
+        """
+        checked, (y, classes) = self._checked(), read_targets(y, self.task)
+        values = check_array(
+            from_torch(X), dtype=_DTYPES, ensure_min_samples=2, estimator=self, input_name="X"
         )
-        validate_data(checked, X, skip_check_array=True)  # refuses bad column names before the search
-        try:
-            y = np.asarray(y, dtype=np.float64)
-        except ValueError:
-            raise ValueError("y must hold numbers; encode class labels as numbers first") from None
-        if not np.isfinite(y).all():  # None and "nan" have only now become numbers
-            raise ValueError("Input y contains NaN or infinity.")
+        validate_data(
+            checked, from_torch(X), skip_check_array=True
+        )  # refuses bad column names before the search
+        data = self._data(values, y, sample_weight, 0 if classes is None else len(classes))
         with torch.inference_mode():
-            found = checked._search(Data.of(values, y, device), read_generator(self.random_state))
+            found = checked._search(data, read_generator(self.random_state))
         # Nothing is set until now, so a fit that fails leaves the earlier model whole.
-        validate_data(self, X, skip_check_array=True)
-        self.formula_, self.history_ = found.best, list(found.history)
+        validate_data(self, from_torch(X), skip_check_array=True)
+        self.formula_: BaseFormula = found.best
+        self.history_, self.weights_ = list(found.history), found.best.weights
         self.front_ = {len(formula.terms): formula for formula in found.front}
+        self.classes_ = classes
+        if classes is None:
+            del self.classes_
         for name, value in found.attributes.items():
             setattr(self, name, value)
         if found.error:
             raise found.error
         return self
 
-    def predict(self, X: Any) -> Floats:
-        """The formula on each row of X, with each term summed over the features and the constant added once."""
+    def _propose(
+        self, X: np.ndarray, y: np.ndarray, sample_weight: Any = None, classes: int = 0, most: int = 3
+    ) -> list[str]:
+        """The best few neurons for a network on these rows, as text, the likeliest first. The searcher is unchanged.
+
+        Each has the term x and more, and learns its inner constants: "x + sin(a1*x + a2); a1=2.1, a2=0".
+
+        Args:
+            X: (rows, features), finite, as the network sees them.
+            y: (rows,) or (rows, targets); or, with the number of `classes`, each row's class from 0.
+        """
+        y = np.asarray(y, dtype=np.float64).reshape(len(y), -1)
+        if y.shape[1] > 1:  # what the targets have most in common
+            y = np.linalg.svd(y - y.mean(0), full_matrices=False).U
+        data = self._data(X, y[:, 0], sample_weight, classes)
+        with torch.inference_mode():
+            neurons = self._checked()._neurons(data, read_generator(self.random_state))
+        return [neuron for neuron in dict.fromkeys(neurons) if neuron != "x"][:most]
+
+    @abstractmethod
+    def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
+        """What `_propose` chooses from."""
+
+    def _checked(self) -> Self:
+        """A copy whose parameters have been read."""
+        checked = copy.copy(self)
+        for name, read in self._limits.items():
+            setattr(checked, name, read(name, getattr(self, name)))
+        return checked
+
+    def _data(self, X: np.ndarray, y: Floats, sample_weight: Any, classes: int) -> Data:
+        check_consistent_length(X, y)
+        weights = None if sample_weight is None else read_weights(sample_weight, len(X))
+        data = Data.of(X, y, choose_device(self.device), weights, classes)
+        if len(data) < 2:
+            raise ValueError("a search needs two rows or more whose sample_weight is not zero")
+        return data
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(rows,): the formula on each row of X; or, if y held labels, the class whose score is highest."""
         check_is_fitted(self)
         X = validate_data(self, from_torch(X), dtype=_DTYPES, reset=False)
-        device, y = choose_device(self.device), np.empty(len(X))
-        for rows in slices(len(X), X.shape[1] + len(self.formula_.terms), device):
-            y[rows] = self.formula_(transposed(X[rows], device)).cpu().numpy()
-        return y
+        device, classes, y = choose_device(self.device), getattr(self, "classes_", None), np.empty(len(X))
+        for rows in slices(len(X), (X.shape[1] + 1) * len(self.formula_.terms), device):
+            values = self.formula_(transposed(X[rows], device))
+            y[rows] = (values if values.dim() == 1 else values.argmax(0)).cpu().numpy()
+        if classes is None:
+            return y
+        return classes[(y if len(classes) > 2 else y > 0.5).astype(np.intp)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on these rows, or the accuracy if y held labels."""
+        metric = accuracy_score if hasattr(self, "classes_") else r2_score
+        return float(metric(from_torch(y), self.predict(X), sample_weight=from_torch(sample_weight)))
 
     @property
     def neuron(self) -> str:
@@ -137,13 +194,22 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         return self.neuron
 
     def to_sympy(self) -> Any:
-        """The formula as a SymPy expression in the real symbol x."""
+        """The formula as a SymPy expression, in real symbols that have the names of a frame's columns.
+
+        Without names, a formula with shared coefficients is in x, and one with weights in x0, x1 and so on.
+        """
         check_is_fitted(self)
-        return self.formula_.to_sympy()
+        return self.formula_.to_sympy(self._names())
 
     def to_latex(self) -> str:
-        """The formula in LaTeX."""
-        return sympy.latex(self.to_sympy())
+        """The formula in LaTeX, with the columns' names as text."""
+        form, names = self.to_sympy(), self._names() or []
+        return sympy.latex(
+            form, symbol_names={sympy.Symbol(name, real=True): latex_text(name) for name in names}
+        )
+
+    def _names(self) -> list[str] | None:
+        return self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
 
     def plot(self, path: Any = None) -> Figure:
         """The progress of the search and the best formula at each size. It is saved to `path`, if one is given."""
@@ -159,11 +225,16 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         return dict(vars(self))  # without scikit-learn's version, on which nothing here depends
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
+        # What 1.0 and 1.1 did not store is at its default.
+        defaults = {name: it.default for name, it in inspect.signature(type(self)).parameters.items()}
+        added = {name: defaults[name] for name in ("coefficients", "task") if name in defaults}
+        if "formula_" in state:
+            added["weights_"] = {}
+        for name, value in (added | state).items():
             if name != "_sklearn_version":
                 setattr(self, name, value)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.regressor_tags.poor_score = True  # all features share one formula
+        tags.regressor_tags.poor_score = True  # it is a short formula
         return tags

@@ -1,15 +1,18 @@
 """What a search finds: a formula with fitted coefficients, which prints as the very model that it computes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import sympy
+import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends.bytecode import encode
+from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.canonical import canonical
-from tnlearn.compiler.ir import Node
+from tnlearn.compiler.ir import Node, make
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.compiler.reading.printer import number, show, show_term
 from tnlearn.compiler.symbolic import to_number, to_sympy
@@ -33,10 +36,16 @@ class BaseFormula(Stored, ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
-        """(features, rows) to (rows,), in float64."""
+        """(features, rows) to (rows,), or to (classes, rows), in float64."""
 
     @abstractmethod
-    def to_sympy(self) -> Any: ...
+    def to_sympy(self, names: Sequence[str] | None = None) -> Any:
+        """With `names`, it is written out in a real symbol for each feature."""
+
+    @property
+    def weights(self) -> dict[str, Floats]:
+        """Each vector of weights, under its name in the expression."""
+        return {}
 
     def __repr__(self) -> str:
         return f"<{self}; R²={self.r2:.6g}>"
@@ -77,9 +86,79 @@ class Formula(BaseFormula, kind="shared"):
 
     def __str__(self) -> str:
         parts = [f"{number(c)}@{term.removeprefix('1@')}" for c, term in zip(self.coefficients, self.terms)]
-        first, *rest = parts + [number(self.intercept)] * bool(self.intercept)
-        return first + "".join(f" - {part[1:]}" if part[0] == "-" else f" + {part}" for part in rest)
+        rest = "".join(f" - {part[1:]}" if part[0] == "-" else f" + {part}" for part in parts[1:])
+        return with_constant(parts[0] + rest, self.intercept)
 
-    def to_sympy(self) -> Any:
-        products = (to_number(c) * to_sympy(node) for c, node in zip(self.coefficients, self.nodes))
-        return sympy.Add(*products, to_number(self.intercept))
+    def to_sympy(self, names: Sequence[str] | None = None) -> Any:
+        weights = np.outer(self.coefficients, np.ones(len(names or "x")))
+        return weighted_sum(self.nodes, weights, names or "x") + to_number(self.intercept)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Projections(BaseFormula, kind="per feature"):
+    """`intercept + Σ_k Σ_j coefficients[k, j] nodes[k](x_j)`, printed as `<w1, x**2> + <w2, sin(3*x)>`.
+
+    With three or more classes, `coefficients` is (terms, classes, features), and each class has an intercept.
+    """
+
+    nodes: tuple[Node, ...]
+    coefficients: Floats
+    intercept: float | Floats
+    r2: float
+    mse: float
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return tuple(show(make("project", node, name=name)) for name, node in zip(self.weights, self.nodes))
+
+    @property
+    def weights(self) -> dict[str, Floats]:
+        return {f"w{i}": vector for i, vector in enumerate(self.coefficients, 1)}
+
+    @property
+    def used(self) -> np.ndarray:
+        """(terms, features): which of them have a weight."""
+        return np.asarray(self.coefficients.reshape(len(self.nodes), -1, self.coefficients.shape[-1]).any(1))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        used = self.used  # the others may not be finite
+        columns = term_columns({node: np.flatnonzero(row).tolist() for node, row in zip(self.nodes, used)}, x)
+        weights = np.moveaxis(self.coefficients, 0, -2)[..., used]
+        return x.new_tensor(weights) @ columns + x.new_tensor(self.intercept)[..., None]
+
+    def __str__(self) -> str:
+        return with_constant(
+            " + ".join(self.terms), self.intercept if isinstance(self.intercept, float) else 0
+        )
+
+    def to_sympy(self, names: Sequence[str] | None = None) -> Any:
+        """In x0, x1 and so on, unless there are `names`. With classes, it is a column of their scores."""
+        names = names or [f"x{j}" for j in range(self.coefficients.shape[-1])]
+        if isinstance(self.intercept, float):
+            return weighted_sum(self.nodes, self.coefficients, names) + to_number(self.intercept)
+        classes = zip(self.coefficients.swapaxes(0, 1), self.intercept.tolist())
+        return sympy.Matrix(
+            [weighted_sum(self.nodes, weights, names) + to_number(b) for weights, b in classes]
+        )
+
+
+def term_columns(features: Mapping[Node, list[int]], x: Tensor) -> Tensor:
+    """Each term at each of its features of x, one row after another."""
+    parts = [row_sums(encode([node]), x[some].view(1, -1)) for node, some in features.items() if some]
+    return torch.cat([x.new_empty((1, 0)), *parts], 1).view(-1, x.shape[1])
+
+
+def weighted_sum(nodes: Sequence[Node], weights: Floats, names: Sequence[str]) -> Any:
+    """`Σ_k Σ_j weights[k, j] nodes[k](names[j])` in SymPy. A name is only ever the text of a symbol."""
+    return sympy.Add(
+        *(
+            to_number(weight) * to_sympy(node, {"x": sympy.Symbol(name, real=True)})
+            for node, row in zip(nodes, weights.tolist())
+            for weight, name in zip(row, names)
+            if weight
+        )
+    )
+
+
+def with_constant(text: str, constant: float) -> str:
+    return text + f" {'-' if constant < 0 else '+'} {number(abs(constant))}" * bool(constant)

@@ -84,7 +84,7 @@ class Programs:
         calls, first = np.flatnonzero(arity), len(self.operations) + 1
         # Operand m of an instruction is the last value before it that stood m above its result on the stack.
         places = np.cumsum(1 - arity) * length + np.arange(length)
-        order, slots = np.argsort(places, kind="stable"), np.arange(arity.max(initial=1))[:, None]
+        order, slots = np.argsort(places), np.arange(arity.max(initial=1))[:, None]
         wanted = places[calls] + np.minimum(slots, arity[calls] - 1) * length
         sources = order[np.searchsorted(places[order], wanted) - 1]
 
@@ -107,6 +107,15 @@ class Programs:
         places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return Programs(self.operations, self.constants, self.codes[places], offsets)
 
+    def bind(self, values: Floats, owners: Integers) -> Programs:
+        """Program i takes row `owners[i]` of `values` in place of the first constants, which `encode` keeps free."""
+        first, width = len(self.operations) + 1, values.shape[1]
+        moves = np.repeat(len(self.constants) + width * owners, np.diff(self.offsets))
+        codes = self.codes + moves * ((first <= self.codes) & (self.codes < first + width))
+        return Programs(
+            self.operations, np.concatenate([self.constants, values.ravel()]), codes, self.offsets
+        )
+
     def decode(self, index: int) -> Node:
         """Program `index` as IR."""
         stack: list[Node] = []
@@ -121,7 +130,9 @@ class Programs:
 
 def arities(operations: Sequence[Operation], constants: int) -> Integers:
     """How many values each code takes from the stack."""
-    return np.array([0, *(operation.arity for operation in operations), *[0] * constants])
+    return np.concatenate(
+        [[0, *(operation.arity for operation in operations)], np.zeros(constants, dtype=int)]
+    )
 
 
 def _instruction(node: Node) -> tuple[Operation, list[Node]]:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.inputs.devices import read_device
-from tnlearn.search.engine.interpolation import RowSums
 
 _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a chunk of rows
 
@@ -22,7 +21,10 @@ _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a chunk of rows
 class Data:
     """X as it was given, and the targets `(y - centre) / scale`, whose squares cannot overflow.
 
-    `rows` picks some of the rows without copying them.
+    Attributes:
+        weights: one for each row of X, or None.
+        outputs: 1, or the number of classes if there are three or more. y then holds their places.
+        rows: picks some of the rows without copying them.
     """
 
     X: np.ndarray
@@ -30,43 +32,74 @@ class Data:
     centre: float
     scale: float
     device: torch.device
+    weights: Floats | None = None
+    outputs: int = 1
     rows: Integers | None = None
 
     @classmethod
-    def of(cls, X: np.ndarray, y: Floats, device: torch.device) -> Data:
-        centre = float(y[0]) if y.min() == y.max() else float((y / len(y)).sum())
-        spread = max(float(y.max()) - centre, centre - float(y.min()))
+    def of(
+        cls, X: np.ndarray, y: Floats, device: torch.device, weights: Floats | None = None, classes: int = 0
+    ) -> Data:
+        rows = None if weights is None or weights.all() else np.flatnonzero(weights)
+        seen = slice(None) if rows is None else rows
+        weights = None if weights is None or not np.ptp(weights[seen]) else weights / weights.max()
+        if classes > 2:
+            return cls(X, y, 0.0, 1.0, device, weights, classes, rows)
+        low, high = float(y[seen].min()), float(y[seen].max())
+        centre = low if low == high else float((y[seen] / len(y[seen])).sum())
         # A power of two divides exactly.
-        return cls(X, y, centre, math.ldexp(0.5, math.frexp(spread)[1]), device)
+        scale = math.ldexp(0.5, math.frexp(max(high - centre, centre - low))[1])
+        return cls(X, y, centre, scale, device, weights, 1, rows)
+
+    @property
+    def features(self) -> int:
+        return int(self.X.shape[1])
+
+    @cached_property
+    def effective_rows(self) -> float:
+        """How many rows of equal weight would tell as much."""
+        if self.weights is None:
+            return len(self)
+        weights = self.weights[self._rows(slice(None))]
+        return float(weights.sum() ** 2 / (weights @ weights))
 
     def __len__(self) -> int:
         return len(self.X if self.rows is None else self.rows)
 
     def take(self, rows: Integers) -> Data:
-        return replace(self, rows=np.sort(rows))
+        return replace(self, rows=np.sort(rows if self.rows is None else self.rows[rows]))
 
     def sample(self, size: int, rng: np.random.Generator) -> Data:
         """At most `size` of the rows."""
         return self if len(self) <= size else self.take(rng.choice(len(self), size, replace=False))
 
     def tensors(self, part: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """x as (features, rows) and the scaled targets, in float64 on the device."""
-        rows = part if self.rows is None else self.rows[part]
-        targets = (self.y[rows] - self.centre) / self.scale
-        return transposed(self.X[rows], self.device), torch.from_numpy(targets).to(self.device)
+        """x as (features, rows) and the scaled targets as (outputs, rows), in float64 on the device."""
+        rows = self._rows(part)
+        y = self.y[rows][None]
+        targets = (
+            (y - self.centre) / self.scale if self.outputs == 1 else y == np.arange(self.outputs)[:, None]
+        )
+        return transposed(self.X[rows], self.device), torch.from_numpy(targets).to(self.device, torch.float64)
 
-    @cached_property
-    def row_sums(self) -> RowSums:
-        """On all rows at once, which it holds."""
-        return RowSums(self.tensors()[0])
+    def roots(self, part: slice = slice(None)) -> Tensor | None:
+        """The square roots of these rows' weights."""
+        return (
+            None
+            if self.weights is None
+            else torch.from_numpy(self.weights[self._rows(part)] ** 0.5).to(self.device)
+        )
 
-    def chunks(self, columns: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """`tensors` for one chunk after another, with room for `columns` more values in each row."""
-        return map(self.tensors, slices(len(self), self.X.shape[1] + columns, self.device))
+    def chunks(self, columns: int) -> Iterator[slice]:
+        """Parts of the rows, with room for `columns` more values in each."""
+        return slices(len(self), self.features + columns, self.device, 2 * columns)
+
+    def _rows(self, part: slice) -> slice | Integers:
+        return part if self.rows is None else self.rows[part]
 
 
-def slices(rows: int, width: int, device: torch.device) -> Iterator[slice]:
-    step = max(256, _CHUNK[device.type] // width)
+def slices(rows: int, width: int, device: torch.device, least: int = 0) -> Iterator[slice]:
+    step = max(256, least, _CHUNK[device.type] // width)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 

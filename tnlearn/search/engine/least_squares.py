@@ -1,9 +1,12 @@
 """Least squares, and the criteria that weigh a fit against its size."""
 
 import math
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
+from scipy.linalg import solve_triangular
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats
@@ -12,9 +15,21 @@ RESOLUTION = 1e-12
 """The least share of a variance that a Gram matrix can tell from rounding."""
 
 
-def criterion(unexplained: Floats, cost: Floats, rows: int) -> Floats:
+EXACT = 1e-10
+"""The unexplained share below which a fit from a Gram matrix counts as exact."""
+
+_ALL_STEPS = 128  # of a forward selection, after which it stops once it only fits noise
+
+
+def criterion(unexplained: Any, cost: Any, rows: float) -> Any:
     """Lower is better. This is BIC at twice its price, since the best of many terms fits noise well."""
     return rows * np.log(unexplained) + 2 * math.log(rows + 1) * cost
+
+
+def cost_of_weights(weights: Any, features: int, rows: float) -> Any:
+    """The cost in `criterion` of weights that were picked among the features: the extended BIC, as in AICc."""
+    each = 0.5 + math.log(features) / math.log(rows + 1)
+    return each * weights * rows / np.maximum(rows - weights - 1, 1e-6)
 
 
 def price(weights: int, rows: int) -> float:
@@ -23,36 +38,104 @@ def price(weights: int, rows: int) -> float:
     return weights * (math.log(rows + 1) + correction) / rows
 
 
-def eliminate(gram: Floats) -> Floats:
-    """Gaussian elimination, in place, on (k + 1, k + 1, candidates) Gram matrices whose last column is y.
+def residual_squares(rows: list[Tensor]) -> Tensor:
+    """Gaussian elimination on many Gram matrices at once, whose columns have norm 1 or 0, and the last is y.
 
-    The columns have unit norm. It returns their inverse pivots: 0 for a column that the earlier ones explain.
-    Only the upper triangles are used, and gram[k, k] ends as the residual sum of squares.
+    `rows[i]` is row i from the diagonal on, and the axes of the batch follow. They are overwritten.
     """
-    inverses = np.zeros_like(gram[0, 1:])
-    for k, inverse in enumerate(inverses):
-        np.divide(1, gram[k, k], out=inverse, where=gram[k, k] > RESOLUTION)
-        for row in range(k + 1, len(gram)):
-            gram[row, row:] -= (gram[k, row] * inverse) * gram[k, row:]
-    return inverses
+    for k, top in enumerate(rows[:-1]):
+        # A column that the earlier ones explain is passed over.
+        ratios = top[1:] / torch.nn.functional.threshold(top[0], RESOLUTION, math.inf)
+        for i, row in enumerate(rows[k + 1 :]):
+            row.addcmul_(ratios[i], top[1 + i :], value=-1)
+    return rows[-1][0]
 
 
-def solve(gram: Floats) -> Floats:
-    """The (k, candidates) coefficients for Gram matrices as in `eliminate`, which overwrites them."""
-    solution = eliminate(gram)
-    for k in reversed(range(len(solution))):
-        solution[k] *= gram[k, -1] - (gram[k, k + 1 : -1] * solution[k + 1 :]).sum(0)
-    return solution
+def stepwise(gram: Floats, outputs: int, features: int, rows: float) -> list[int]:
+    """The columns that pay for their weights, by forward selection and then backward elimination.
+
+    Of columns that gain alike, the first is taken. The result has at least one, unless all are zero.
+
+    Args:
+        gram: of centred columns of norm 1 or 0, and then of `outputs` targets whose squares sum to 1.
+    """
+
+    def score(unexplained: float, size: int) -> float:
+        return float(criterion(max(unexplained, EXACT), cost_of_weights(size, features, rows), rows))
+
+    width = len(gram) - outputs
+    factor = np.zeros((min(width, max(1, int(0.6 * rows))), len(gram)))  # of Cholesky, for the chosen columns
+    pivots, shares = gram.diagonal()[:width].copy(), gram[:width, width:].copy()
+    favour, left, chosen = 1 - 1e-6 * np.arange(width) / width, [1.0], []
+    for step, row in enumerate(factor):
+        gains = np.square(shares).sum(1) / np.maximum(pivots, EXACT)
+        best = int(np.where(pivots > EXACT, gains * favour, -1).argmax())
+        if (
+            pivots[best] <= EXACT
+            or left[-1] <= EXACT
+            or (step > _ALL_STEPS and gains[best] * rows < 2 * left[-1])
+        ):
+            break
+        row[:] = (gram[best] - factor[:step, best] @ factor[:step]) / math.sqrt(pivots[best])
+        pivots -= np.square(row[:width])
+        shares -= np.outer(row[:width], row[width:])
+        pivots[best] = 0
+        chosen.append(best)
+        left.append(left[-1] - gains[best])
+    if not chosen:
+        return []
+    size = min(range(1, len(left)), key=lambda size: score(left[size], size))
+    unexplained, kept = left[size], np.ones(size, dtype=bool)
+    root = solve_triangular(factor[:size, chosen[:size]], np.eye(size))
+    inverse, weights = root @ root.T, root @ factor[:size, width:]
+    while size > 1:
+        losses = np.where(kept, np.square(weights).sum(1) / np.where(kept, inverse.diagonal(), 1), np.inf)
+        worst = int(losses.argmin())
+        if score(unexplained + losses[worst], size - 1) > score(unexplained, size):
+            break
+        ratios = inverse[:, worst] / inverse[worst, worst]
+        weights -= np.outer(ratios, weights[worst])
+        inverse -= np.outer(ratios, inverse[worst])
+        unexplained, size, kept[worst] = unexplained + losses[worst], size - 1, False
+    return sorted(compress(chosen, kept))
 
 
-def standardise(columns: Tensor, centre: bool = True) -> Tensor:
-    """Give each of (columns, rows) mean 0 and norm 1, in place; or zeros, if it is constant or not finite."""
-    columns /= torch.maximum(columns.amax(1, True), -columns.amin(1, True))  # so that no square overflows
-    if centre:
-        columns -= columns.mean(1, True)
-    norms = torch.linalg.vector_norm(columns, dim=1)
-    columns /= norms[:, None]
-    return columns.index_fill_(0, (~(norms > RESOLUTION)).nonzero()[:, 0], 0)
+def cross_validated_ridge(columns: Tensor, y: Tensor) -> tuple[Tensor, float]:
+    """The (outputs, columns) weights at the penalty that GCV prefers, and its estimate of the unexplained share.
+
+    `columns` is (columns, rows) and `y` is (outputs, rows). Both are centred, and the squares of `y` sum to 1.
+    """
+    sizes, directions = torch.linalg.eigh(columns @ columns.T)
+    shares, sizes = y @ columns.T @ directions, sizes.clamp(min=0)
+    penalties = torch.logspace(-10, 3, 27).to(y)[:, None]
+    inverses = 1 / (sizes + penalties)
+    left = 1 - (inverses * (2 - sizes * inverses)) @ shares.square().sum(0)
+    free = (1 - (1 + (sizes * inverses).sum(1)) / y.shape[1]).clamp(min=1e-3)
+    least, best = (left.clamp(min=EXACT) / free.square()).min(0)
+    return shares * inverses[best] @ directions.T, min(least.item(), 1.0)
+
+
+def centre(values: Tensor, roots: Tensor | None) -> Tensor:
+    """Take the weighted mean from the last axis, and multiply it by `roots`, in place.
+
+    `roots` are the square roots of weights that sum to 1. None gives equal weights, and multiplies by nothing.
+    """
+    if roots is None:
+        return values.sub_(values.mean(-1, True))
+    return values.sub_((values * roots.square()).sum(-1, True)).mul_(roots)
+
+
+def standardise(columns: Tensor, roots: Tensor | None = None, centred: bool = False) -> Tensor:
+    """`centre` the columns and give them norm 1, in place. It returns what each was multiplied by.
+
+    A column that is constant or not finite becomes zeros.
+    """
+    sizes = torch.maximum(columns.amax(-1, True), -columns.amin(-1, True))  # so that no square overflows
+    columns /= sizes
+    norms = torch.linalg.vector_norm(columns if centred else centre(columns, roots), dim=-1, keepdim=True)
+    norms = torch.where(norms > RESOLUTION, norms, math.inf)
+    columns.div_(norms).nan_to_num_(0, 0, 0)
+    return (1 / (sizes * norms)).nan_to_num_(0, 0, 0)
 
 
 def triangle(matrix: Floats) -> Floats:

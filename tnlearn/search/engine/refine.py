@@ -1,19 +1,20 @@
 """Tidies and tunes what evolution puts inside functions: sin(x + x) becomes sin(2*x), and then sin(2.3*x)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tnlearn.compiler.ir import Node, X, const, make, transform, var
+from tnlearn.compiler.ir import Node, X, const, make, transform
 from tnlearn.compiler.reading.parser import substitute
 from tnlearn.compiler.symbolic import multiplied_out
-from tnlearn.search.engine.constants import Objective, fit_constants
-from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.guards import is_inverse_guard
+from tnlearn.search.engine.constants import Template, fit_constants, parameter
+from tnlearn.search.engine.design import Design
+from tnlearn.search.engine.guards import is_inverse_guard, trainable
 from tnlearn.search.engine.terms import OFFSET, pieces, power
 
 _ARITHMETIC = ("add", "mul", "div", "neg", "pow")
+_ITERATIONS = 16
 _HIGHEST = 8  # the degree past which a polynomial is left as it is
 
 
@@ -22,23 +23,29 @@ def tidy(term: Node) -> Node:
     return _rewrite(term, const)
 
 
-def tune(terms: Sequence[Node], data: Data, rng: np.random.Generator) -> list[Node]:
-    """`terms` with the coefficients of those polynomials fitted together; nothing, if they have none."""
+def tune(
+    formulas: Iterable[Sequence[Node]], design: Design, rng: np.random.Generator, starts: int = 3
+) -> list[list[Node]]:
+    """The terms of each formula that has such polynomials, with their coefficients fitted together."""
+    templates = [template for template in map(template_of, formulas) if template.guess]
+    return [
+        trainable([piece for term in template.terms for piece in pieces(substitute(term, values))])
+        for template, values in zip(templates, fit_constants(templates, design, starts, _ITERATIONS, rng))
+    ]
+
+
+def template_of(terms: Sequence[Node], offsets: bool = False) -> Template:
+    """`terms` with a parameter for each coefficient of those polynomials. `offsets` gives each a constant."""
     guess: list[float] = []
 
-    def parameter(value: float) -> Node:
+    def free(value: float) -> Node:
         guess.append(value)
-        return var(f"params[{len(guess) - 1}]")
+        return parameter(len(guess) - 1)
 
-    skeleton = [_rewrite(term, parameter) for term in terms]
-    if not guess:
-        return []
-    objective = Objective(skeleton, [var(f"params[{i}]") for i in range(len(guess))], data)
-    values = fit_constants(objective, np.array(guess), 3, 50, rng)
-    return [piece for term in skeleton for piece in pieces(substitute(term, values))]
+    return Template([_rewrite(term, free, offsets) for term in terms], guess)
 
 
-def _rewrite(term: Node, coefficient: Callable[[float], Node]) -> Node:
+def _rewrite(term: Node, coefficient: Callable[[float], Node], offsets: bool = False) -> Node:
     def written(old: Node, new: Node) -> Node:
         """An argument of a function, as a sum of powers of x if it is one."""
         summands = multiplied_out(old)
@@ -48,8 +55,14 @@ def _rewrite(term: Node, coefficient: Callable[[float], Node]) -> Node:
         series = {dict(monomial).get(X, 0): float(f"{c:.15g}") for monomial, c in summands.items()}
         if not 0 < max(series, default=0) <= _HIGHEST or not all(map(math.isfinite, series.values())):
             return new
+        if offsets:
+            series.setdefault(0, 0.0)
         parts = [
-            make("mul", coefficient(value), power(degree)) if value != OFFSET.value else OFFSET
+            OFFSET
+            if value == OFFSET.value
+            else make("mul", coefficient(value), power(degree))
+            if degree
+            else coefficient(value)
             for degree, value in sorted(series.items(), reverse=True)
         ]
         return make("add", *parts) if len(parts) > 1 else parts[0]

@@ -4,12 +4,12 @@ import numpy as np
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Operation
 from tnlearn.compiler.ir import Node
-from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.least_squares import criterion
+from tnlearn.search.engine.scoring import Scorer
 from tnlearn.search.engine.terms import NODE_COST
 from tnlearn.search.genetic.library import Library
 from tnlearn.search.genetic.numbering import Numbering
-from tnlearn.search.genetic.scoring import Scorer
 from tnlearn.search.genetic.trees import Nursery
 
 _CONSTANTS = (-3, -2, -1, -0.5, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5)
@@ -19,7 +19,7 @@ _ELITE = 0.01  # the share of a generation that passes on unchanged
 
 
 class Evolution:
-    """A population of `size` candidates, each of up to `width` terms, and their fitness on `data`.
+    """A population of `size` candidates, each of up to `width` terms, and their fitness in `design`.
 
     Attributes:
         population: (width, size), the fittest first. 0 is an empty place.
@@ -29,18 +29,18 @@ class Evolution:
 
     def __init__(
         self,
-        data: Data,
+        design: Design,
         operations: tuple[Operation, ...],
         size: int,
         width: int,
         x_share: float,
         rng: np.random.Generator,
     ) -> None:
-        self.rng, self.rows = rng, len(data)
-        inputs = np.sort(rng.choice(data.tensors()[0].cpu().numpy().ravel(), 256))
+        self.rng, self.design = rng, design
+        inputs = np.sort(rng.choice(design.x.cpu().numpy().ravel(), 256))
         self.nursery = Nursery(operations, _constants(inputs), x_share, rng)
         self.library = Library(self.nursery, inputs[[5, 64, 128, 192, 250]])
-        self.scorer = Scorer(data, self.library.programs)
+        self.scorer = Scorer(design, self.library.programs, short=not design.floor)
         self.seen = Numbering(width)
         self.seen(np.zeros((1, width), dtype=np.int32))  # the candidate with no terms
         self.grafts = self.nursery.random(1024, 2)
@@ -62,8 +62,9 @@ class Evolution:
 
     def leaders(self, count: int) -> list[list[Node]]:
         """The terms of the fittest `count` distinct candidates."""
-        rows = dict.fromkeys(map(tuple, self.population.T[: 64 * count].tolist()))
-        return [self.decode([term for term in row if term]) for row in list(rows)[:count]]
+        fittest = self.population.T[: 64 * count]
+        rows = fittest[np.sort(Numbering(fittest.shape[1])(fittest)[1])[:count]]
+        return [self.decode([term for term in row if term]) for row in rows.tolist()]
 
     def decode(self, terms: list[int]) -> list[Node]:
         programs = self.library.programs(np.array(terms, dtype=np.int64))
@@ -118,8 +119,10 @@ class Evolution:
 
     def _score(self, population: Integers) -> None:
         unexplained = self.scorer.unexplained(population)
-        costs = _counts(population) + NODE_COST * self.library.sizes.take(population).sum(0)
-        fitness = criterion(unexplained, costs, self.rows)
+        costs = self.design.term_cost * _counts(population) + NODE_COST * self.library.sizes.take(
+            population
+        ).sum(0)
+        fitness = criterion(unexplained, costs, self.design.rows)
         order = np.argsort(fitness)
         self.population = population.take(order, axis=1)
         self.fitness, self.unexplained = fitness[order], unexplained[order]

@@ -1,7 +1,7 @@
 """`VecSymRegressor`: the search for a neuron by genetic programming."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,15 +13,19 @@ from tnlearn.compiler.backends.bytecode import Operation
 from tnlearn.compiler.ir import Node, X
 from tnlearn.compiler.reading.parser import substitute
 from tnlearn.inputs.parameters import count, number
-from tnlearn.search.base import Found, History, Limits, Searcher
+from tnlearn.search.additive import AdditiveSearcher
+from tnlearn.search.base import Found, History, Limits
+from tnlearn.search.engine.curves import Curves
 from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.engine.guards import MOST_NODES, cut_poles, trainable
+from tnlearn.search.engine.per_feature import fit_projections, front_of, polishing_design, with_x
 from tnlearn.search.engine.refine import tidy, tune
 from tnlearn.search.engine.terms import degree_of, pieces, power, size_of
-from tnlearn.search.formula import Formula
 from tnlearn.search.genetic.evolution import Evolution
-from tnlearn.search.genetic.operations import read_operations
+from tnlearn.search.genetic.operations import FOR_NETWORKS, read_operations
+from tnlearn.search.proposals import learning_neuron
 
 _LEADERS = 24  # candidates whose terms reach the final
 _ROUNDS = 3
@@ -29,7 +33,11 @@ _TUNED = 4  # the most terms in a formula whose inner constants are tuned
 _FINALISTS = 24  # terms in the final, besides the powers of x
 
 
-class VecSymRegressor(Searcher, kind="VecSymRegressor"):
+Leaders = Callable[..., list[tuple[Node, ...]]]
+"""From terms, and the `most` that a formula may have, to the best subset at each size."""
+
+
+class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
     """Evolves the terms f_k of `y = b + Σ_k c_k Σ_j f_k(x_j)`; least squares gives b and the c_k.
 
     Args:
@@ -44,6 +52,8 @@ class VecSymRegressor(Searcher, kind="VecSymRegressor"):
             "sin({})". None is addition, subtraction, multiplication and negation.
         max_terms: the most terms in a formula.
         max_samples: the most rows that the evolution sees. The final fit and choice use all rows.
+        coefficients: "shared" by all features, "per_feature", or "auto" for the latter where it pays.
+        task: "regression", "classification", or "auto", which takes text and categories for class labels.
         device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
         verbose: whether to show a progress bar. None shows it in a terminal.
 
@@ -74,6 +84,8 @@ class VecSymRegressor(Searcher, kind="VecSymRegressor"):
         *,
         max_terms: int = 5,
         max_samples: int = 2048,
+        coefficients: str = "auto",
+        task: str = "auto",
         device: str | torch.device | None = None,
         verbose: bool | None = None,
     ) -> None:
@@ -87,14 +99,57 @@ class VecSymRegressor(Searcher, kind="VecSymRegressor"):
         self.operations = operations
         self.max_terms = max_terms
         self.max_samples = max_samples
+        self.coefficients = coefficients
+        self.task = task
         self.device = device
         self.verbose = verbose
 
     def _search(self, data: Data, rng: np.random.Generator) -> Found:
-        operations, sample = read_operations(self.operations), data.sample(self.max_samples, rng)
+        read_operations(self.operations)  # refuses bad ones before anything is logged
         self._log({"search": repr(self), "rows": len(data)})
+        found = super()._search(data, rng)
+        self._log({"neuron": str(found.best), "r2": found.best.r2})
+        return found
+
+    def _search_shared(self, data: Data, rng: np.random.Generator) -> Found:
+        sample = data.sample(self.max_samples, rng)
+
+        def leaders(terms: list[Node], most: int) -> list[tuple[Node, ...]]:
+            finalists = Finalists(terms, sample)
+            finalists.select(most)
+            return [formula.nodes for formula in finalists.front()[0]]
+
+        terms, history = self._evolve(Design.shared(sample), leaders, rng)
+        finalists = Finalists(terms, data)
+        finalists.select(self.max_terms)
+        return Found(*finalists.front(), history, {})
+
+    def _search_per_feature(self, data: Data, curves: Curves, rng: np.random.Generator) -> Found:
+        terms, history = self._evolve(curves.design, curves.best_subsets, rng)
+        subsets = with_x(curves.best_subsets(terms, self.max_terms), self.max_terms)
+        front, best = front_of(fit_projections(subsets, data, curves, rng), data)
+        if (design := polishing_design([best], curves)) and (polished := tune([best.nodes], design, rng, 1)):
+            x = curves.x[best.used.any(0).tolist()]
+            subsets = with_x([[cut_poles(term, x, {}) for term in polished[0]]], self.max_terms)
+            front, best = front_of([*front, *fit_projections(subsets, data, curves, rng)], data)
+        return Found(front, best, history, {})
+
+    def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
+        """Only the curves choose, since a network has the last word. What is at its default is cut down to suit."""
+        self.operations = FOR_NETWORKS if self.operations is None else self.operations
+        if (self.pop_size, self.max_generations) == (5000, 20):
+            self.pop_size, self.max_generations = 500, 5
+        curves = Curves(data, rng)
+        terms = self._evolve(curves.design, curves.best_subsets, rng)[0]
+        return list(map(learning_neuron, curves.best_subsets(terms, min(self.max_terms, _TUNED))))
+
+    def _evolve(
+        self, design: Design, leaders: Leaders, rng: np.random.Generator
+    ) -> tuple[list[Node], History]:
+        """The terms of the final, and the figures of each generation."""
+        operations = read_operations(self.operations)
         with History("generation", self.max_generations, self.verbose) as history:
-            evolution = Evolution(sample, operations, self.pop_size, self.max_terms, self.x_pct, rng)
+            evolution = Evolution(design, operations, self.pop_size, self.max_terms, self.x_pct, rng)
             for generation in range(self.max_generations):
                 if generation:
                     evolution.step(self.tournament_size, self.xover_pct)
@@ -108,34 +163,35 @@ class VecSymRegressor(Searcher, kind="VecSymRegressor"):
                 self._log(history[-1])
         terms = _finalists(evolution, operations)
         if not all(map(degree_of, terms)):
-            terms = self._refine(terms, sample, rng)
-        front, best = self._choose(terms, data)
-        self._log({"neuron": str(best), "r2": best.r2})
-        return Found(front, best, history, {})
-
-    def _refine(self, terms: list[Node], sample: Data, rng: np.random.Generator) -> list[Node]:
-        """`terms` with their poles cut off, and tuned copies of those in the best short formulas."""
-        tuned: set[tuple[Node, ...]] = set()
-        for term in [term for term in terms if term.args == (X,)]:  # such as sin(x), beside a trend
-            terms = terms + trainable(tune([*filter(terms.__contains__, (X, power(2))), term], sample, rng))
-        # A term whose constant is a little off draws in others to mend it. A later round tunes it without them.
-        for _ in range(_ROUNDS):
-            for formula in self._choose(terms, sample)[0][:_TUNED]:
-                if formula.nodes not in tuned:
-                    tuned.add(formula.nodes)
-                    terms = terms + trainable(tune(formula.nodes, sample, rng))
-        x = sample.tensors()[0]
-        return [cut_poles(term, x, {}) for term in terms]
-
-    def _choose(self, terms: list[Node], data: Data) -> tuple[list[Formula], Formula]:
-        finalists = Finalists(terms, data)
-        finalists.select(self.max_terms)
-        return finalists.front()
+            terms = _refined(terms, design, partial(leaders, most=min(self.max_terms, _TUNED)), rng)
+        return terms, history
 
     def _log(self, record: dict[str, Any]) -> None:
         if self.save:
             with Path("log.txt").open("a", encoding="utf-8") as log:
                 print(json.dumps(record), file=log)
+
+
+def _refined(
+    terms: list[Node],
+    design: Design,
+    leaders: Callable[[list[Node]], list[tuple[Node, ...]]],
+    rng: np.random.Generator,
+) -> list[Node]:
+    """`terms` with their poles cut off, and tuned copies of those in the best short formulas."""
+    trend = [term for term in (X, power(2)) if term in terms]
+    formulas = [(*trend, term) for term in terms if term.args == (X,)]  # such as sin(x), beside a trend
+    tuned: set[tuple[Node, ...]] = set()
+    # A term whose constant is a little off draws in others to mend it. A later round tunes it without them.
+    for step in range(1 + _ROUNDS):
+        if step:
+            formulas = [formula for formula in leaders(terms) if formula not in tuned]
+        tuned.update(formulas)
+        new = [term for formula in tune(formulas, design, rng) for term in formula if term not in terms]
+        if step and not new:
+            break
+        terms = terms + new
+    return [cut_poles(term, design.x, {}) for term in terms]
 
 
 def _finalists(evolution: Evolution, operations: Sequence[Operation]) -> list[Node]:

@@ -79,8 +79,7 @@ class Prompts:
         others = np.argsort(self.rng.exponential(size=len(chances)) / chances)[: _EXAMPLES - 1] + 1
         chosen = (ranked[rank] for rank in (*sorted(others, reverse=True), 0))
         return [
-            (it.equation, f"Score {-it.formula.mse:.4g} (negative MSE), R² {it.formula.r2:.6f}.")
-            for it in chosen
+            (it.text, f"Score {-it.formula.mse:.4g} (negative MSE), R² {it.formula.r2:.6f}.") for it in chosen
         ]
 
     def _chat(self, examples: list[tuple[str, str]], request: str) -> list[dict[str, str]]:

@@ -6,7 +6,7 @@ import itertools
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -18,8 +18,10 @@ import torch
 from tnlearn.compiler.ir import Node
 from tnlearn.errors import ExpressionError
 from tnlearn.inputs.parameters import count
+from tnlearn.search.additive import learning_neurons, read_form
 from tnlearn.search.base import Found, History, Limits, Searcher
 from tnlearn.search.engine.data import Data
+from tnlearn.search.llm.fitting import Fitter
 from tnlearn.search.llm.prompts import Prompts
 from tnlearn.search.llm.providers import Config, LLMError, read_config
 from tnlearn.search.llm.replies import CUT_OFF, Reply, read_reply
@@ -41,12 +43,14 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
         background: what the data is about, for the prompt.
         verbose: 0 is quiet, 1 shows a progress bar, and 2 also each reply's outcome.
         max_params: the most `params` in an equation.
-        n_restarts: starts of BFGS, for the constants inside functions.
+        n_restarts: starts of the descent that fits the constants inside functions.
         bfgs_maxiter: iterations for each start.
         extra_prompt: text to follow the equation's template in the prompt.
         exp_dir: the folder for `save`. None is "llm_search".
         save: whether to write every reply, and the best equation, to new files in `exp_dir`.
         random_state: the seed of the prompts and the starts. The model's own sampling is up to its server.
+        coefficients: "shared" by all features, "per_feature", or "auto" for the latter where it pays.
+        task: "regression", "classification", or "auto", which takes text and categories for class labels.
         device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
 
     Attributes:
@@ -75,6 +79,8 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
         save: bool = False,
         random_state: Any = None,
         *,
+        coefficients: str = "auto",
+        task: str = "auto",
         device: str | torch.device | None = None,
     ) -> None:
         self.llm_config = llm_config
@@ -89,6 +95,8 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
         self.exp_dir = exp_dir
         self.save = save
         self.random_state = random_state
+        self.coefficients = coefficients
+        self.task = task
         self.device = device
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -106,9 +114,8 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
         from tnlearn.search.llm.chat import Chat
 
         prompts = Prompts(data, self.max_params, self.background, self.extra_prompt, rng)
-        experience = _Experience(
-            self.max_params, lambda it: it.fit(data, self.n_restarts, self.bfgs_maxiter, rng)
-        )
+        form = read_form(self.coefficients, data)
+        experience = _Experience(self.max_params, Fitter(data, form, self.n_restarts, self.bfgs_maxiter, rng))
         log = _new_log(Path(self.exp_dir or "llm_search").expanduser()) if self.save else None
         error: BaseException | None = None
         silent = 0  # rounds in a row in which the server answered no request
@@ -116,11 +123,10 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
             try:
                 while len(history) < self.max_iterations and not error:
                     replies, error = chat.ask(prompts.chats(self.samples_per_iteration, experience.ranked()))
-                    outcomes = []
+                    outcomes: list[Equation | str] = ["interrupted"] * len(replies)
                     try:
-                        for reply in replies:
-                            outcomes.append(experience.add(reply))
-                    finally:  # Ctrl-C most often comes in a fit, and what was fitted before it counts
+                        outcomes = experience.add(replies)
+                    finally:  # Ctrl-C most often comes in a fit, and the replies have been paid for
                         self._report(replies, outcomes, experience, history, log)
                     silent = 0 if any(reply.answered for reply in replies) else silent + 1
                     error = error or _hopeless(replies, history, silent)
@@ -134,11 +140,18 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
             error.add_note("The searcher is fitted with the best formula that it had found by then.")
         front = {len(fitted.formula.terms): fitted.formula for fitted in reversed(ranked)}
         attributes = {
-            "best_equation_": best.equation,
+            "best_equation_": best.text,
             "best_params_": best.params,
             "best_score_": -best.formula.mse,
         }
         return Found([front[size] for size in sorted(front)], best.formula, history, attributes, error)
+
+    def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
+        self.coefficients = "per_feature"
+        found = self._search(data, rng)
+        if found.error:
+            raise found.error
+        return learning_neurons(found)
 
     def _report(
         self,
@@ -180,34 +193,37 @@ def _hopeless(replies: list[Reply], history: History, silent: int) -> LLMError |
 class _Experience:
     """The buffer of the formulas that were proposed. Each is fitted once."""
 
-    def __init__(self, most_params: int, fit: Callable[[Skeleton], Equation]) -> None:
-        self.most_params, self.fit = most_params, fit
-        self.known: dict[frozenset[Node], Equation] = {}
+    def __init__(self, most_params: int, fitter: Fitter) -> None:
+        self.most_params, self.fitter = most_params, fitter
+        self.known: dict[frozenset[Node], Equation | str] = {}
         self.failures: Counter[str] = Counter()
 
-    def add(self, reply: Reply) -> Equation | str:
-        """The fit of the reply's formula, or why it has none."""
-        failure = reply.failure
-        if not failure:
-            try:
-                skeleton = Skeleton(read_reply(reply.text, self.most_params), self.most_params)
-                if (terms := frozenset(skeleton.terms)) not in self.known:
-                    self.known[terms] = self.fit(skeleton)
-                return self.known[terms]
-            except ExpressionError as error:
-                failure = CUT_OFF if reply.cut_off else error.cause
-        self.failures[failure] += 1
-        return failure
+    def add(self, replies: list[Reply]) -> list[Equation | str]:
+        """The fit of each reply's formula, or why it has none."""
+        read = list(map(self._read, replies))
+        distinct = {frozenset(it.terms): it for it in reversed(read) if isinstance(it, Skeleton)}
+        fitted = self.fitter.fit([it for terms, it in reversed(distinct.items()) if terms not in self.known])
+        self.known |= {frozenset(skeleton.terms): outcome for skeleton, outcome in fitted.items()}
+        outcomes = [it if isinstance(it, str) else self.known[frozenset(it.terms)] for it in read]
+        self.failures.update(outcome for outcome in outcomes if isinstance(outcome, str))
+        return outcomes
+
+    def _read(self, reply: Reply) -> Skeleton | str:
+        try:
+            return reply.failure or Skeleton(read_reply(reply.text, self.most_params), self.most_params)
+        except ExpressionError as error:
+            return CUT_OFF if reply.cut_off else error.cause
 
     def ranked(self) -> list[Equation]:
         """Best first. Of fits that are exact but for rounding, the shortest wins."""
-        return sorted(self.known.values(), key=lambda it: (-it.formula.r2, len(it.equation)))
+        fits = (outcome for outcome in self.known.values() if not isinstance(outcome, str))
+        return sorted(fits, key=lambda it: (-it.formula.r2, len(it.text)))
 
 
 def _described(fitted: Equation) -> dict[str, Any]:
     formula = fitted.formula
     return {
-        "equation": fitted.equation,
+        "equation": fitted.text,
         "params": fitted.params.tolist(),
         "neuron": str(formula),
         "score": -formula.mse,

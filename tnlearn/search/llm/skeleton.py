@@ -1,10 +1,11 @@
-"""A formula with free `params`, split into terms with linear coefficients, and fitted."""
+"""A formula with free `params`, split into terms with linear coefficients."""
 
 from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.compiler.canonical import canonical, canonical_term
@@ -13,23 +14,28 @@ from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.reading.parser import substitute
 from tnlearn.compiler.reading.printer import show
 from tnlearn.errors import ExpressionError
-from tnlearn.search.engine.constants import Objective, fit_constants
-from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.finalists import Finalists
+from tnlearn.search.engine.constants import Template, parameter
 from tnlearn.search.engine.guards import MOST_NODES, MOST_SLOPE_NODES, cut_poles, protect, trainable
 from tnlearn.search.engine.terms import size_of
-from tnlearn.search.formula import Formula
+from tnlearn.search.formula import Formula, Projections
 
-_SAMPLE = 4096  # rows on which inner constants are fitted
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 
 
 class Equation(NamedTuple):
-    """`equation`, with `params` put in, is `formula`."""
+    """`text`, with `params` put in, is `formula`."""
 
-    equation: str
+    text: str
     params: Floats
-    formula: Formula
+    formula: Formula | Projections
+
+
+class Terms(NamedTuple):
+    """A skeleton's terms once its inner `params` have `values`: as they are `written`, and as `nodes` in x alone."""
+
+    values: dict[str, Node]
+    written: list[Node]
+    nodes: list[Node]
 
 
 class Skeleton:
@@ -62,27 +68,30 @@ class Skeleton:
         spare = (index for index in count() if index not in taken)
         self.indices = {term: named[term] if term in named else next(spare) for term in factors}
 
-    def fit(self, data: Data, starts: int, iterations: int, rng: np.random.Generator) -> Equation:
-        values: dict[str, Node] = {}
-        sample = data.sample(_SAMPLE, rng)
-        if self.inner:
-            objective = Objective(self.terms, self.inner, sample)
-            values = fit_constants(objective, np.ones(len(self.inner)), starts, iterations, rng)
-        written, nodes, x = {ONE: ONE}, {}, sample.tensors()[0]
-        for term in self.terms:
-            written[term], nodes[term] = _tamed(cut_poles(term, x, values), values)
-        finalists = Finalists(nodes.values(), data)
-        if not finalists.finite.all():
-            raise ExpressionError("the formula is not finite on the data")
-        finalists.explore(len(self.terms))
-        formula = finalists.front()[0][-1]
+    def template(self, start: dict[str, Node] | None = None) -> Template:
+        """Its inner `params` are numbered from 0 there."""
+        names = {old.name: parameter(i) for i, old in enumerate(self.inner)}
+        guess = [start[name.name].value if start else 1.0 for name in names.values()]
+        return Template([substitute(term, names) for term in self.terms], guess)
 
-        params = np.zeros(1 + max([*self.indices.values(), *map(_index, self.inner)]))
+    def filled(self, values: dict[str, Node], x: Tensor) -> Terms:
+        """With the `values` of its template's parameters, and its poles cut off as low as `x` allows."""
+        own = {old.name: value for old, value in zip(self.inner, values.values())}
+        written, nodes = zip(*(_tamed(cut_poles(term, x, own), own) for term in self.terms))
+        return Terms(values, list(written), list(nodes))
+
+    def equation(self, terms: Terms, formula: Formula | Projections) -> Equation:
+        """With a coefficient for each feature, each of the `params` has the shape of those coefficients."""
         coefficients = dict(zip(formula.nodes, formula.coefficients))
-        for term, index in self.indices.items():
-            params[index] = formula.intercept if term is ONE else coefficients.pop(nodes[term], 0)
-        for parameter in self.inner:
-            params[_index(parameter)] = values[parameter.name].value
+        params = np.zeros(
+            (1 + max([*self.indices.values(), *map(_index, self.inner)]), *np.shape(formula.coefficients)[1:])
+        )
+        params.T[..., self.indices[ONE]] = formula.intercept
+        for term, node in zip(self.terms, terms.nodes):
+            params[self.indices[term]] = coefficients.pop(node, 0)
+        for inner, value in zip(self.inner, terms.values.values()):
+            params[_index(inner)] = value.value
+        written = {ONE: ONE, **dict(zip(self.terms, terms.written))}
         parts = (_times(index, written[term]) for term, index in self.indices.items())
         return Equation("return " + " + ".join(parts), params, formula)
 
@@ -142,5 +151,5 @@ def _parameters(nodes: list[Node]) -> list[Node]:
     return [node for node in walk(nodes) if node.op == "var" and node is not X]
 
 
-def _index(parameter: Node) -> int:
-    return int(parameter.name.removeprefix("params[").removesuffix("]"))
+def _index(inner: Node) -> int:
+    return int(inner.name.removeprefix("params[").removesuffix("]"))

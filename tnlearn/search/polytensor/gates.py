@@ -61,7 +61,10 @@ class GatedModel:
             opening = torch.sigmoid((logits + noise) / _TEMPERATURE)
             gates = (opening * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1)
             penalty = sparsity * self.prices @ torch.sigmoid(logits + _OPEN_SHIFT)
-        error = (gates @ terms - problem.y[rows]).var()  # the constant is free
+        errors = gates @ terms - problem.y[rows]  # whose mean is free, as the constant
+        error = (
+            errors.cov(aweights=problem.masses[rows]) if problem.data.weights is not None else errors.var()
+        )
         gradient = torch.autograd.grad((error + 1e-3).log() + penalty, flat)[0]
         self.optimizer.descend(gradient / gradient.norm().clamp(min=1))  # high orders have heavy tails
         return 1 - error.item()

@@ -53,20 +53,24 @@ class Problem:
     Attributes:
         powers: (order, features, rows), the powers of x with mean 0 and variance 1.
         y: with mean 0 and variance 1.
+        roots: the square roots of the rows' weights, whose mean is 1.
     """
 
     def __init__(self, data: Data, order: int) -> None:
-        x, y = data.tensors()
+        (x, (y,)), roots = data.tensors(), data.roots()
+        self.roots = torch.ones_like(y) if roots is None else roots / roots.square().mean().sqrt()
+        self.masses = self.roots.square() / len(y)
         self.data, (self.features, self.rows) = data, x.shape
         largest = _or_one(x.abs().amax(1, keepdim=True))
         self.units = largest * _or_one((x / largest).square().mean(1, keepdim=True).sqrt())
         self.x = x / self.units
         basis = compile(" + ".join(show(power(n)) for n in range(1, order + 1)))
         powers = basis.expand(self.x.T).T.reshape(order, *x.shape)
-        self.means, spreads = powers.mean(2, keepdim=True), powers.std(2, keepdim=True)
+        self.means, spreads = self._mean(powers)[..., None], powers.std(2, keepdim=True)
         self.spreads = torch.where(spreads > 1e-12, spreads, math.inf)  # a constant power drops out
         self.powers = (powers - self.means) / self.spreads
-        self.y_mean, self.y_spread = y.mean().item(), y.std().item() or 1.0
+        self.y_mean, self.y_spread = self._mean(y).item(), ((y - self._mean(y)) * self.roots).norm().item()
+        self.y_spread = self.y_spread / math.sqrt(self.rows - 1) or 1.0
         self.y = (y - self.y_mean) / self.y_spread
         self._spans: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
@@ -76,7 +80,8 @@ class Problem:
 
         def unexplained(flat: Tensor) -> Tensor:
             rest = self.y - sum(multiply(factors, self.x) for factors in split(flat))
-            rest = rest - rest.mean() - (basis @ rest) @ basis
+            rest = (rest - self._mean(rest)) * self.roots
+            rest = rest - (basis @ rest) @ basis
             return rest @ rest / (self.rows - 1)
 
         def split(flat: Tensor) -> tuple[Tensor, ...]:
@@ -107,20 +112,27 @@ class Problem:
         (basis, inverse), scale = self._span(powers), self.y_spread * self.data.scale
         rest = self.y - sum(multiply(factors, self.x) for factors in products)
         chosen = [order - 1 for order in powers]
-        linear = (inverse @ (basis @ rest)).view(len(powers), self.features) / self.spreads[chosen, :, 0]
-        level = (rest.mean() - (linear * self.means[chosen, :, 0]).sum()).item()
+        linear = (inverse @ (basis @ (rest * self.roots))).view(len(powers), self.features) / self.spreads[
+            chosen, :, 0
+        ]
+        level = (self._mean(rest) - (linear * self.means[chosen, :, 0]).sum()).item()
         vectors = [scale * weight[None] / self.units.T**order for order, weight in zip(powers, linear)]
         vectors += [scale ** (1 / len(factors)) * factors / self.units.T for factors in products]
         intercept = self.data.centre + self.data.scale * self.y_mean + scale * level
         degrees = (*((order,) for order in powers), *((1,) * len(factors) for factors in products))
         return Polynomial(degrees, torch.cat(vectors).cpu().numpy(), intercept, 1 - fit.unexplained)
 
+    def _mean(self, values: Tensor) -> Tensor:
+        return values @ self.masses
+
     def _span(self, powers: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """Orthonormal rows that span these power terms, and the map from their coordinates to weights."""
         if powers not in self._spans:
             if len(self._spans) > 2 * len(self.powers):
                 del self._spans[next(iter(self._spans))]
-            self._spans[powers] = span(self.powers[[order - 1 for order in powers]].flatten(0, 1))
+            self._spans[powers] = span(
+                self.powers[[order - 1 for order in powers]].flatten(0, 1) * self.roots
+            )
         return self._spans[powers]
 
 

@@ -1,5 +1,6 @@
 """The model of `PolyTensorRegressor`: projections of powers of x, and products of projections of x."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats
-from tnlearn.compiler.reading.printer import number, show
+from tnlearn.compiler.reading.printer import show
 from tnlearn.compiler.symbolic import to_number
 from tnlearn.search.engine.terms import power
-from tnlearn.search.formula import BaseFormula
+from tnlearn.search.formula import BaseFormula, weighted_sum, with_constant
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -30,7 +31,6 @@ class Polynomial(BaseFormula, kind="polynomial"):
 
     @property
     def weights(self) -> dict[str, Floats]:
-        """Each weight, under its name in the expression."""
         return {f"w{i}": vector for i, vector in enumerate(self.vectors, 1)}
 
     @property
@@ -45,18 +45,17 @@ class Polynomial(BaseFormula, kind="polynomial"):
         return total
 
     def __str__(self) -> str:
-        constant = f" {'-' if self.intercept < 0 else '+'} {number(abs(self.intercept))}"
-        return " + ".join(self.terms) + constant * bool(self.intercept)
+        return with_constant(" + ".join(self.terms), self.intercept)
 
-    def to_sympy(self) -> Any:
-        """Each projection is a sum over the features j of `w1[j] * x[j]**n`."""
-        x, j, names = sympy.IndexedBase("x"), sympy.Symbol("j", integer=True), iter(self.weights)
+    def to_sympy(self, names: Sequence[str] | None = None) -> Any:
+        """Without `names`, each projection is a sum over the features j of `w1[j] * x[j]**n`."""
+        x, j, weights = sympy.IndexedBase("x"), sympy.Symbol("j", integer=True), iter(self.weights.items())
 
         def projection(degree: int) -> Any:
-            return sympy.Sum(
-                sympy.IndexedBase(next(names))[j] * x[j] ** degree, (j, 0, self.vectors.shape[1] - 1)
-            )
+            weight, vector = next(weights)
+            if names:
+                return weighted_sum([power(degree)], vector[None], names)
+            return sympy.Sum(sympy.IndexedBase(weight)[j] * x[j] ** degree, (j, 0, len(vector) - 1))
 
-        return sympy.Add(
-            *(sympy.Mul(*map(projection, term)) for term in self.degrees), to_number(self.intercept)
-        )
+        products = (sympy.Mul(*map(projection, term)) for term in self.degrees)
+        return sympy.Add(*products, to_number(self.intercept))

@@ -1,6 +1,8 @@
 """`PolyTensorRegressor`: the search for a neuron of powers and products of projections."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -35,6 +37,7 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
         batch_size: rows in a batch.
         max_samples: the most rows that the search sees.
         random_state: the seed.
+        task: "regression", "classification", or "auto", which takes text and categories for class labels.
         device: None is CUDA if there is one, and otherwise the CPU.
         verbose: whether to show a progress bar. None shows it in a terminal.
 
@@ -69,6 +72,7 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
         batch_size: int = 256,
         max_samples: int = 10_000,
         random_state: Any = 0,
+        task: str = "auto",
         device: str | torch.device | None = None,
         verbose: bool | None = None,
     ) -> None:
@@ -80,10 +84,15 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
         self.batch_size = batch_size
         self.max_samples = max_samples
         self.random_state = random_state
+        self.task = task
         self.device = device
         self.verbose = verbose
 
     def _search(self, data: Data, rng: np.random.Generator) -> Found:
+        if data.outputs > 1:
+            raise ValueError(
+                f"PolyTensorRegressor takes numbers or two classes, but y has {data.outputs} classes"
+            )
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -106,9 +115,19 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
         attributes = {
             "power_orders_": tuple(term[0] for term in best.degrees if len(term) == 1),
             "product_orders_": tuple(len(term) for term in best.degrees if len(term) > 1),
-            "weights_": best.weights,
         }
         return Found(sorted(formulas, key=lambda formula: len(formula.terms)), best, history, attributes)
+
+    def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
+        if data.outputs > 1:  # the commonest class, against the rest
+            commonest = data.y == np.bincount(data.y.astype(np.intp)).argmax()
+            data = replace(data, y=1.0 * commonest, outputs=1)
+        found = self._search(data, rng)
+        plain = re.compile(r"<w\d+, x>")
+        others = (
+            [term for term in it.terms if not plain.fullmatch(term)] for it in (found.best, *found.front)
+        )
+        return [" + ".join(["x", *terms]) for terms in others]
 
     def _flip_gates(self, problem: Problem, start: Structure, rng: np.random.Generator) -> list[Trial]:
         """The best fit that a local search meets at each size, the best of all first."""

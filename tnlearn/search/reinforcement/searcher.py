@@ -1,5 +1,6 @@
 """`RLRegressor`: the search for a neuron by a policy-gradient agent."""
 
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,10 +11,18 @@ from sklearn.utils.validation import check_is_fitted
 from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.reading.parser import rule
+from tnlearn.inputs.arrays import from_torch
 from tnlearn.inputs.parameters import count, number
-from tnlearn.search.base import Found, History, Limits, Searcher
+from tnlearn.search.additive import AdditiveSearcher
+from tnlearn.search.base import Found, History, Limits
+from tnlearn.search.engine.curves import Curves
 from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.terms import power
+from tnlearn.search.engine.factor import Factor
+from tnlearn.search.engine.finalists import Finalists
+from tnlearn.search.engine.per_feature import fit_projections, front_of, with_x
+from tnlearn.search.engine.terms import in_order, power
+from tnlearn.search.formula import term_columns
+from tnlearn.search.reinforcement.arrays import Arrays
 from tnlearn.search.reinforcement.holdout import Holdout
 from tnlearn.search.reinforcement.policy import Policy
 
@@ -26,7 +35,7 @@ _MODES = {
 _LEADERS = 3  # subsets of each size that are pruned
 
 
-class RLRegressor(Searcher, kind="RLRegressor"):
+class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
     """An agent learns which few terms of a basis give `y = b + Σ_k c_k Σ_j f_k(x_j)` the best validation R².
 
     Terms that do not pay for themselves are then pruned, and ridge regression on all rows gives b and the c_k.
@@ -45,6 +54,8 @@ class RLRegressor(Searcher, kind="RLRegressor"):
         hidden_dim: the width of the policy's two hidden layers.
         verbose: whether to show a progress bar.
         batch_size: subsets in an episode.
+        coefficients: "shared" by all features, "per_feature", or "auto" for the latter where it pays.
+        task: "regression", "classification", or "auto", which takes text and categories for class labels.
         device: where terms are evaluated. None is CUDA if there is one, and otherwise the CPU.
 
     >>> X = np.random.default_rng(0).uniform(-4, 4, (500, 3))
@@ -78,6 +89,8 @@ class RLRegressor(Searcher, kind="RLRegressor"):
         verbose: bool = True,
         *,
         batch_size: int = 32,
+        coefficients: str = "auto",
+        task: str = "auto",
         device: str | torch.device | None = None,
     ) -> None:
         self.basis_mode = basis_mode
@@ -92,6 +105,8 @@ class RLRegressor(Searcher, kind="RLRegressor"):
         self.hidden_dim = hidden_dim
         self.verbose = verbose
         self.batch_size = batch_size
+        self.coefficients = coefficients
+        self.task = task
         self.device = device
 
     @property
@@ -111,37 +126,62 @@ class RLRegressor(Searcher, kind="RLRegressor"):
             raise ValueError(f"unknown basis_mode {self.basis_mode!r}; choose from {', '.join(_MODES)}")
         return [*map(power, range(1, self.max_power + 1)), *map(rule, _MODES[mode])]
 
-    def _search(self, data: Data, rng: np.random.Generator) -> Found:
-        basis = self._basis()
-        holdout = Holdout(basis, data, self.val_split, self.alpha, rng)
-        policy = Policy(len(basis), self.hidden_dim, self.lr_rl, self.gamma, rng)
-        steps, best = min(self.max_terms, len(basis)), -np.inf
-        tried, scores = [], []
-        with History("episode", self.max_episodes, self.verbose) as history:
-            for _ in range(self.max_episodes):
-                rollouts = policy.sample(self.batch_size, steps)
-                r2 = holdout.r2(rollouts.actions)
-                # On this scale, the step from 0.99 to 0.999 is worth as much as that from 0.9 to 0.99.
-                rewards = -np.log(np.clip(1 - r2, 1e-12, 1))
-                policy.learn(rollouts, rewards)
-                tried.append(rollouts.actions)
-                scores.append(r2)
-                best = max(best, r2.max())
-                history.add(best, mean_reward=float(rewards.mean()))
+    def _split(self, data: Data, rng: np.random.Generator) -> list[Data]:
+        """The rows that are fitted, and those that give the reward."""
+        held = min(math.ceil(self.val_split * len(data)), len(data) - 1)
+        return [data.take(rows) for rows in np.split(rng.permutation(len(data)), [held])[::-1]]
 
-        finalists = holdout.finalists
-        for subset in _leaders(np.hstack(tried).T, np.concatenate(scores)):
-            finalists.explore(steps, among=[action - 1 for action in subset])
-        front, winner = finalists.front(holdout.ridge)
-        chosen = np.array([[finalists.terms.index(term) + 1] for term in winner.nodes])
+    def _search_shared(self, data: Data, rng: np.random.Generator) -> Found:
+        finalists = Finalists(self._basis(), data, self._split(data, rng))
+        holdout = Holdout(finalists.factor, len(finalists.terms), self.alpha, Arrays.on(data.device))
+        leaders, history = self._train(holdout, len(finalists.terms), rng)
+        for subset in leaders:
+            finalists.explore(len(subset), among=subset)
+        front, winner = finalists.front(self.alpha)
+        chosen = holdout.arrays(np.array([[finalists.terms.index(term) + 1] for term in winner.nodes]))
         return Found(front, winner, history, {"best_score_": float(holdout.r2(chosen)[0])})
 
+    def _search_per_feature(self, data: Data, curves: Curves, rng: np.random.Generator) -> Found:
+        basis, features = in_order(self._basis()), curves.features.tolist()
+        columns = partial(term_columns, dict.fromkeys(basis, features))
+        factor = Factor(columns, len(basis) * len(features), curves.data, self._split(curves.data, rng))
+        holdout = Holdout(factor, len(basis), self.alpha, Arrays.on(data.device))
+        leaders, history = self._train(holdout, len(basis), rng)
+        subsets = with_x([[], *([basis[term] for term in subset] for subset in leaders)], self.max_terms)
+        front, winner = front_of(fit_projections(subsets, data, curves, rng, self.alpha), data)
+        # The reward saw only the features that bend most. The score is that of the winner's own weights.
+        pairs = {term: np.flatnonzero(row).tolist() or [0] for term, row in zip(winner.nodes, winner.used)}
+        factor = Factor(
+            partial(term_columns, pairs), sum(map(len, pairs.values())), data, self._split(data, rng)
+        )
+        r2 = Holdout(factor, 1, self.alpha, holdout.arrays).r2(holdout.arrays(np.array([[1]])))
+        return Found(front, winner, history, {"best_score_": float(r2[0])})
 
-def _leaders(tried: Integers, scores: Floats) -> list[frozenset[int]]:
+    def _train(
+        self, holdout: Holdout, terms: int, rng: np.random.Generator
+    ) -> tuple[list[list[int]], History]:
+        """The best subsets that the agent meets, and the figures of each episode."""
+        policy = Policy(terms, self.hidden_dim, self.lr_rl, self.gamma, rng, holdout.arrays)
+        xp, best, tried, scores = holdout.arrays.xp, -np.inf, [], []
+        with History("episode", self.max_episodes, self.verbose) as history:
+            for _ in range(self.max_episodes):
+                rollouts = policy.sample(self.batch_size, min(self.max_terms, terms))
+                r2 = holdout.r2(rollouts.actions)
+                # On this scale, the step from 0.99 to 0.999 is worth as much as that from 0.9 to 0.99.
+                rewards = -xp.log((1 - r2).clip(1e-12, 1))
+                policy.learn(rollouts, rewards)
+                tried.append(rollouts.actions.T)
+                scores.append(r2)
+                best = max(best, float(r2.max()))
+                history.add(best, mean_reward=float(rewards.mean()))
+        return _leaders(*(from_torch(xp.concatenate(parts)) for parts in (tried, scores))), history
+
+
+def _leaders(tried: Integers, scores: Floats) -> list[list[int]]:
     """The few distinct subsets of each size that scored best."""
-    by_size: dict[int, dict[frozenset[int], None]] = {}
-    for actions in tried[np.argsort(-scores, kind="stable")].tolist():
-        subset = frozenset(filter(None, actions))
-        if len(rivals := by_size.setdefault(len(subset), {})) < _LEADERS:
-            rivals[subset] = None
-    return [subset for rivals in by_size.values() for subset in rivals]
+    subsets = np.ascontiguousarray(np.sort(tried[np.argsort(-scores, kind="stable")], 1))
+    subsets = subsets[np.sort(np.unique(subsets.view(f"V{subsets[0].nbytes}"), return_index=True)[1])]
+    sizes = (subsets > 0).sum(1)
+    return [
+        (row[-size:] - 1).tolist() for size in np.unique(sizes) for row in subsets[sizes == size][:_LEADERS]
+    ]

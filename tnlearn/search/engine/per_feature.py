@@ -1,0 +1,110 @@
+"""Formulas with a coefficient for each feature: their exact fit, and whether they pay."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from tnlearn.compiler.ir import Node, X
+from tnlearn.search.engine.curves import Curves
+from tnlearn.search.engine.data import Data
+from tnlearn.search.engine.design import Design
+from tnlearn.search.engine.factor import Factor
+from tnlearn.search.engine.least_squares import EXACT, cost_of_weights, criterion, stepwise
+from tnlearn.search.engine.terms import cost_of, in_order
+from tnlearn.search.formula import Formula, Projections, term_columns
+
+Pair = tuple[Node, int]
+"""A term, and a feature that it is applied to."""
+
+_PAIRS = 2048  # the most that weights are picked among
+_WORK = 1 << 33  # rows times pairs squared, past which they are picked on a sample
+_POLISHED = 32  # the most features of a formula whose inner constants are tuned on the rows
+
+
+def fit_projections(
+    subsets: Sequence[Sequence[Node]],
+    data: Data,
+    curves: Curves,
+    rng: np.random.Generator,
+    alpha: float = 0.0,
+) -> list[Projections | None]:
+    """The fit of each subset of terms. A weight that does not pay for itself is 0, and a term needs one that does."""
+    pairs = _pairs({term for subset in subsets for term in subset}, curves)
+    sample = data.sample(max(8 * len(pairs), _WORK // len(pairs) ** 2), rng)
+    factor = _factor(pairs, sample)
+    units = np.where(factor.spreads > 100 * factor.noise, factor.spreads, np.inf)
+    units[len(pairs) :] = factor.total**0.5 or 1
+    columns = factor.matrix[1:, 1:] / units
+    gram, picks = columns.T @ columns, []
+    for subset in subsets:
+        among = [i for i, (term, _) in enumerate(pairs) if term in subset]
+        kept = [*among, *range(len(pairs), len(gram))]
+        chosen = stepwise(gram[np.ix_(kept, kept)], data.outputs, data.features, sample.effective_rows)
+        picks.append([pairs[among[i]] for i in chosen])
+    if sample is not data and any(picks):
+        picked = {pair for pick in picks for pair in pick}
+        factor = _factor(pairs := [pair for pair in pairs if pair in picked], data)
+    places = {pair: i for i, pair in enumerate(pairs)}
+    return [_formula(pick, [places[pair] for pair in pick], factor, alpha) for pick in picks]
+
+
+def with_x(subsets: Iterable[Sequence[Node]], most: int) -> list[tuple[Node, ...]]:
+    """Each subset, and the same with x if there is room: the curves leave out features that are only straight."""
+    forms = (form for subset in subsets for form in (subset, [X, *subset]))
+    return [form for form in dict.fromkeys(tuple(in_order(form)) for form in forms) if 0 < len(form) <= most]
+
+
+def score(formula: Formula | Projections, data: Data) -> float:
+    """The `criterion` of a formula of either form."""
+    cost, rows = sum(map(cost_of, formula.nodes)), data.effective_rows
+    if isinstance(formula, Projections):
+        cost += cost_of_weights(int(formula.used.sum()), data.features, rows)
+    return float(criterion(max(1 - formula.r2, EXACT), cost, rows))
+
+
+def front_of(formulas: Iterable[Projections | None], data: Data) -> tuple[list[Projections], Projections]:
+    """The best formula at each size, and the best of those."""
+    best: dict[int, Projections] = {}
+    for formula in sorted(filter(None, formulas), key=partial(score, data=data)):
+        best.setdefault(len(formula.nodes), formula)
+    return [best[size] for size in sorted(best)], next(iter(best.values()))
+
+
+def polishing_design(formulas: Iterable[Projections], curves: Curves) -> Design | None:
+    """The exact problem for the inner constants of these formulas, which the curves only come near; if it is small."""
+    features = np.flatnonzero(np.any([formula.used.any(0) for formula in formulas], axis=0))
+    if curves.data.outputs > 1 or not 0 < len(features) <= _POLISHED:
+        return None
+    return Design.per_feature(curves.data, features)
+
+
+def _pairs(terms: set[Node], curves: Curves) -> list[Pair]:
+    """x comes first, since it wins ties. On two values any term is x, and the likeliest features go first."""
+    straight = curves.by_slope.tolist()
+    if X not in terms:
+        return [(term, j) for term in in_order(terms) for j in straight[: _PAIRS // len(terms)]]
+    pairs, others = [(X, j) for j in straight[: _PAIRS * 3 // 4]], in_order(terms - {X})
+    return pairs + [
+        (term, j) for term in others for j in curves.by_bend[: (_PAIRS - len(pairs)) // len(others)].tolist()
+    ]
+
+
+def _factor(pairs: Sequence[Pair], data: Data) -> Factor:
+    """`pairs` of the same term must be neighbours."""
+    features: dict[Node, list[int]] = {}
+    for term, feature in pairs:
+        features.setdefault(term, []).append(feature)
+    return Factor(partial(term_columns, features), len(pairs), data)
+
+
+def _formula(pairs: Sequence[Pair], columns: list[int], factor: Factor, alpha: float) -> Projections | None:
+    if not factor.finite[columns].all() or (fit := factor.solve(columns, alpha)) is None:
+        return None
+    data, nodes = factor.data, in_order(term for term, _ in pairs) or [X]
+    weights = np.zeros((len(nodes), data.outputs, data.features))
+    for (term, feature), values in zip(pairs, fit.coefficients.T):
+        weights[nodes.index(term), :, feature] = values
+    if data.outputs > 1:
+        return Projections(tuple(nodes), weights, fit.intercepts, fit.r2, fit.mse)
+    return Projections(tuple(nodes), weights[:, 0], float(fit.intercepts[0]), fit.r2, fit.mse)

@@ -1,0 +1,143 @@
+"""Scores for many candidates at once: columns cached by term, and least squares on their Gram matrices.
+
+A candidate is a column of term numbers, in which 0 is an empty place.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
+from tnlearn.search.engine.design import Design
+from tnlearn.search.engine.interpolation import Interpolation
+from tnlearn.search.engine.least_squares import EXACT, centre, residual_squares, standardise, triangle
+from tnlearn.search.engine.threads import one_blas_thread
+
+_NODES = 24  # of the interpolation that gives short columns
+_CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
+
+
+class Scorer:
+    """Fits candidates in a `design` with one column for a term. `programs` gives the programs for term numbers.
+
+    Args:
+        short: whether the columns are row sums, which may be kept short. While a few nodes interpolate every
+            term, as they do polynomials, all columns lie in one small space. A column is then kept as its
+            coordinates there, and no term is ever evaluated on the rows.
+
+    Attributes:
+        coordinates: (nodes, directions), from a term's values to its short column; or None.
+    """
+
+    def __init__(self, design: Design, programs: Callable[[Integers], Programs], short: bool = False) -> None:
+        self.design, self.programs = design, programs
+        self.roots = None if design.roots is None else design.roots[0]
+        self.coordinates: Tensor | None = None
+        self.places = np.zeros(1, dtype=np.int64)  # each term's column, or -1
+        y = design.y[0]
+        if short:
+            self.interpolation = Interpolation(design.x, _NODES)
+            spanning = torch.vstack([centre(self.interpolation.weights.clone(), self.roots), y]).cpu().numpy()
+            # torch's QR rounds differently for each number of threads, and would break a seed's ties differently.
+            with one_blas_thread():
+                factor = y.new_tensor(triangle(spanning.T)).T
+            self.coordinates, y = factor[:-1], factor[-1:]
+        self._start(y)
+
+    def _start(self, y: Tensor) -> None:
+        """An empty cache, for columns in the shape of y: (groups, points)."""
+        self.y, self.used, self.places[1:] = y, 1, -1
+        self.columns = y.new_zeros((len(y), 1, y.shape[1]))
+        self.moments = y.new_zeros((2, 1, len(y)))  # each column's product with itself, and with y
+
+    def unexplained(self, terms: Integers) -> Floats:
+        """1 - R² for each candidate of (places, candidates). Its terms must be in order."""
+        k, count = terms.shape
+        self._load(np.flatnonzero(np.bincount(terms.ravel())))
+        places, used, (first, second) = self.places.take(terms), self.used, np.triu_indices(k + 1)
+        pairs = (first < second) & (second < k)
+        products, which = self._products(places[first[pairs]], places[second[pairs]])
+        # Each entry of a Gram matrix is a row of this table.
+        table = torch.cat([*self.moments[:, :used], self.y.square().sum(1)[None], products])
+        entries = np.empty((len(first), count), dtype=np.int64)
+        entries[np.flatnonzero(first == second)[:-1]] = places
+        entries[np.flatnonzero(second == k)[:-1]] = used + places
+        entries[-1], entries[pairs] = 2 * used, 2 * used + 1 + which
+        rows = torch.from_numpy(entries.ravel()).to(table.device)
+        gram = table.squeeze(1).index_select(0, rows).view(len(first), count, -1)
+        # Well below zero, it is rounding that has won; such a candidate must not look exact.
+        left = residual_squares(list(gram.split(list(range(k + 1, 0, -1))))).abs().sum(1).cpu().numpy()
+        return np.maximum(left + self.design.floor, EXACT if self.y.any() else 1)
+
+    def _products(self, first: Integers, second: Integers) -> tuple[Tensor, Integers]:
+        """The (pairs, groups) dot products of the distinct pairs of columns, and the place of each pair there."""
+        which, filled, used = np.zeros(first.shape, dtype=np.int64), np.flatnonzero(first > 0), self.used
+        keys = np.append(first.take(filled) * used + second.take(filled), 0)  # the first pair is an empty one
+        pairs, places = np.unique(keys, return_inverse=True)
+        which.ravel()[filled] = places[:-1]
+        # Only these entries of the whole Gram matrix are computed, and no column is copied for it.
+        wanted = _pattern(np.searchsorted(pairs, used * np.arange(used + 1)), pairs % used, self.y)
+        dots = [
+            torch.sparse.sampled_addmm(wanted, group, group.T).values() for group in self.columns[:, :used]
+        ]
+        return torch.stack(dots, 1), which
+
+    def _load(self, terms: Integers) -> None:
+        """Make sure that the cache holds the columns of these distinct terms."""
+        if (more := terms[-1] + 1 - len(self.places)) > 0:
+            self.places = np.concatenate([self.places, np.full(more, -1)])
+        new = terms[self.places[terms] < 0]
+        if self.used + len(new) > self.columns.shape[1]:
+            self._make_room(terms, len(new))
+        step = max(1, _CACHED // 8 // self.y.numel())
+        for start in range(0, len(new), step):
+            part = new[start : start + step]
+            if (columns := self._columns(self.programs(part))) is None:  # start again, with whole columns
+                self.coordinates = None
+                self._start(self.design.y[0])
+                return self._load(terms)
+            room = slice(self.used, self.used + len(part))
+            self.columns[:, room] = columns.transpose(0, 1)
+            self.moments[0, room] = torch.linalg.vector_norm(columns, dim=2).square()
+            self.moments[1, room] = (self.columns[:, room] @ self.y[..., None])[..., 0].T
+            self.places[part], self.used = np.arange(room.start, room.stop), room.stop
+
+    def _columns(self, programs: Programs) -> Tensor | None:
+        """Their (programs, groups, points) columns as they are kept; None if these are short, and one does not fit."""
+        if self.coordinates is None:
+            standardise(columns := self.design.evaluate(programs)[:, :, 0], self.roots)
+            return columns
+        columns, smooth = self.interpolation.apply(programs, self.coordinates)
+        standardise(columns, centred=True)
+        return columns[:, None] if smooth.all() else None
+
+    def _make_room(self, needed: Integers, more: int) -> None:
+        """A new cache, with the columns that are still `needed` and room for `more`."""
+        terms = np.union1d(0, needed[self.places[needed] >= 0])
+        kept = torch.from_numpy(self.places[terms]).to(self.y.device)
+        size, (groups, points) = max(len(terms) + more, _CACHED // self.y.numel()), self.y.shape
+        columns, moments = self.y.new_empty((groups, size, points)), self.y.new_empty((2, size, groups))
+        columns[:, : len(terms)], moments[:, : len(terms)] = self.columns[:, kept], self.moments[:, kept]
+        self.columns, self.moments, self.places[:] = columns, moments, -1
+        self.places[terms], self.used = np.arange(len(terms)), len(terms)
+
+
+def _pattern(starts: Integers, columns: Integers, like: Tensor) -> Tensor:
+    """A square CSR matrix of explicit zeros."""
+    _hush_beta_notice()
+    pointers, indices = (torch.from_numpy(part).to(like.device) for part in (starts, columns))
+    shape = (len(starts) - 1,) * 2
+    return torch.sparse_csr_tensor(
+        pointers, indices, like.new_zeros(len(columns)), shape, check_invariants=False
+    )
+
+
+@cache
+def _hush_beta_notice() -> None:
+    """torch warns of the first CSR tensor in a process, which is nothing that a user of a search can act on."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), check_invariants=False)
