@@ -1,0 +1,116 @@
+"""Columns mean the same, whichever library holds them and whichever dtype a reader guessed."""
+
+import datetime as dt
+import io
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from tnlearn.inputs.columns import Columns
+
+NAN = np.nan
+CSV = """size,count,flag,town,day,moment,zip
+1.5,3,true,north,1970-01-11,1970-01-02T00:00:00+06:00,02139
+,,,,,,
+-2,7,false, south,1969-12-31,1970-01-03T12:00:00Z,10001
+"""
+EXPECTED = [[1.5, 3, 1, 0, 10, 0.75, 0], [NAN] * 7, [-2, 7, 0, 1, -1, 2.5, 1]]
+
+
+def pandas_with_dates():
+    frame = pd.read_csv(io.StringIO(CSV), parse_dates=["day"])
+    return frame.assign(moment=pd.to_datetime(frame.moment, utc=True).dt.tz_convert("Asia/Tokyo"))
+
+
+READERS = {
+    "pandas": lambda: pd.read_csv(io.StringIO(CSV)),
+    "pandas, dates": pandas_with_dates,
+    "pandas, nullable": lambda: pandas_with_dates().convert_dtypes(),
+    "pandas, objects": lambda: pandas_with_dates().convert_dtypes().astype(object),
+    "pandas, categories": lambda: pandas_with_dates().astype("category"),
+    "pandas, text": lambda: pd.read_csv(io.StringIO(CSV), dtype=str, keep_default_na=False),
+    "polars": lambda: pl.read_csv(io.StringIO(CSV)),
+    "polars, dates": lambda: pl.read_csv(io.StringIO(CSV), try_parse_dates=True),
+    "polars, text": lambda: pl.read_csv(io.StringIO(CSV), infer_schema=False),
+    "polars, categories": lambda: pl.read_csv(io.StringIO(CSV), infer_schema=False).cast(pl.Categorical),
+    "rows": lambda: [line.split(",") for line in CSV.splitlines()[1:]],
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_every_reader_gives_the_same_numbers(reader):
+    columns, numbers = Columns.of(READERS["rows"]())
+    np.testing.assert_array_equal(numbers, EXPECTED)
+    np.testing.assert_array_equal(Columns.from_plain(columns.plain()).read(READERS[reader]()), EXPECTED)
+    if "categories" not in reader:
+        kinds = [column.kind for column in Columns.of(READERS[reader]())[0].each[:6]]
+        assert kinds == ["number", "number", "number", "category", "date", "zoned date"]
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_a_row_alone_is_read_as_in_its_batch(read):
+    columns, (header, *lines) = Columns.of(READERS["rows"]())[0], CSV.splitlines()
+    alone = [columns.read(read(io.StringIO(f"{header}\n{line}\n")))[0] for line in lines]
+    np.testing.assert_array_equal(alone, EXPECTED)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_durations_and_decimals_are_numbers(frame):
+    table = frame({"wait": [dt.timedelta(minutes=2), None], "price": [Decimal("1.25"), None]})
+    np.testing.assert_array_equal(Columns.of(table)[1], [[120, 1.25], [NAN, NAN]])
+
+
+def test_masked_cells_are_gaps():
+    np.testing.assert_array_equal(Columns.of(np.ma.masked_equal([[1, -9]], -9))[1], [[1, NAN]])
+
+
+def column(*cells, numbers=40):
+    return pd.DataFrame({"depth": [*cells, *map(str, range(numbers))]})
+
+
+@pytest.mark.parametrize("word", ["?", "n/a", "NULL", " - ", ""])
+@pytest.mark.parametrize("numbers", [2, 40])
+def test_numbers_with_a_sign_for_gaps_are_numbers(word, numbers):
+    found = Columns.of(column(*[word] * 50, numbers=numbers))[1]
+    np.testing.assert_array_equal(found[:, 0], [*[NAN] * 50, *range(numbers)])
+
+
+def test_another_word_among_numbers_is_a_gap_and_is_named():
+    with pytest.warns(UserWarning, match=r"'depth' holds numbers, so \['refused'\] are read as gaps"):
+        assert np.isnan(Columns.of(column(*["refused"] * 30))[1]).sum() == 30
+
+
+@pytest.mark.parametrize(
+    "cells", [["1,250"], ["<5"], ["$3"] * 90, ["12 kg"], list("abcd")], ids=lambda c: c[0]
+)
+def test_ambiguous_numbers_are_refused_by_name(cells):
+    with pytest.raises(ValueError, match="column 'depth'"):
+        Columns.of(column(*cells))
+
+
+def test_a_few_codes_with_a_label_among_them_are_a_category():
+    assert Columns.of(column("3+", numbers=3))[0].each[0].levels == ("0", "1", "2", "3+")
+
+
+@pytest.mark.parametrize(
+    ("fitted", "given", "cause"),
+    [
+        (1.0, np.inf, "infinity, in column 'c'"),
+        (1.0, "-inf", "infinity, in column 'c'"),
+        (1.0, "1,5", "column 'c' looks like numbers"),
+        (1.0, "2024-01-01", "column 'c' holds numbers"),
+        ("2024-01-01", 20240101, "column 'c' holds dates"),
+        ("2024-01-01T00:00Z", "2024-01-01", "column 'c' holds zoned dates"),
+    ],
+)
+def test_cells_of_another_kind_are_refused_by_name(fitted, given, cause):
+    with pytest.raises(ValueError, match=cause):
+        Columns.of(pd.DataFrame({"c": [fitted]}))[0].read(pd.DataFrame({"c": [given]}))
+
+
+def test_an_identifier_is_not_kept():
+    columns, numbers = Columns.of([[f"id{row}"] for row in [*range(100), 7]])
+    assert columns.each[0].levels == ("id7",) and np.isnan(numbers).sum() == 99

@@ -1,0 +1,188 @@
+"""What each column of a table holds, decided once in `fit`, and tables read as numbers by that decision."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tnlearn.inputs.cells import Plain, days, is_formatted, is_gap, meaning
+from tnlearn.inputs.frames import RawColumn, frame_or_array, raw_columns
+
+FEW_LEVELS = 16
+_MOSTLY = 0.9  # of the rows of a text column
+_FEW_WORDS = 3  # so many different words among numbers stand for gaps
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's name or position, its kind, and the levels of a category.
+
+    The kinds are "number", "date", "zoned date" and "category".
+    """
+
+    name: str | int
+    kind: str
+    levels: tuple[Plain, ...] = ()
+
+    @classmethod
+    def of(cls, raw: RawColumn, kind: str | None = None) -> Column:
+        """The column that `raw` is an example of. Its levels are sorted, and a gap is not one of them."""
+        kind = kind or raw.kind or _kind_of_cells(raw)
+        return cls(raw.name, kind, _levels(raw.cells.distinct) if kind == "category" else ())
+
+    def read(self, raw: RawColumn) -> np.ndarray:
+        """A number for each row: the value, a date's days since 1970, or a level's place. A gap is NaN."""
+        if self.kind == "category":
+            return np.array([self._place(cell) for cell in raw.cells.distinct], float)[raw.cells.rows]
+        values = raw.numbers() if raw.kind == self.kind else self._parse(raw.cells.distinct)[raw.cells.rows]
+        if np.isinf(values).any():
+            raise ValueError(f"Input X contains infinity, in column {self.name!r}; use NaN for a gap")
+        return values
+
+    @cached_property
+    def _places(self) -> dict[Any, int]:
+        exact = {level: place for place, level in enumerate(self.levels)}
+        return {**{meaning(level): place for level, place in exact.items()}, **exact}
+
+    def _place(self, cell: Plain) -> float:
+        place = self._places.get(cell)
+        return self._places.get(meaning(cell), np.nan) if place is None else place
+
+    def _parse(self, cells: list[Plain]) -> np.ndarray:
+        values, words = np.full(len(cells), np.nan), []
+        for place, value in enumerate(map(meaning, cells)):
+            if is_gap(value):
+                continue
+            if is_formatted(value):
+                raise ValueError(_ambiguous(self.name, value))
+            if isinstance(value, str):
+                words.append(value)
+            elif (kind := _kind_of(value)) != self.kind:
+                raise ValueError(f"column {self.name!r} holds {self.kind}s, but {cells[place]!r} is a {kind}")
+            else:
+                values[place] = days(value) if isinstance(value, datetime) else value
+        if len(words) > _FEW_WORDS:
+            raise ValueError(f"column {self.name!r} holds {self.kind}s, but has text such as {words[:4]}")
+        if words:
+            warnings.warn(
+                f"column {self.name!r} holds {self.kind}s, so {words} are read as gaps", stacklevel=2
+            )
+        return values
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, datetime):
+        return "zoned date" if value.tzinfo else "date"
+    return "category" if isinstance(value, str) else "number"
+
+
+def _kind_of_cells(raw: RawColumn) -> str:
+    """Text that spells numbers or dates is read as such, though a few words stand among them."""
+    cells, index = raw.cells
+    values = [meaning(cell) for cell in cells]
+    kinds = np.array(["gap" if is_gap(value) else _kind_of(value) for value in values])
+    counts = np.bincount(index) * (kinds != "gap")
+    if not counts.any():
+        return "category" if any(values) else "number"
+    words = [value for value, kind in zip(values, kinds) if kind == "category"]
+    kind = max(("number", "date", "zoned date"), key=lambda kind: counts[kinds == kind].sum())
+    mostly = counts[kinds == kind].sum() >= _MOSTLY * counts.sum()
+    padded = any(isinstance(cell, str) and re.fullmatch(r"0\d+", cell) for cell in cells)
+    if padded and not any(isinstance(value, float) for value in values):
+        return "category"  # codes, such as "02139"
+    plain_words = len(words) <= _FEW_WORDS and not any(re.search(r"\d", str(word)) for word in words)
+    if plain_words and (mostly or (kinds == kind).sum() > FEW_LEVELS):
+        return kind
+    numeric = (kinds == kind) | np.array([is_formatted(value) for value in values])
+    if numeric.sum() > FEW_LEVELS and counts[numeric].sum() >= _MOSTLY * counts.sum():
+        raise ValueError(_ambiguous(raw.name, words[0]))
+    return "category"
+
+
+def _ambiguous(name: str | int, cell: object) -> str:
+    return (
+        f"column {name!r} looks like numbers or dates, but {cell!r} cannot be read as one; "
+        "convert the column, or give it a categorical dtype if its values are labels"
+    )
+
+
+def _levels(cells: list[Plain]) -> tuple[Plain, ...]:
+    """Cells that differ only in their type or their margins are one level. "07" and "7" are two."""
+    texts = {cell.strip() for cell in cells if isinstance(cell, str)} - {""}
+    others = {cell for cell in cells if cell is not None and not isinstance(cell, str)}
+    if others:
+        others -= {meaning(text) for text in texts}
+    return (*sorted(others), *sorted(texts))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns of a table, as `fit` saw them.
+
+    >>> columns, numbers = Columns.of([[1.5, "b"], ["?", "a"]])
+    >>> numbers.tolist(), columns.read([["2", "c"]]).tolist()
+    ([[1.5, 1.0], [nan, 0.0]], [[2.0, nan]])
+    """
+
+    each: tuple[Column, ...]
+
+    @classmethod
+    def of(cls, X: Any) -> tuple[Columns, np.ndarray]:
+        """The columns of a frame, an array, a tensor or a list of rows, and X as `read` gives it.
+
+        Among many levels, one that occurs once is read as a gap. So an identifier takes no room.
+        """
+        table = frame_or_array(X)
+        raws = raw_columns(table)
+        columns = cls(tuple(_without_single_levels(Column.of(raw), raw) for raw in raws))
+        return columns, columns.read(table) if _is_numeric(table) else columns.read_raw(raws)
+
+    @classmethod
+    def numbers(cls, names: Sequence[str | int]) -> Columns:
+        return cls(tuple(Column(name, "number") for name in names))
+
+    @cached_property
+    def all_numbers(self) -> bool:
+        return all(column.kind == "number" for column in self.each)
+
+    def read(self, X: Any) -> np.ndarray:
+        """(rows, columns) in float64 or float32. A gap and a level that `fit` never saw are NaN."""
+        table = frame_or_array(X)
+        if table.shape[1] != len(self.each):
+            raise ValueError(f"X has {table.shape[1]} features, but {len(self.each)} were fitted")
+        if self.all_numbers and _is_numeric(table) and not np.isinf(table).any():
+            return np.asarray(table, dtype=np.float32 if table.dtype == np.float32 else np.float64)  # type: ignore[union-attr]
+        return self.read_raw(raw_columns(table))
+
+    def read_raw(self, raws: Sequence[RawColumn]) -> np.ndarray:
+        numbers = np.empty((len(raws), len(raws[0].values)))
+        for row, column, raw in zip(numbers, self.each, raws, strict=True):
+            row[:] = column.read(raw)
+        return np.ascontiguousarray(numbers.T)
+
+    def plain(self) -> list[tuple[Any, ...]]:
+        """Built-in values alone, for a file or a pickle."""
+        return [(column.name, column.kind, column.levels) for column in self.each]
+
+    @classmethod
+    def from_plain(cls, fields: list[tuple[Any, ...]]) -> Columns:
+        return cls(tuple(Column(*each) for each in fields))
+
+
+def _is_numeric(table: Any) -> bool:
+    return isinstance(table, np.ndarray) and table.dtype.kind in "fiub"
+
+
+def _without_single_levels(column: Column, raw: RawColumn) -> Column:
+    if len(column.levels) <= FEW_LEVELS:
+        return column
+    places = column.read(raw)
+    counts = np.bincount(places[~np.isnan(places)].astype(np.intp), minlength=len(column.levels))
+    return Column(column.name, column.kind, tuple(level for level, n in zip(column.levels, counts) if n > 1))

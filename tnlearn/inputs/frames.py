@@ -1,0 +1,95 @@
+"""The columns of a frame, an array or a list of rows, before anything is known of what they mean."""
+
+import itertools
+from collections import defaultdict
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.utils import check_array
+
+from tnlearn.inputs.arrays import from_torch
+from tnlearn.inputs.cells import Plain, plain
+
+
+class Cells(NamedTuple):
+    """The different cells of a column, and for each row the place of its own among them."""
+
+    distinct: list[Plain]
+    rows: np.ndarray
+
+
+class RawColumn:
+    """A column as it was given. `name` is its label, or in an array its position. `values` is an array or a series.
+
+    Attributes:
+        kind: what its dtype declares: "number", "date", "zoned date" or "category". It is None for text
+            and objects, which must be read cell by cell.
+    """
+
+    def __init__(self, name: str | int, values: Any) -> None:
+        self.name, self.values = name, values
+        self.kind: str | None = None
+        if isinstance(values, np.ndarray):
+            self.kind = "number" if values.dtype.kind in "fiub" else None
+        elif (dtype := values.dtype).is_numeric() or dtype in (nw.Boolean, nw.Duration):
+            self.kind = "number"
+        elif dtype in (nw.Date, nw.Datetime):
+            self.kind = "zoned date" if getattr(dtype, "time_zone", None) else "date"
+        elif dtype in (nw.Categorical, nw.Enum):
+            self.kind = "category"
+
+    def numbers(self) -> np.ndarray:
+        """Numbers, durations in seconds, or dates in days, with NaN for a gap."""
+        values = self.values
+        if isinstance(values, np.ndarray):
+            return values
+        if values.dtype == nw.Duration:
+            return values.to_numpy() / np.timedelta64(1, "s")
+        if self.kind == "number":
+            return values.cast(nw.Float64).to_numpy()
+        return values.dt.timestamp("us").cast(nw.Float64).to_numpy() / 86_400e6
+
+    @cached_property
+    def cells(self) -> Cells:
+        values = self.values
+        if isinstance(values, np.ndarray) or self.kind in (None, "category"):
+            array = values if isinstance(values, np.ndarray) else values.to_numpy()
+            rows = list(array) if array.dtype.kind in "mM" else array.tolist()
+        else:
+            rows = values.to_list()  # an array would lose a zone, and the last digits of a long code
+        places: dict[Any, int] = defaultdict(itertools.count().__next__)
+        try:
+            index = np.fromiter(map(places.__getitem__, rows), np.intp, len(rows))
+            return Cells([plain(cell) for cell in places], index)
+        except TypeError as error:
+            raise TypeError(
+                f"column {self.name!r} holds objects that cannot be read ({error}); "
+                "each argument must be a string, a date or a number"
+            ) from None
+
+
+def frame_or_array(X: Any) -> nw.DataFrame[Any] | np.ndarray:
+    """X as a frame or a 2-D array, with at least one row and one column."""
+    frame = None if isinstance(X, np.ndarray) else nw.from_native(X, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        if 0 in frame.shape:
+            raise ValueError(f"X has the shape {frame.shape}, and needs at least one row and one column")
+        return frame
+    X = from_torch(X)
+    if isinstance(X, list | tuple):
+        array = np.asarray(X)
+        X = np.array(X, dtype=object) if array.dtype.kind in "US" else array  # numbers stay numbers
+    if isinstance(X, np.ma.MaskedArray):
+        X = np.where(X.mask, np.nan if X.dtype.kind in "fiub" else None, X.data)  # type: ignore[arg-type]
+    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+
+
+def raw_columns(table: nw.DataFrame[Any] | np.ndarray) -> list[RawColumn]:
+    if isinstance(table, np.ndarray):
+        return [RawColumn(place, values) for place, values in enumerate(table.T)]
+    return [
+        RawColumn(str.__str__(values.name) if isinstance(values.name, str) else place, values)
+        for place, values in enumerate(table.iter_columns())
+    ]
