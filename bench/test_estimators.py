@@ -4,16 +4,19 @@ import contextlib
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from joblib import Parallel, delayed
 from sklearn import ensemble, neural_network
-from sklearn.compose import TransformedTargetRegressor
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import RobustScaler, StandardScaler, TargetEncoder
 
 from bench import datasets, measure
 from bench.estimators_incumbent import incumbent_regressor
 from tnlearn import MLPClassifier, MLPRegressor
+from tnlearn.estimators.training.fitting import Fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
@@ -96,6 +99,36 @@ def test_eight_members(race, device, features):
     race('neurons="auto": eight members', f"10000x{features}", contenders, rounds=3, memory=False)
 
 
+class Prepared(Exception):
+    pass
+
+
+@CPU
+@pytest.mark.parametrize("rows", [10_000, 1_000_000])
+def test_preparing_a_frame(race, monkeypatch, rows):
+    """All that `fit` does before its first epoch, against the two encoders alone."""
+    X, y = table(rows, 12)
+    frame, rng = pd.DataFrame(X).add_prefix("number "), np.random.default_rng(1)
+    numbers = list(frame)
+    for levels in (4, 30, 500, 5000):
+        codes = rng.integers(levels, size=rows)
+        frame[f"text {levels}"] = np.array([f"level {code}" for code in range(levels)])[codes]
+        y = y + rng.normal(size=levels)[codes]
+
+    def stop(fit, memory):
+        fit._job(memory)
+        raise Prepared
+
+    def prepare():
+        with contextlib.suppress(Prepared):
+            MLPRegressor().fit(frame, y)
+
+    monkeypatch.setattr(Fit, "run", stop)
+    theirs = make_column_transformer((RobustScaler(), numbers), remainder=TargetEncoder())
+    contenders = {"tnlearn": prepare, "scikit-learn": lambda: theirs.fit_transform(frame, y)}
+    race("Preparing a frame", f"{rows} rows, 12 numbers and 4 texts", contenders, rounds=3, memory=False)
+
+
 GROWTH = """
 import json, os, re, time, numpy as np, tnlearn
 X = np.random.default_rng(0).standard_normal((int(os.environ["ROWS"]), 16))
@@ -171,3 +204,33 @@ def test_stability(record, data):
         "x**2",
     ]
     record("Test scores by neuron, at most 8,000 rows, one split", lambda: scores(data, kinds, 1, rows=8000))
+
+
+def raw_error(name, split):
+    X_train, X_test, y_train, y_test = datasets.load_raw(name, split)
+    if datasets.RAW[name][2]:
+        model = MLPClassifier().fit(X_train, y_train)
+        return log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
+    return root_mean_squared_error(y_test, MLPRegressor().fit(X_train, y_train).predict(X_test))
+
+
+@CPU
+@pytest.mark.optin
+def test_raw_tables(record):
+    """About two minutes of one core."""
+
+    def ratios():
+        errors = Parallel(n_jobs=-1)(
+            delayed(raw_error)(name, split) for name in datasets.RAW for split in range(3)
+        )
+        ours = np.exp(np.log(errors).reshape(-1, 3).mean(1))
+        rows = {
+            name: {"x": own, "1.1.0": datasets.RAW_ERRORS_1_1[name]}
+            for name, own in zip(datasets.RAW, ours.tolist())
+        }
+        for row in rows.values():
+            row["ratio"] = row["x"] / row["1.1.0"]
+        mean = float(np.exp(np.mean(np.log([row["ratio"] for row in rows.values()]))))
+        return rows | {"geometric mean": {"ratio": mean}}
+
+    record("Test RMSE or log loss on twelve raw tables, at most 3,000 rows, three splits", ratios)

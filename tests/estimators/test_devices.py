@@ -1,9 +1,10 @@
-"""Streaming, CUDA graphs, and several processes."""
+"""Streaming, CUDA epoch, graphs, and several processes."""
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tnlearn
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators.training import backprop, batches, graphs, loop, progress
+from tnlearn.estimators.training import backprop, batches, epoch, graphs, progress
 from tnlearn.runtime.launcher import Launcher
 
 X, Y = regression(rows=403)
@@ -84,7 +85,7 @@ def test_a_step_replays_without_the_host(neurons, optimizer, monkeypatch):
     }
     monkeypatch.setattr(backprop, "applies", lambda *args: False)
     expected = MLPRegressor(neurons, **params).fit(X, Y)
-    monkeypatch.setattr(loop, "graphed", Taped)
+    monkeypatch.setattr(epoch, "graphed", Taped)
     assert_same_fit(MLPRegressor(neurons, **params).fit(X, Y), expected, 1e-6)
 
 
@@ -148,7 +149,9 @@ def workers(monkeypatch):
 
 
 @pytest.mark.parametrize("gpu", [["cpu", "cpu"], pytest.param(2, marks=TWO_GPUS)], ids=str)
-def test_two_processes_train_as_one(gpu, workers):
+def test_two_processes_train_as_one(gpu, workers, tmp_path, monkeypatch):
+    (folder := tmp_path / "é and a space").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     params, weights = {"max_iter": 3, "batch_size": 51, "l2_reg": True}, np.arange(403) % 5
     model = MLPRegressor(NEURONS[2], gpu=gpu, **params).fit(X, Y, weights)
     assert_same_fit(model, MLPRegressor(NEURONS[2], **params).fit(X, Y, weights), 1e-3)
@@ -162,11 +165,13 @@ def test_a_worker_that_dies_is_an_error(workers, monkeypatch):
 
 
 SCRIPT = """
-import json, os, sys
+import json, os, sys, torch
 from tests.estimators.tables import regression
 from tnlearn import MLPRegressor
 
 rank, (X, y), gpu = int(os.environ["RANK"]), regression(rows=403), json.loads(sys.argv[1])
+if gpu is None:
+    torch.distributed.init_process_group("cuda:gloo")  # like NCCL, it takes no tensors on a CPU
 model = MLPRegressor("x + x**2", max_iter=3, interval=3, random_state=1 + rank, gpu=gpu).fit(X, y)
 model.save(f"{rank}.pth")
 try:

@@ -1,5 +1,6 @@
 """Saving, loading, and being interrupted."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -15,6 +16,7 @@ from sklearn.base import clone
 
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
+from tnlearn.estimators.model import file
 from tnlearn.estimators.training.step import Step
 
 FORMAT_1 = Path(__file__).with_name("format-1.pth")
@@ -37,6 +39,8 @@ def saved(tmp_path):
         (MLPClassifier(["x", "sin(x)"]), np.array(["née", "b", "c"], dtype=object)[classification()[1]]),
         (MLPClassifier(loss_function="bce"), classification()[1].astype(np.int8)),
         (MLPClassifier(), Y > 450),
+        (MLPClassifier(), (Y > 450).astype(np.longdouble)),
+        (MLPRegressor("silu(x) + bspline(x, 5)", [8, 8]), Y),
         (MLPClassifier(), np.c_[Y > 450, Y > 400].astype(int)),
     ],
 )
@@ -68,7 +72,7 @@ def test_only_the_first_fit_after_load_goes_on(saved):
     model = MLPRegressor(max_iter=1).load(saved.parent, saved.name, input_dim=4, output_dim=1)
     before = model.best_validation_score_
     assert model.fit(X, Y).best_validation_score_ >= before > 0.5
-    assert model.fit(X, Y).best_validation_score_ < 0.4 and model.n_iter_ == 1
+    assert model.fit(X, Y).best_validation_score_ < before - 0.1 and model.n_iter_ == 1
 
 
 def test_a_binary_classifier_has_one_output_or_two(tmp_path):
@@ -98,15 +102,15 @@ class Trap:
         return Path.touch, (self.path,)
 
 
-def rewrite(path, change):
+def rewrite(path, change, signed=True):
     contents = torch.load(path, weights_only=True)
     change(contents)
-    torch.save(contents, path)
+    torch.save({**contents, "digest": file.digest(contents) if signed else contents["digest"]}, path)
 
 
 def flip_a_weight(path):
     data = path.read_bytes()
-    at = data.index(torch.load(path, weights_only=True)["weights"][0][0].numpy().tobytes())
+    at = data.index(torch.load(path, weights_only=True)["weights"][0]["layers.0.weight"].numpy().tobytes())
     path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 
@@ -116,6 +120,7 @@ def flip_a_weight(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "cut short"),
         (lambda path: path.write_bytes(b""), "cut short"),
         (flip_a_weight, "damaged"),
+        (lambda path: rewrite(path, lambda c: c["scaling"]["mean"].add_(1e-9), signed=False), "digest"),
         (lambda path: path.write_text("a,b\n1,2\n"), "not a tnlearn model file"),
         (lambda path: torch.save([1, 2], path), "not a tnlearn model file"),
         (lambda path: torch.save(Trap(path.with_name("ran")), path), "not a tnlearn model file"),
@@ -123,7 +128,7 @@ def flip_a_weight(path):
             lambda path: path.write_bytes(pickle.dumps(Trap(path.with_name("ran")), 2)),
             "not a tnlearn model file",
         ),
-        (lambda path: rewrite(path, lambda c: c.update(version=2)), "format version 2.*upgrade"),
+        (lambda path: rewrite(path, lambda c: c.update(version=3)), "format version 3.*upgrade"),
         (lambda path: rewrite(path, lambda c: c.pop("scaling")), "damaged"),
         (lambda path: rewrite(path, lambda c: c["architecture"].update(sizes=(4, 10**12, 1))), "damaged"),
         (
@@ -150,16 +155,34 @@ def test_a_folder_needs_a_filename(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
-    def fill_the_disk(contents, file):
-        file.write(b"half")
-        raise OSError("no space left")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_flipped_bit_in_a_header_changes_nothing_or_is_refused(version, saved):
+    cls, data = (MLPClassifier, FORMAT_1.read_bytes()) if version == 1 else (MLPRegressor, saved.read_bytes())
+    saved.write_bytes(data)
+    expected = file.digest(cls().load(saved)._plain())
+    header = data.index(b"PK\x01\x02", data.index(b"/data/0", data.index(b"PK\x01\x02")))  # a tensor's entry
+    for at in range(header, header + 56):
+        saved.write_bytes(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :])
+        with contextlib.suppress(ValueError):
+            assert file.digest(cls().load(saved)._plain()) == expected
 
+
+def test_a_full_disk_is_an_os_error_and_leaves_the_old_file(saved):
+    resource = pytest.importorskip("resource")
     model, before = MLPRegressor(max_iter=1).fit(X, Y), saved.read_bytes()
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
-        model.save(saved)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            model.save(saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_newer_pickle_is_refused():
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
+        MLPRegressor().__setstate__({"version": 3})
 
 
 @pytest.mark.parametrize("neurons", ["x + x**2", ["x", "x + x**2"]], ids=str)

@@ -144,7 +144,7 @@ def noisy():
 def test_the_best_validation_weights_are_kept():
     X, y = noisy()
     model = MLPRegressor(max_iter=80, valid_size=0.3).fit(X, y)
-    train, valid = (part.rows for part in split(X, y, np.ones(200), 0.3, False, 128, seed=1))
+    train, valid = (part.rows for part in split(y, np.ones(200), 0.3, False, seed=1))
     curve = model.validation_loss_curve_
     assert len(valid) == 60 and model.n_iter_ == 80 and curve[-1] > 1.1 * min(curve)
     assert model.best_iter_ == np.argmin(curve) + 1
@@ -197,7 +197,7 @@ def test_a_warm_start_refuses_another_network():
         *[("neurons", value) for value in (None, 3, [], "<x, x>")],
         *[("layers_list", value) for value in ([10, 0], [2.5], "50, 30")],
         *[("activation_funcs", value) for value in ("rleu", ["relu", "tanh"], nn.ReLU())],
-        *[("loss_function", value) for value in ("huber", "bce", "crossentropy")],
+        *[("loss_function", value) for value in ("hinge", "bce", "crossentropy")],
         *[
             ("scheduler", value)
             for value in ("step", {"gamma": 0.2}, {"step_size": 0}, {"step_size": 1, "g": 1})

@@ -7,7 +7,7 @@ import torch
 
 from tests.estimators.tables import classification, regression
 from tnlearn import TNMLP, MLPClassifier, MLPRegressor
-from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.model.portfolio import blend_weights
 
 X, Y = regression()

@@ -38,14 +38,19 @@ def test_check_estimator(cls, neurons):
     estimator_checks.check_dataframe_column_names_consistency(cls.__name__, estimator)
 
 
+@pytest.mark.parametrize("defaults", [False, pytest.param(True, marks=pytest.mark.optin)])
 @pytest.mark.parametrize("cls", [MLPRegressor, MLPClassifier])
-def test_check_estimator_with_validation_rows_and_batches(cls):
+def test_check_estimator_with_validation_rows_and_batches(cls, defaults):
     reason = "a repeated row can fall on both sides of the split"
     estimator_checks.check_estimator(
-        cls(layers_list=[8], max_iter=12, lr=0.05, batch_size=64),
+        cls("x + x**2") if defaults else cls(layers_list=[8], max_iter=12, lr=0.05, batch_size=64),
         expected_failed_checks={"check_sample_weight_equivalence_on_dense_data": reason},
         on_skip=None,
     )
+
+
+def test_a_quadratic_neuron_passes_the_check_of_training_at_the_defaults():
+    estimator_checks.check_regressors_train("MLPRegressor", MLPRegressor("x + x**2"))
 
 
 class Searcher(BaseEstimator):
@@ -123,7 +128,7 @@ def test_any_view_of_an_array_is_predicted():
 
 def test_the_split_keeps_each_class_in_proportion_and_a_row_of_the_rarest():
     y = np.repeat([0, 1, 2], [100, 10, 1])
-    train, valid = split(np.zeros((111, 1)), y, np.ones(111), 0.6, stratify=True, batch_size=8, seed=0)
+    train, valid = split(y, np.ones(111), 0.6, stratify=True, seed=0)
     assert np.bincount(y[train.rows]).tolist() == [40, 4, 1]
     assert sorted([*train.rows, *valid.rows]) == list(range(111))
 
@@ -168,8 +173,9 @@ def test_predictions_follow_the_public_network_and_so_do_slopes():
     point = torch.tensor(X[:1] + np.r_[5, 0, 0, 0], requires_grad=True)  # in the compressed tail
     network = model.network_.double()
     assert torch.autograd.gradcheck(lambda x: network(model.scaling_(x)), point, eps=1e-8, atol=1e-4)
-    assert model.predict(X).std() > 0
     torch.nn.init.zeros_(network.layers[-1].weight)
+    assert model.predict(X).std() > 0
+    torch.nn.init.zeros_(network.trend.weight)
     assert np.ptp(model.predict(X)) == 0
 
 
@@ -223,26 +229,13 @@ def test_bad_data_is_refused_and_the_model_is_kept(bad):
     expected, spoiled = model.predict(X), X.copy()
     spoiled[7, 1] = bad
     for call in (
-        lambda: model.fit(spoiled[:, :2], y),
         lambda: model.fit(X[:, :2], spoiled[:, 1]),
         lambda: model.fit(X[:, :2], y, sample_weight=spoiled[:, 1]),
-        lambda: model.predict(spoiled),
+        lambda: model.fit(np.nan_to_num(spoiled[:, :2], nan=-np.inf, posinf=np.inf), y),
+        lambda: model.predict(np.nan_to_num(spoiled, nan=-np.inf, posinf=np.inf)),
     ):
         with pytest.raises(ValueError, match=r"NaN|infinity"):
             call()
     with pytest.raises(ValueError, match="X has 3 features"):
         model.predict(X[:, :3])
     np.testing.assert_array_equal(model.predict(X), expected)
-
-
-def test_the_preprocessor():
-    frame = pd.DataFrame({"size": [1.0, np.nan, 5.0], "colour": ["red", "blue", "red"], "unused": 0})
-    minmax = DataPreprocessor(["size"], ["colour"], "MinMax", (-1, 1)).fit(frame)
-    np.testing.assert_allclose(minmax.transform(frame), [[-1, 0, 1], [0, 1, 0], [1, 0, 1]])
-    np.testing.assert_allclose(minmax.transform(frame.assign(colour="green"))[:, 1:], 0)
-    assert minmax.get_feature_names_out().tolist() == ["size", "colour_blue", "colour_red"]
-    np.testing.assert_allclose(
-        DataPreprocessor("size").fit_transform(frame)[:, 0], np.sqrt(1.5) * np.r_[-1, 0, 1]
-    )
-    with pytest.raises(ValueError, match="unknown num_scaler 'robust'"):
-        DataPreprocessor(["size"], num_scaler="robust").fit(frame)

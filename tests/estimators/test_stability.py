@@ -18,6 +18,7 @@ QUINTIC, LOG = "x + x**2 + x**3 + x**4 + x**5", "log(abs(x) + 1e-8)"
     ("neurons", "layers", "least"),
     [
         *[(neurons, None, 0.9) for neurons in ("x", QUINTIC, "x + exp(x)", f"x + {LOG}")],
+        ("silu(x) + bspline(x, 5)", None, 0.9),
         *[(neurons, None, 0.9) for neurons in (PRODUCT, "x + <w, x>**3 + <x, x>*<w, x**2>", (PRODUCT, "x"))],
         ("<w1, x>*<w2, x>", None, 0.75),
         *[(neurons, None, 0.75) for neurons in ("x**2", "x**3", "exp(x)", LOG, "tanh(x)")],

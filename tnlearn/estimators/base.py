@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -12,26 +12,46 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from tnlearn.estimators import pickles
+from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.data.split import Part
-from tnlearn.estimators.data.targets import Labels, Loss, Values
+from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model import file as model_file
+from tnlearn.estimators.model.effects import Effect, importances
 from tnlearn.estimators.model.fitted import FittedModel
 from tnlearn.estimators.model.imported import imported_model
-from tnlearn.estimators.model.portfolio import Blend
 from tnlearn.estimators.options import architecture_params
 from tnlearn.estimators.training.devices import read_devices
-from tnlearn.estimators.training.fitting import Fit, Memory
-from tnlearn.inputs.arrays import read_weights
+from tnlearn.estimators.training.fitting import Examples, Fit, Memory
+from tnlearn.inputs.arrays import from_torch, read_weights
+from tnlearn.inputs.columns import Columns
+from tnlearn.inputs.frames import frame_or_array
 from tnlearn.inputs.parameters import flag
 from tnlearn.modules.importer.mlp import is_mlp_state
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 FilePath = str | os.PathLike[str]
+_FITTED = (
+    "n_features_in_",
+    "n_outputs_",
+    "feature_names_in_",
+    "classes_",
+    "network_",
+    "scaling_",
+    "neurons_",
+    "loss_curve_",
+    "validation_loss_curve_",
+    "n_iter_",
+    "best_iter_",
+    "best_validation_score_",
+)
 _FLOATS = (np.float64, np.float32)
 
 
@@ -68,7 +88,8 @@ class BaseMLP(BaseEstimator):
             "auto" is a portfolio of eight.
         layers_list: the hidden widths; None is [50, 30, 10].
         activation_funcs: "relu" (None), "leakyrelu", "sigmoid", "tanh" or "softmax", or one for each layer.
-        loss_function: "mse", "l1", "crossentropy" or "bce"; None suits the task.
+        loss_function: "mse", "l1", "crossentropy" or "bce", and for a regressor "huber", "poisson" or
+            "quantile". None suits the task.
         optimizer_name: "adam", "adamw", "rmsprop" or "sgd".
         random_state: the seed of the weights, the validation rows and the batches.
         max_iter: epochs.
@@ -81,15 +102,18 @@ class BaseMLP(BaseEstimator):
         interval: print the losses every so many epochs.
         scheduler: None, "cosine", or StepLR's {"step_size": 30, "gamma": 0.2}.
         l1_reg, l2_reg: the factor on the sum of the absolute or squared weights; True is 1e-5 and 1e-4.
-        standardize: scale features and regression targets to mean 0 and deviation 1.
+        standardize: bring features and regression targets to a common size.
         stabilize: use the measures that keep polynomial neurons finite. False gives the plain network.
         warm_start: go on from the last fit.
         n_iter_no_change: stop after so many epochs in which the validation loss fell by less than `tol`.
         mixed_precision: multiply in bfloat16 while training.
+        quantile: a regressor's, for that loss: a number between 0 and 1 (None is 0.5), or a list of them.
+        class_weight: a classifier's: "balanced", or a dict from a label to a factor on its rows' weights.
 
     Attributes:
         network_: the `TNMLP`, on the CPU; for a portfolio, a module with `members` and `weights`.
-        scaling_: the function from a tensor of features to the network's inputs.
+        scaling_: the function from X, as a tensor or a frame, to the network's inputs.
+        feature_importances_: a share for each column of X.
         neurons_: the expression, weight in the blend and validation score of each neuron.
         loss_curve_, validation_loss_curve_: the losses of each epoch.
         n_iter_, best_iter_: the epochs run, and the one whose weights were kept.
@@ -98,59 +122,14 @@ class BaseMLP(BaseEstimator):
 
     _targets: ClassVar[type]
     _memory: Memory | None
+    neurons: Any
+    loss_function: str | None
+    gpu: Any
+    standardize: bool
+    warm_start: bool
 
-    def __init__(
-        self,
-        neurons: Any = "x",
-        layers_list: Sequence[int] | None = None,
-        activation_funcs: str | Sequence[str] | None = None,
-        loss_function: str | None = None,
-        optimizer_name: str = "adam",
-        random_state: int | np.random.RandomState | None = 1,
-        max_iter: int = 300,
-        batch_size: int = 128,
-        valid_size: float = 0.2,
-        lr: float = 0.01,
-        visual: bool = False,
-        save: bool | FilePath = False,
-        visual_interval: int = 100,
-        gpu: int | Sequence[int | str | torch.device] | None = None,
-        interval: int | None = None,
-        scheduler: str | dict[str, float] | None = None,
-        l1_reg: bool | float | None = None,
-        l2_reg: bool | float | None = None,
-        *,
-        standardize: bool = True,
-        stabilize: bool = True,
-        warm_start: bool = False,
-        n_iter_no_change: int | None = None,
-        tol: float = 1e-4,
-        mixed_precision: bool = False,
-    ) -> None:
-        self.neurons = neurons
-        self.layers_list = layers_list
-        self.activation_funcs = activation_funcs
-        self.loss_function = loss_function
-        self.optimizer_name = optimizer_name
-        self.random_state = random_state
-        self.max_iter = max_iter
-        self.batch_size = batch_size
-        self.valid_size = valid_size
-        self.lr = lr
-        self.visual = visual
-        self.save = save
-        self.visual_interval = visual_interval
-        self.gpu = gpu
-        self.interval = interval
-        self.scheduler = scheduler
-        self.l1_reg = l1_reg
-        self.l2_reg = l2_reg
-        self.standardize = standardize
-        self.stabilize = stabilize
-        self.warm_start = warm_start
-        self.n_iter_no_change = n_iter_no_change
-        self.tol = tol
-        self.mixed_precision = mixed_precision
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        self.__dict__.update({name: arguments[name] for name in self._get_param_names()})
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         # Never deep: a searcher in `neurons` is a finished result, whose parameters change nothing here.
@@ -158,11 +137,51 @@ class BaseMLP(BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         """A clone keeps a searcher in `neurons` fitted."""
-        shell = copy.copy(self)
+        shell = self._draft()
         shell.neurons = None
         twin = BaseEstimator.__sklearn_clone__(shell)
         twin.neurons = list(self.neurons) if isinstance(self.neurons, list) else self.neurons
         return twin
+
+    def _draft(self) -> Self:
+        """A shallow copy. `copy.copy` would go through the plain form."""
+        draft = object.__new__(type(self))
+        draft.__dict__.update(vars(self))
+        return draft
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The parameters, and a fitted model in the plain form of a model file."""
+        state = {name: value for name, value in vars(self).items() if name not in _FITTED}
+        if "_model" in state:
+            state.update(_model=self._plain(), _memory=self._memory and tuple(self._memory))
+        return {**state, "version": model_file.VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state) if "version" in state else pickles.estimator_state(state)
+        model_file.check_version("this pickle", state.pop("version", 1))
+        # A parameter that is newer than the pickle has its default.
+        defaults = inspect.signature(type(self)).parameters.values()
+        self.__dict__.update(
+            {each.name: each.default for each in defaults if each.default is not each.empty} | state
+        )
+        if contents := state.get("_model"):
+            memory = state["_memory"] and Memory(*state["_memory"])
+            with _own_modes():
+                self._adopt(
+                    model_file.from_plain(contents), contents["feature_names"], memory, state["_just_loaded"]
+                )
+
+    def _plain(self) -> dict[str, Any]:
+        return model_file.plain(self._model, getattr(self, "feature_names_in_", None))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _row_weights(self, y: np.ndarray, weights: np.ndarray, own: int) -> np.ndarray:
+        """The weights that training uses. The first `own` rows are those of X, and the rest those of X_val."""
+        return weights
 
     def _task(self, y: np.ndarray, train: Part, start: FittedModel | None) -> tuple[Values | Labels, Loss]:
         raise NotImplementedError
@@ -170,57 +189,116 @@ class BaseMLP(BaseEstimator):
     def _checked_y(self, y: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train on X of (rows, features). A fit that fails leaves the estimator as it was.
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train on X of (rows, features): a frame, an array, a tensor or a list of rows.
 
-        Ctrl-C ends training, and keeps the best weights so far.
+        `X_val` and `y_val` are validation rows of your own, in place of a `valid_size` share of X.
+        A fit that fails leaves the estimator as it was. Ctrl-C ends training, and keeps the best weights so far.
         """
         goes_on = flag("warm_start", self.warm_start) or getattr(self, "_just_loaded", False)
         start: FittedModel | None = getattr(self, "_model", None) if goes_on else None
-        draft = copy.copy(self)  # validate_data records the features on what it is given
-        X, y = validate_data(draft, X, y, reset=not start, dtype=_FLOATS, multi_output=True)
-        y, weights = self._checked_y(y), read_weights(sample_weight, len(X))
+        draft = self._draft()  # validate_data records the features on what it is given
+        validate_data(draft, X, y, reset=not start, skip_check_array=True)
+        columns, X = (start.features.columns, start.features.columns.read(X)) if start else Columns.of(X)
+        (y, weights), own = self._labelled(X, y, sample_weight, ""), len(X)
+        if X_val is not None and y_val is not None:
+            X_val = draft._read(X_val, columns)
+            y_val, weights_val = self._labelled(X_val, y_val, sample_weight_val, "_val")
+            if y_val.shape[1:] != y.shape[1:] or (y_val.dtype.kind in "OU") != (y.dtype.kind in "OU"):
+                raise ValueError(f"y_val is {y_val.dtype} of {y_val.shape}, unlike y, {y.dtype} of {y.shape}")
+            X, y, weights = map(np.concatenate, [(X, X_val), (y, y_val), (weights, weights_val)])
+        elif not (X_val is None and y_val is None and sample_weight_val is None):
+            raise ValueError("X_val and y_val must be given together, and sample_weight_val only with them")
+        stratify = is_classifier(self) and y.ndim == 1
+        examples = Examples(columns, X, y, self._row_weights(y, weights, own), len(X) - own, stratify)
         with _own_modes(), torch.enable_grad():
-            fit = Fit(
-                self.get_params(), X, y, weights, self._task, is_classifier(self) and y.ndim == 1, start
-            )
+            fit = Fit(self.get_params(), examples, self._task, start)
             model, memory = fit.run(self._memory if start else None)
         self._adopt(model, getattr(draft, "feature_names_in_", None), memory, just_loaded=False)
         fit.progress.finish()
         return self
 
+    def _labelled(
+        self, X: np.ndarray, y: Any, sample_weight: Any, suffix: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        y = self._checked_y(check_array(from_torch(y), ensure_2d=False, dtype=None, input_name="y" + suffix))
+        check_consistent_length(X, y)
+        return y, read_weights(sample_weight, len(X), "sample_weight" + suffix)
+
     def _adopt(
         self, model: FittedModel, feature_names: Any, memory: Memory | None, just_loaded: bool
     ) -> None:
         self._model, self._memory, self._just_loaded = model, memory, just_loaded
-        self.n_features_in_, self.n_outputs_ = model.architecture.sizes[0], model.architecture.sizes[-1]
+        self.n_features_in_, self.n_outputs_ = len(model.features.columns.each), model.architecture.sizes[-1]
         self.__dict__.pop("feature_names_in_", None)
         if feature_names is not None:
             self.feature_names_in_ = np.asarray(feature_names, dtype=object)
         if isinstance(model.targets, Labels):
             self.classes_ = model.targets.classes
-        weights = [member.weight for member in model.members]
-        self.network_ = Blend(model.networks, weights) if model.architecture.portfolio else model.networks[0]
-        self.scaling_, self.neurons_ = model.scaling, list(model.members)
+        self.network_, self.scaling_, self.neurons_ = model.module(), model.features, list(model.members)
         history = model.history
         self.loss_curve_, self.validation_loss_curve_ = list(history.train_loss), list(history.valid_loss)
         self.n_iter_, self.best_iter_ = len(history.train_loss), history.best_epoch
         self.best_validation_score_ = history.valid_score
 
-    def _outputs(self, X: Any) -> Tensor:
+    def _read(self, X: Any, columns: Columns) -> np.ndarray:
         # For a few rows, scikit-learn's checks take longer than the network. A clean array needs none of them.
         clean = type(X) is np.ndarray and X.dtype in _FLOATS and not hasattr(self, "feature_names_in_")
-        width = getattr(self, "n_features_in_", None)
-        if not (clean and X.shape[1:] == (width,) and X.size and np.isfinite(X).all()):
-            check_is_fitted(self)
-            X = validate_data(self, X, reset=False, dtype=_FLOATS)
+        if (
+            clean
+            and columns.all_numbers
+            and X.shape[1:] == (len(columns.each),)
+            and X.size
+            and np.isfinite(X).all()
+        ):
+            return X
+        table = frame_or_array(X)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return columns.read(table)
+
+    def _fitted(self) -> FittedModel:
+        if not hasattr(self, "_model"):
+            check_is_fitted(self, "_model")
+        return self._model
+
+    def _predict(self, X: Any, decode: Callable[[Tensor, Loss], np.ndarray]) -> np.ndarray:
+        X = self._read(X, self._model.features.columns)
         with _own_modes():
-            return self._model.outputs(X, read_devices(self.gpu)[0])
+            return self._model.predict(X, read_devices(self.gpu)[0], decode)
 
     def predict(self, X: Any) -> np.ndarray:
         """A value or the most probable label for each row, in the form that y had."""
-        outputs = self._outputs(X)
-        return self._model.targets.decode(outputs, self._model.loss)
+        return self._predict(X, self._fitted().targets.decode)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """A regressor's R², or for several quantiles their mean D²; a classifier's accuracy."""
+        predicted, model = self.predict(X), self._model
+        return model.targets.score(from_torch(y), predicted, from_torch(sample_weight), model.loss)
+
+    def _effects(self) -> list[Effect]:
+        if (effects := self._fitted().effects) is None:
+            raise AttributeError("this model was saved before features' effects were recorded; fit it again")
+        return effects
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """For each column of X, its share of the variance that the columns cause in the predictions."""
+        return importances(self._effects())
+
+    def plot_features(self, features: int | str | Sequence[int | str] = 6) -> Figure:
+        """Draw how the mean prediction follows a column: for so many of the most important, or for those listed."""
+        from tnlearn.estimators.plots import plot_effects
+
+        return plot_effects(self._fitted(), self._effects(), features)
 
     def plot_neurons(self, ax: Axes | None = None) -> Axes:
         """Draw `neurons_`: a bar for each neuron's weight, marked with its validation score."""
@@ -233,7 +311,7 @@ class BaseMLP(BaseEstimator):
     def save(self, path: FilePath, filename: FilePath | None = None) -> None:
         """Write the fitted model to `path`, or to `filename` in the folder `path`. Folders are made."""
         check_is_fitted(self)
-        model_file.write(_file(path, filename), self._model, getattr(self, "feature_names_in_", None))
+        model_file.write(_file(path, filename), self._plain())
 
     def load(
         self,
@@ -257,7 +335,7 @@ class BaseMLP(BaseEstimator):
         if not isinstance(model.targets, self._targets):
             held = "classifier" if isinstance(model.targets, Labels) else "regressor"
             raise ValueError(f"{file} holds a {held}, which {type(self).__name__} cannot load")
-        n_in, *_, n_out = model.architecture.sizes
+        n_in, n_out = len(model.features.columns.each), model.architecture.sizes[-1]
         classes = len(model.targets.classes) if isinstance(model.targets, Labels) else n_out
         if input_dim not in (None, n_in) or output_dim not in (None, n_out, classes):
             raise ValueError(
@@ -270,6 +348,8 @@ class BaseMLP(BaseEstimator):
         binary = isinstance(model.targets, Labels) and (n_out == 1 or model.targets.multilabel)
         loss = None if binary and model.loss.name == "bce" else model.loss.name
         self.set_params(standardize=model.standardized, loss_function=loss)
+        if quantiles := model.loss.quantiles:
+            self.set_params(quantile=list(quantiles) if len(quantiles) > 1 else quantiles[0])
         self._adopt(model, feature_names, None, just_loaded=True)
         return self
 

@@ -1,20 +1,32 @@
 """The regressor and the classifier, which differ only in their targets and predictions."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, column_or_1d
+from sklearn.utils.class_weight import compute_sample_weight
 
-from tnlearn.estimators.base import BaseMLP
+from tnlearn.estimators.base import BaseMLP, FilePath
+from tnlearn.estimators.data.losses import LOSSES, Loss
 from tnlearn.estimators.data.split import Part
-from tnlearn.estimators.data.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.fitted import FittedModel
-from tnlearn.inputs.parameters import choice
+from tnlearn.inputs.parameters import choice, number
+
+_LINKS = {"bce": "sigmoid", "crossentropy": "softmax", "poisson": "exp"}
+_CLASS_LOSSES = ("crossentropy", "bce", "mse", "l1")
 
 
-def _loss_name(given: str | None, default: str) -> str:
-    return default if given is None else choice("loss_function", given, LOSSES)
+def _quantiles(quantile: Any) -> tuple[float, ...]:
+    given = list(quantile) if np.ndim(quantile) else [0.5 if quantile is None else quantile]
+    quantiles = tuple(number("quantile", each, positive=True, below=1) for each in given)
+    if not quantiles or len(set(quantiles)) < len(quantiles):
+        raise ValueError(f"quantile must be a number or a list of different numbers, not {quantile!r}")
+    return quantiles
 
 
 def _with_parameters(cls: Any) -> Any:
@@ -33,15 +45,53 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     """
 
     _targets = Values
+    quantile: Any
+    score = BaseMLP.score
+
+    def __init__(
+        self,
+        neurons: Any = "x",
+        layers_list: Sequence[int] | None = None,
+        activation_funcs: str | Sequence[str] | None = None,
+        loss_function: str | None = None,
+        optimizer_name: str = "adam",
+        random_state: int | np.random.RandomState | None = 1,
+        max_iter: int = 300,
+        batch_size: int = 128,
+        valid_size: float = 0.2,
+        lr: float = 0.01,
+        visual: bool = False,
+        save: bool | FilePath = False,
+        visual_interval: int = 100,
+        gpu: int | Sequence[int | str | torch.device] | None = None,
+        interval: int | None = None,
+        scheduler: str | dict[str, float] | None = None,
+        l1_reg: bool | float | None = None,
+        l2_reg: bool | float | None = None,
+        *,
+        standardize: bool = True,
+        stabilize: bool = True,
+        warm_start: bool = False,
+        n_iter_no_change: int | None = None,
+        tol: float = 1e-4,
+        mixed_precision: bool = False,
+        quantile: float | Sequence[float] | None = None,
+    ) -> None:
+        self._keep(locals())
 
     def _checked_y(self, y: np.ndarray) -> np.ndarray:
         return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
 
     def _task(self, y: np.ndarray, train: Part, start: FittedModel | None) -> tuple[Values | Labels, Loss]:
-        name = _loss_name(self.loss_function, "mse")
-        loss = Loss(name, {"bce": "sigmoid", "crossentropy": "softmax"}.get(name, "identity"))
-        standardize = self.standardize and loss.link == "identity"
-        return start.targets if start else Values.of(y, *train, standardize), loss
+        default = "mse" if self.quantile is None else "quantile"
+        name = default if self.loss_function is None else choice("loss_function", self.loss_function, LOSSES)
+        loss = Loss(
+            name, _LINKS.get(name, "identity"), _quantiles(self.quantile) if name == "quantile" else ()
+        )
+        if start:
+            return start.targets, loss
+        values = Values.of(y, *train, self.standardize, loss)
+        return replace(values, flat=False) if loss.quantiles and np.ndim(self.quantile) else values, loss
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -60,6 +110,50 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     """
 
     _targets = Labels
+    class_weight: Any
+    score = BaseMLP.score
+
+    def __init__(
+        self,
+        neurons: Any = "x",
+        layers_list: Sequence[int] | None = None,
+        activation_funcs: str | Sequence[str] | None = None,
+        loss_function: str | None = None,
+        optimizer_name: str = "adam",
+        random_state: int | np.random.RandomState | None = 1,
+        max_iter: int = 300,
+        batch_size: int = 128,
+        valid_size: float = 0.2,
+        lr: float = 0.01,
+        visual: bool = False,
+        save: bool | FilePath = False,
+        visual_interval: int = 100,
+        gpu: int | Sequence[int | str | torch.device] | None = None,
+        interval: int | None = None,
+        scheduler: str | dict[str, float] | None = None,
+        l1_reg: bool | float | None = None,
+        l2_reg: bool | float | None = None,
+        *,
+        standardize: bool = True,
+        stabilize: bool = True,
+        warm_start: bool = False,
+        n_iter_no_change: int | None = None,
+        tol: float = 1e-4,
+        mixed_precision: bool = False,
+        class_weight: str | Mapping[Any, float] | None = None,
+    ) -> None:
+        self._keep(locals())
+
+    def _row_weights(self, y: np.ndarray, weights: np.ndarray, own: int) -> np.ndarray:
+        if y.ndim == 1 and own < len(y) and (new := set(y[own:].tolist()) - set(y[:own].tolist())):
+            raise ValueError(f"y_val has labels that y lacks: {sorted(new)[:10]}")
+        if self.class_weight is None:
+            return weights
+        factors = compute_sample_weight(self.class_weight, y)
+        weights = weights * factors
+        if not (np.isfinite(factors).all() and factors.min() >= 0 and weights[:own].any()):
+            raise ValueError("class_weight must be finite, not negative, and not 0 for every row")
+        return weights
 
     def _checked_y(self, y: np.ndarray) -> np.ndarray:
         if y.dtype == object and not all(isinstance(label, str) for label in y.flat):
@@ -72,16 +166,17 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     def _task(self, y: np.ndarray, train: Part, start: FittedModel | None) -> tuple[Values | Labels, Loss]:
         labels: Any = start.targets if start else Labels.of(y)
-        name = _loss_name(self.loss_function, "crossentropy")
+        name = "crossentropy" if self.loss_function is None else self.loss_function
+        name = choice("loss_function", name, _CLASS_LOSSES)
         if labels.multilabel or labels.n_out == 1 or name == "bce":
             return labels, Loss("bce" if name == "crossentropy" else name, "sigmoid")
         return labels, Loss(name, "softmax")
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, as (rows, classes)."""
-        outputs = self._outputs(X)
-        assert isinstance(self._model.targets, Labels)
-        return self._model.targets.probabilities(outputs, self._model.loss)
+        labels = self._fitted().targets
+        assert isinstance(labels, Labels)
+        return self._predict(X, labels.probabilities)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

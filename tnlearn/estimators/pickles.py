@@ -1,4 +1,4 @@
-"""Where the classes that releases 1.0 and 1.1 name in their pickles are now.
+"""The pickles of releases 1.0 and 1.1: where their classes are now, and their states in today's plain form.
 
 Those releases pickled an estimator's attributes as they were. Later ones pickle a plain form, which names no
 class of ours but the estimator's own.
@@ -6,9 +6,16 @@ class of ours but the estimator's own.
 
 import sys
 from importlib import import_module
+from typing import Any
 
 from tnlearn.estimators import model
+from tnlearn.estimators.data import targets
+from tnlearn.estimators.data.features import Features
+from tnlearn.estimators.data.losses import Loss
+from tnlearn.estimators.data.scaling import plain_scaling
+from tnlearn.estimators.model import file
 from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
+from tnlearn.inputs.cells import plain
 
 _MOVED = {
     "scaling": "data",
@@ -24,3 +31,28 @@ def register_old_names() -> None:
     for name, folder in _MOVED.items():
         sys.modules[f"tnlearn.estimators.{name}"] = import_module(f"tnlearn.estimators.{folder}.{name}")
     vars(model).update(Model=FittedModel, History=TrainingRecord)
+    vars(targets).update(Loss=Loss)
+
+
+def estimator_state(old: dict[str, Any]) -> dict[str, Any]:
+    state = {name: value for name, value in old.items() if name not in ("_model", "_sklearn_version")}
+    if "_model" in old:
+        fields, names = dict(vars(old["_model"])), old.get("feature_names_in_")
+        features = Features.of_numbers(fields.pop("scaling"), None if names is None else list(names))
+        state["_model"] = file.plain(FittedModel(features=features, **fields), names)
+    return state
+
+
+def preprocessor_state(old: dict[str, Any]) -> dict[str, Any]:
+    """It held a fitted `ColumnTransformer`."""
+    state = {name: value for name, value in old.items() if name not in ("transformer_", "_sklearn_version")}
+    if transformer := old.get("transformer_"):
+        names = list(getattr(transformer, "feature_names_in_", range(transformer.n_features_in_)))
+        (_, numbers, _), (_, encoder, _) = transformer.transformers_[:2]
+        places = transformer._transformer_to_input_indices
+        columns: list[Any] = [(names[place], "number") for place in places["num"]]
+        for place, levels in zip(places["cat"], getattr(encoder, "categories_", ())):
+            columns.append((names[place], "category", tuple(map(plain, levels))))
+        scaling = plain_scaling(numbers[0], numbers[1]) if places["num"] else []
+        state.update(_columns=columns, _scaling=scaling, _names=names, n_features_in_=len(names))
+    return {**state, "version": 1}

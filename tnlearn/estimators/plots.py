@@ -1,4 +1,4 @@
-"""The figures: training curves, and the members of a blend."""
+"""The figures: training curves, the members of a blend, and the features' effects."""
 
 import io
 import math
@@ -11,10 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tnlearn.estimators.data.targets import Values
+from tnlearn.estimators.model.effects import Effect, importances
+from tnlearn.estimators.model.fitted import FittedModel
 from tnlearn.estimators.model.portfolio import Member
+from tnlearn.inputs.columns import Column
+from tnlearn.inputs.parameters import count
+
+_MOST_CURVES = 10
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a name may hold $ and _
 
 
 class Curves:
@@ -87,3 +96,56 @@ def plot_members(members: Sequence[Member], ax: Axes | None) -> Axes:
     ax.set(xlabel="weight in the blend", ylim=(len(members) - 0.5, -0.5))
     ax.margins(x=0.25)
     return ax
+
+
+def plot_effects(model: FittedModel, effects: Sequence[Effect], features: Any) -> Figure:
+    columns, shares = model.features.columns.each, importances(effects)
+    if isinstance(features, str) or np.ndim(features):
+        places = {column.name: place for place, column in enumerate(columns)} | {
+            i: i for i in range(len(columns))
+        }
+        names = [features] if isinstance(features, str) else list(features)
+        if not names or not set(names) <= set(places):
+            raise ValueError(f"features must list columns of X by name or number, not {features!r}")
+        chosen = [places[name] for name in names]
+    else:
+        chosen = np.argsort(-shares, kind="stable")[: count("features", features)].tolist()
+    across = min(3, len(chosen))
+    down = math.ceil(len(chosen) / across)
+    figure, first = plt.figure(figsize=(4 * across, 3 * down), layout="constrained"), None
+    for number, place in enumerate(chosen, 1):
+        ax = figure.add_subplot(down, across, number, sharey=first)
+        first = first or ax
+        _draw_effect(ax, model, columns[place], effects[place])
+        name = columns[place].name
+        ax.set_title(name if isinstance(name, str) else f"x{name}", **_AS_TEXT)
+        ax.set_xlabel(f"importance {shares[place]:.2f}")
+    figure.supylabel("mean prediction" if isinstance(model.targets, Values) else "mean probability")
+    return figure
+
+
+def _draw_effect(ax: Axes, model: FittedModel, column: Column, effect: Effect) -> None:
+    if isinstance(model.targets, Values):
+        curves = model.targets.scaling.invert(effect.curve.double()).numpy()
+        names: Any = model.loss.quantiles if len(model.loss.quantiles) > 1 else range(curves.shape[1])
+    else:
+        curves = effect.curve.numpy()
+        names = model.targets.classes[-curves.shape[1] :]  # of two classes, the second
+    shown = np.sort(np.argsort(-np.ptp(curves, axis=0))[:_MOST_CURVES])
+    values, gap = effect.values, np.isnan(effect.values)
+    if column.kind == "category":
+        lines = ax.plot(curves[:, shown], "o")
+        levels = [
+            "other or missing" if np.isnan(value) else str(column.levels[int(value)]) for value in values
+        ]
+        labels = [level if len(level) <= 20 else level[:19] + "…" for level in levels]
+        ax.set_xticks(range(len(values)), labels, rotation=45, ha="right", **_AS_TEXT)
+    else:
+        x = values[~gap] if column.kind == "number" else (values[~gap] * 86_400e6).astype("datetime64[us]")
+        lines = ax.plot(x, curves[~gap][:, shown], ".-")
+        ax.tick_params("x", labelrotation=0 if column.kind == "number" else 45)
+        for line, level in zip(lines, curves[gap][:, shown].ravel()):
+            ax.axhline(level, color=line.get_color(), linestyle=":")  # the prediction for a gap
+    if len(lines) > 1 or not isinstance(model.targets, Values):
+        for text in ax.legend(lines, [str(names[place]) for place in shown], fontsize=8).get_texts():
+            text.set(**_AS_TEXT)

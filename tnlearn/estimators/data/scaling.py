@@ -1,4 +1,4 @@
-"""Standardised columns, computed in float64 and in row blocks."""
+"""Columns of numbers brought to a common size, in float64."""
 
 from __future__ import annotations
 
@@ -8,41 +8,75 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch import Tensor
 
-_BLOCK = 1 << 17  # elements
-_KNEE, _LIMIT = 3.0, 10.0  # in standard deviations: tails grow as a logarithm from the one to the other
+_CHUNK = 1 << 17  # elements
+KNEE, _LIMIT = 3.0, 10.0  # in standard deviations: tails grow as a logarithm from the one to the other
 
 
-def _blocks(rows: int, width: int) -> Iterator[slice]:
-    step = max(1, _BLOCK // width)
+def chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(1, _CHUNK // width)
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def magnitude(data: np.ndarray) -> np.ndarray:
+    """A power of two near each column's largest value. Dividing by it is exact, and no square then overflows."""
+    largest = np.maximum(np.abs(data.max(0).astype(np.float64)), np.abs(data.min(0).astype(np.float64)))
+    return np.ldexp(0.5, np.frexp(largest)[1])
 
 
 def moments(data: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> tuple[Tensor, Tensor]:
     """The weighted mean and standard deviation of each column of `data[rows]`. A constant column's is 0."""
-    # Measured from the first row, in units of the largest value, no column cancels or overflows.
-    unit = np.maximum(np.abs(data.max(0).astype(np.float64)), np.abs(data.min(0).astype(np.float64)))
-    unit = np.ldexp(0.5, np.frexp(unit)[1])
-    origin, shares = data[rows[0]] / unit, weights / weights.sum()
+    unit = magnitude(data)
+    origin, shares = data[rows[0]] / unit, weights / weights.sum()  # measured from a row, no column cancels
     first, second = np.zeros_like(unit), np.zeros_like(unit)
-    for block in _blocks(len(rows), data.shape[1]):
-        values = data[rows[block]] / unit - origin
-        first += np.einsum("r,rc->c", shares[block], values)  # `@` would leave BLAS threads spinning
-        second += np.einsum("r,rc,rc->c", shares[block], values, values)
+    for chunk in chunks(len(rows), data.shape[1]):
+        values = data[rows[chunk]] / unit - origin
+        first += np.einsum("r,rc->c", shares[chunk], values)  # `@` would leave BLAS threads spinning
+        second += np.einsum("r,rc,rc->c", shares[chunk], values, values)
     spread = np.sqrt(np.maximum(second - first**2, 0))
     spread[spread < 1e-15 * np.abs(origin)] = 0  # rounding error, not variation
     return torch.from_numpy((origin + first) * unit), torch.from_numpy(spread * unit)
 
 
+def plain_scaling(imputer: SimpleImputer, scaler: StandardScaler | MinMaxScaler) -> list[list[float]]:
+    """For each column of a fitted pair, its fill, and the numbers of (x - centre) * factor + offset."""
+    zeros = np.zeros_like(scaler.scale_)
+    if isinstance(scaler, StandardScaler):
+        return np.c_[imputer.statistics_, scaler.mean_, 1 / scaler.scale_, zeros].tolist()
+    return np.c_[imputer.statistics_, zeros, scaler.scale_, scaler.min_].tolist()
+
+
+def compressed(z: Tensor) -> Tensor:
+    inner = z.clamp(-KNEE, KNEE)
+    tail = z.abs().sub_(KNEE - 1).clamp_(1, math.exp(_LIMIT - KNEE)).log_()  # log1p is slower
+    return inner.add_(tail.copysign_(inner))
+
+
+def decompressed(x: Tensor) -> Tensor:
+    """The inverse of `compressed`, up to its limit."""
+    inner = x.clamp(-KNEE, KNEE)
+    excess = x - inner
+    return torch.addcmul(inner, excess.sign(), excess.abs().exp() - 1)
+
+
 @dataclass(frozen=True)
 class Scaling:
-    """(x - mean) / std for each column; then, if they are set, compressed tails and an added `lift`."""
+    """(x - mean) / std for each column. A `std` of infinity makes a column 0, and one of 0 stands for 1.
+
+    Before that, if they are set, x is held within `limits`, of (2, columns), and the columns `warped` become
+    asinh((x - origin) / unit), where `warps` is (origin, unit). After it come compressed tails and `lift`.
+    """
 
     mean: Tensor
     std: Tensor
     compress: bool = False
     lift: Tensor | None = None
+    limits: Tensor | None = None
+    warped: Tensor | None = None
+    warps: Tensor | None = None
 
     @classmethod
     def none(cls, width: int) -> Scaling:
@@ -51,20 +85,16 @@ class Scaling:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Scale (..., columns), on the device of `x`, to float64."""
-        z = (x - self.mean.to(x.device)).div_(torch.where(self.std > 0, self.std, 1).to(x.device))
-        if self.compress:
-            inner = z.clamp(-_KNEE, _KNEE)
-            tail = z.abs().sub_(_KNEE - 1).clamp_(1, math.exp(_LIMIT - _KNEE)).log_()  # log1p is slower
-            z = inner.add_(tail.copysign_(inner))
-        return z if self.lift is None else z.add_(self.lift.to(x.device))
+        x, device = x.double(), x.device
+        if self.limits is not None:
+            x = x.clamp(*self.limits.to(device))
+        if self.warped is not None and self.warps is not None:
+            columns, (origin, unit) = self.warped.to(device), self.warps.to(device)
+            x = x.index_copy(-1, columns, ((x.index_select(-1, columns) - origin) / unit).asinh())
+        z = (x - self.mean.to(device)).div_(torch.where(self.std > 0, self.std, 1).to(device))
+        z = compressed(z) if self.compress else z
+        return z if self.lift is None else z.add_(self.lift.to(device))
 
     def invert(self, z: Tensor) -> Tensor:
         """Undo the mean and the standard deviation."""
         return torch.addcmul(self.mean, z, self.std)
-
-    def table(self, data: np.ndarray, rows: np.ndarray) -> Tensor:
-        """`data[rows]` scaled, in float32."""
-        table = torch.empty((len(rows), data.shape[1]), dtype=torch.float32)
-        for block in _blocks(*table.shape):
-            table[block] = self(torch.from_numpy(data[rows[block]]))
-        return table

@@ -1,49 +1,35 @@
-"""What a network is asked to predict: targets in, losses, and predictions out."""
+"""What a network is asked to predict: targets in, and predictions out."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.metrics import accuracy_score, d2_pinball_score, r2_score
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from torch import Tensor
 
-from tnlearn.estimators.data.scaling import Scaling, moments
+from tnlearn.estimators.data.losses import ROBUST, Loss
+from tnlearn.estimators.data.robust import robust_moments
+from tnlearn.estimators.data.scaling import Scaling, chunks, moments
 
-LOSSES = ("mse", "l1", "crossentropy", "bce")
-
-
-class Loss(NamedTuple):
-    """A loss by name, and the link from outputs to predictions: "identity", "sigmoid" or "softmax"."""
-
-    name: str
-    link: str
-
-    def predictions(self, outputs: Tensor) -> Tensor:
-        if self.link == "identity":
-            return outputs
-        return outputs.sigmoid() if self.link == "sigmoid" else outputs.softmax(-1)
-
-    def elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each output. Its mean over the last axis is the loss of a row."""
-        if outputs.dim() > targets.dim():
-            targets = targets.expand_as(outputs)
-        if self.name == "bce":
-            return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
-        if self.name == "crossentropy":
-            return outputs.log_softmax(-1) * (targets * -outputs.shape[-1])
-        return (F.mse_loss if self.name == "mse" else F.l1_loss)(
-            self.predictions(outputs), targets, reduction="none"
-        )
+_SUMMARY = 16  # columns
+_SAMPLE = 1 << 14
 
 
 def dense(targets: Tensor, n_out: int) -> Tensor:
     """Targets as (rows, n_out). Class numbers are stored as such, and become one-hot only here."""
     return targets if targets.dim() == 2 else F.one_hot(targets, n_out).float()
+
+
+def summary(targets: Tensor) -> Tensor:
+    """Encoded targets as a few columns in float64, to prepare the features by. Many classes share columns."""
+    if targets.dim() == 2:
+        return targets[:, :_SUMMARY].double()
+    return (targets[:, None] % _SUMMARY == torch.arange(_SUMMARY)).double()
 
 
 @dataclass(frozen=True)
@@ -54,9 +40,17 @@ class Values:
     flat: bool
 
     @classmethod
-    def of(cls, y: np.ndarray, rows: np.ndarray, weights: np.ndarray, standardize: bool) -> Values:
-        columns = y.reshape(len(y), -1)
-        scaling = Scaling(*moments(columns, rows, weights)) if standardize else Scaling.none(columns.shape[1])
+    def of(
+        cls, y: np.ndarray, rows: np.ndarray, weights: np.ndarray, standardize: bool, loss: Loss
+    ) -> Values:
+        columns = _columns(y, loss)
+        scaling = Scaling.none(columns.shape[1])
+        if standardize and loss.link == "exp":
+            scaling = Scaling(scaling.mean, moments(columns, rows, weights)[0])
+        elif standardize and loss.name in ROBUST:
+            scaling = Scaling(*robust_moments(columns[rows[:_SAMPLE]]))
+        elif standardize and loss.link == "identity":
+            scaling = Scaling(*moments(columns, rows, weights))
         return cls(scaling, y.ndim == 1)
 
     @property
@@ -64,25 +58,46 @@ class Values:
         return len(self.scaling.mean)
 
     def encode(self, y: np.ndarray, rows: np.ndarray, loss: Loss) -> Tensor:
-        y = y.reshape(len(y), -1)
+        y = _columns(y, loss)
         if y.shape[1] != self.n_out:
             raise ValueError(
-                f"y has {y.shape[1]} columns, but the network that training goes on from has {self.n_out}"
+                f"y{' and quantile' * bool(loss.quantiles)} give {y.shape[1]} columns, but the network that training goes on from has {self.n_out}"
             )
-        if loss.link != "identity" and not ((y >= 0) & (y <= 1)).all():
+        if loss.link == "exp" and (y.min() < 0 or not y.any(0).all()):
+            raise ValueError("loss_function='poisson' needs targets that are not negative, and not all 0")
+        if loss.link in ("sigmoid", "softmax") and not ((y >= 0) & (y <= 1)).all():
             raise ValueError(f"loss_function={loss.name!r} needs targets between 0 and 1")
         if loss.link == "softmax" and not (self.n_out > 1 and np.allclose(y.sum(1), 1, atol=1e-3)):
             raise ValueError(
                 "loss_function='crossentropy' needs two or more targets that sum to 1 in each row"
             )
-        return self.scaling.table(y, rows)
+        table = torch.empty((len(rows), self.n_out), dtype=torch.float32)
+        for chunk in chunks(*table.shape):
+            table[chunk] = self.scaling(torch.from_numpy(y[rows[chunk]]))
+        return table
 
     def decode(self, outputs: Tensor, loss: Loss) -> np.ndarray:
         values = self.scaling.invert(loss.predictions(outputs)).numpy()
         return values[:, 0] if self.flat else values
 
-    def score(self, y: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
-        return float(r2_score(y, predicted, sample_weight=weights)) if len(y) > 1 else np.nan
+    def score(self, y: np.ndarray, predicted: np.ndarray, weights: Any, loss: Loss) -> float:
+        """R², or for several quantiles the mean of their D², which is its like for their loss."""
+        if len(y) < 2:
+            return np.nan
+        if len(loss.quantiles) <= 1:
+            return float(r2_score(y, predicted, sample_weight=weights))
+        each = zip(predicted.T, loss.quantiles)
+        return float(np.mean([d2_pinball_score(y, own, sample_weight=weights, alpha=q) for own, q in each]))
+
+
+def _columns(y: np.ndarray, loss: Loss) -> np.ndarray:
+    """y with a column for each output."""
+    columns = y.reshape(len(y), -1)
+    if len(loss.quantiles) <= 1:
+        return columns
+    if columns.shape[1] > 1:
+        raise ValueError(f"a list in quantile needs one target, but y has {columns.shape[1]} columns")
+    return np.broadcast_to(columns, (len(y), len(loss.quantiles)))
 
 
 @dataclass(frozen=True)
@@ -135,5 +150,5 @@ class Labels:
             return (outputs > 0).long().numpy()
         return self.classes[(outputs.argmax(1) if self.n_out > 1 else (outputs[:, 0] > 0).long()).numpy()]
 
-    def score(self, y: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
+    def score(self, y: np.ndarray, predicted: np.ndarray, weights: Any, loss: Loss) -> float:
         return float(accuracy_score(y, predicted, sample_weight=weights))

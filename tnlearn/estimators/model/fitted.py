@@ -1,28 +1,41 @@
 """A fitted model: all that predicting needs, and all that a model file holds."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tnlearn.estimators.data.scaling import Scaling
-from tnlearn.estimators.data.targets import Labels, Loss, Values
+from tnlearn.estimators.data.features import Features
+from tnlearn.estimators.data.losses import Loss
+from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.architecture import Architecture, Weights
 from tnlearn.estimators.model.inference import outputs
-from tnlearn.estimators.model.portfolio import Member
+from tnlearn.estimators.model.portfolio import Blend, Member
+from tnlearn.estimators.model.trend import Trend
 from tnlearn.modules.mlp import TNMLP
+
+if TYPE_CHECKING:
+    from tnlearn.estimators.model.effects import Effect
 
 
 @dataclass(frozen=True)
 class TrainingRecord:
-    """Losses by epoch, and the seed that chose the validation rows, which a continued fit must keep apart."""
+    """Losses by epoch, and what a continued fit needs to keep its validation rows apart.
+
+    That is the seed of the split, and the sorted fingerprints of the rows that were `trained` on.
+    """
 
     seed: int
     train_loss: list[float]
     valid_loss: list[float]
     best_epoch: int
     valid_score: float | None
+    trained: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -32,16 +45,31 @@ class FittedModel:
     architecture: Architecture
     networks: list[TNMLP]
     members: list[Member]
-    scaling: Scaling
+    features: Features
     standardized: bool
     targets: Values | Labels
     loss: Loss
     history: TrainingRecord
+    effects: list[Effect] | None = None
+
+    @property
+    def trend(self) -> Trend | None:
+        """The one that all networks share."""
+        return getattr(self.networks[0], "trend", None)
+
+    def module(self) -> nn.Module:
+        """The whole network, from scaled inputs to outputs."""
+        shares = [member.weight for member in self.members]
+        return Blend(self.networks, shares) if self.architecture.portfolio else self.networks[0]
 
     def weights(self) -> list[Weights]:
         return [
-            [p.detach().to("cpu", torch.float32) for p in network.parameters()] for network in self.networks
+            {name: tensor.detach().to("cpu", torch.float32) for name, tensor in network.named_parameters()}
+            for network in self.networks
         ]
 
-    def outputs(self, X: np.ndarray, device: torch.device) -> Tensor:
-        return outputs(self.networks, [member.weight for member in self.members], self.scaling, X, device)
+    def predict(
+        self, X: np.ndarray, device: torch.device, decode: Callable[[Tensor, Loss], np.ndarray]
+    ) -> np.ndarray:
+        shares = [member.weight for member in self.members]
+        return outputs(self.networks, shares, self.features, X, device, lambda each: decode(each, self.loss))

@@ -8,8 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from tnlearn.estimators import options
+from tnlearn.estimators.data.features import Features
+from tnlearn.estimators.data.losses import LOSSES, Loss
 from tnlearn.estimators.data.scaling import Scaling
-from tnlearn.estimators.data.targets import LOSSES, Labels, Loss, Values
+from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
 from tnlearn.estimators.model.portfolio import Member
 from tnlearn.inputs.parameters import choice, read_seed
@@ -25,8 +27,8 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Fi
             f"to load a file of tnlearn 0.2, neurons must be its one expression, not {neurons!r}"
         )
     old = import_mlp(state, expression)
-    weights, (n_in, *hidden, n_out) = [p.detach() for p in old.parameters()], old.layer_sizes
-    if not all(tensor.isfinite().all() for tensor in weights):
+    weights, (n_in, *hidden, n_out) = dict(old.state_dict()), old.layer_sizes
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise ValueError("the weights in this file of tnlearn 0.2 are not finite: its training had diverged")
     targets: Values | Labels
     if has_plain_head(state):
@@ -39,7 +41,7 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Fi
         targets, loss = Labels(np.arange(n_out), False), Loss("crossentropy", "softmax")
     elif n_out == 2:  # one logit stands for the two
         targets, loss = Labels(np.arange(2), False), Loss("bce", "sigmoid")
-        weights[-2:] = [tensor[1:] - tensor[:1] for tensor in weights[-2:]]
+        weights |= {name: weights[name][1:] - weights[name][:1] for name in list(weights)[-2:]}
     else:
         raise ValueError("this classifier of tnlearn 0.2 has one class")
     described = {**params, "neurons": expression, "layers_list": hidden, "stabilize": False}
@@ -51,7 +53,7 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Fi
         architecture,
         [architecture.network(0, weights)],
         [Member(architecture.expressions[0], 1.0, np.nan)],
-        Scaling.none(n_in),
+        Features.of_numbers(Scaling.none(n_in), None),
         False,
         targets,
         loss,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.data.losses import Loss
 from tnlearn.modules.mlp import TNMLP
 
 
@@ -64,7 +64,10 @@ def blend_weights(outputs: Tensor, targets: Tensor, row_weights: Tensor, loss: L
     """
     picks, total = torch.zeros(len(outputs), dtype=torch.float64), torch.zeros_like(outputs[0])
     for size in range(1, _ROUNDS + 1):
-        losses = loss.elements((total + outputs) / size, targets).mean(2) @ row_weights
+        losses = (
+            loss.elements((total + outputs) / size, targets, outputs.new_tensor(loss.quantiles)).mean(2)
+            @ row_weights
+        )
         pick = losses.argmin()
         picks[pick] += 1
         total += outputs[pick]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tnlearn.modules.mlp import activation_module
-from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.neuron import CompiledNeuron
 from tnlearn.runtime.router import backend
 
 NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
@@ -48,15 +48,14 @@ class Bounded(nn.Module):
 
 
 @backend("torch")  # these probes run on the host, whichever route is forced for training
-def term_values(term: str, x: Tensor) -> Tensor:
+def term_values(term: CompiledNeuron, x: Tensor) -> Tensor:
     """A term at each element of `x`, as a neuron of one input with weights of 1."""
-    neuron = compile(term)
-    return neuron.linear(x.unsqueeze(-1), x.new_ones((1, neuron.blocks))).squeeze(-1)
+    return term.linear(x.unsqueeze(-1), x.new_ones((1, term.blocks))).squeeze(-1)
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def values_and_slopes(term: str, points: Tensor) -> tuple[Tensor, Tensor]:
+def values_and_slopes(term: CompiledNeuron, points: Tensor) -> tuple[Tensor, Tensor]:
     x = points.clone().requires_grad_()
     values = term_values(term, x)
     return values.detach(), torch.autograd.grad(values.sum(), x)[0] if values.requires_grad else 0 * points
@@ -65,14 +64,19 @@ def values_and_slopes(term: str, points: Tensor) -> tuple[Tensor, Tensor]:
 def is_blind_at_zero(neuron: CompiledNeuron) -> bool:
     """Whether the neuron is flat at 0 but not far from it, as x**2 is. It cannot use centred inputs."""
     points = torch.tensor([0.0, -4.0, 4.0], dtype=torch.float64)
-    values, slopes = map(torch.stack, zip(*(values_and_slopes(term, points) for term in neuron.terms)))
+    values, slopes = map(torch.stack, zip(*(values_and_slopes(term, points) for term in neuron.parts)))
     return bool(values.isfinite().all() and (slopes[:, 0] == 0).all() and (slopes[:, 2].abs() > 0.01).any())
 
 
-def term_scales(neuron: CompiledNeuron, inputs: Tensor) -> Tensor:
-    """The factor on each block's starting weights and learning rate, from a sample of a layer's inputs."""
+def term_scales(neuron: CompiledNeuron, inputs: Tensor, each_input: bool) -> Tensor:
+    """The factors on a layer's starting weights and learning rates, as (blocks, inputs), from a sample of its inputs.
+
+    A block has one factor, unless `each_input` has units of its own.
+    """
     terms = neuron.expand(inputs.double()).unflatten(1, (neuron.blocks, -1))
-    scales = 1 / terms.square().mean((0, 2)).sqrt().clamp(min=1).nan_to_num(1.0, 1.0)
+    squares = terms.square().mean(0)
+    squares = squares if each_input else squares.mean(1, keepdim=True).expand_as(squares)
+    scales = 1 / squares.sqrt().clamp(min=1).nan_to_num(1.0, 1.0)
     points = torch.tensor([[-1.7], [0.3], [2.9]], dtype=torch.float64)
-    linear = (neuron.expand(points) == points).all(0)
+    linear = (neuron.expand(points) == points).all(0)[:, None]
     return (torch.where(linear, scales, _NONLINEAR * scales) if linear.any() else scales).float()

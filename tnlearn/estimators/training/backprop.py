@@ -7,7 +7,7 @@ once, and every other kind of network is left to autograd.
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.model.stabilizers import NARROW, NORM_EPSILON
 from tnlearn.estimators.training.flat import FlatNetworks
 from tnlearn.runtime.router import allows_torch, forced_route
@@ -23,6 +23,7 @@ def applies(flat: FlatNetworks, loss: Loss) -> bool:
         architecture.stabilize
         and not architecture.lifted
         and flat.expands
+        and all(neuron.basis.is_elementary for neuron in flat.later)
         and set(architecture.activations) == {"relu"}
         and min(architecture.sizes[1:-1]) >= NARROW
         and loss in _RESIDUAL_LOSSES

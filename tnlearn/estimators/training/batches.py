@@ -50,8 +50,8 @@ class Rows:
             shape = (self.count, flat.prepared_width)
             # NumPy asks for huge pages, which are much quicker to map.
             prepared = torch.from_numpy(np.zeros(shape, "f4")) if self.x.is_cpu else self.x.new_zeros(shape)
-            for block, target in zip(self.x.split(self.chunk), prepared.split(self.chunk)):
-                flat.prepare(block, target)
+            for rows, target in zip(self.x.split(self.chunk), prepared.split(self.chunk)):
+                flat.prepare(rows, target)
             self.x = prepared
         self.gathered = self.x.new_empty(0)  # kept, as a CPU takes longer to map new memory than to fill it
 
@@ -73,7 +73,7 @@ class Rows:
             ready = self._ready(x, self.y.index_select(0, real), self.weights.index_select(0, rows) / size)
             yield from zip(*(tensor.split(own.shape[1]) for tensor in ready))
 
-    def blocks(self) -> Iterator[Batch]:
+    def in_order(self) -> Iterator[Batch]:
         """This process's share of the rows, with factors that make the sum of all losses their mean."""
         for start in range(self.rank, self.count, self.chunk * self.world):
             rows = slice(start, min(self.count, start + self.chunk * self.world), self.world)

@@ -9,6 +9,7 @@ import tempfile
 import zlib
 from collections.abc import Generator
 from contextlib import ExitStack
+from functools import lru_cache
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 from tnlearn.estimators.training.devices import under_torchrun
-from tnlearn.estimators.training.loop import Epoch, Job, train
+from tnlearn.estimators.training.epoch import Job
+from tnlearn.estimators.training.loop import Epoch, train
 from tnlearn.runtime.router import forced_route
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
@@ -28,7 +30,7 @@ def run(job: Job, devices: list[torch.device]) -> Generator[Epoch, None, None]:
     """The epochs of `job`, wherever they run. Closing the generator stops them."""
     if under_torchrun():
         _check_same(job, devices[0])
-        return train(job, devices[0], together=True)
+        return train(job, devices[0], _group(devices[0]))
     return train(job, devices[0]) if len(devices) == 1 else _spawn(job, devices)
 
 
@@ -45,8 +47,19 @@ def shared_seed(seed: int, device: torch.device) -> int:
         _join(device)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     seeds = torch.tensor([seed], device=device)
-    dist.broadcast(seeds, 0)
+    dist.broadcast(seeds, 0, _group(device))
     return int(seeds)
+
+
+def _group(device: torch.device) -> Any:
+    """The script's process group, or one beside it if that cannot exchange tensors on `device`."""
+    served = f"{device.type}:" in dist.get_backend_config()
+    return dist.group.WORLD if served else _beside(dist.group.WORLD, device.type)
+
+
+@lru_cache(maxsize=2)
+def _beside(world: object, kind: str) -> Any:
+    return dist.new_group(backend="nccl" if kind == "cuda" else "gloo")
 
 
 def _join(device: torch.device, **rendezvous: Any) -> None:
@@ -60,7 +73,7 @@ def _check_same(job: Job, device: torch.device) -> None:
     rows = torch.linspace(0, 1, len(job.train.x), dtype=torch.float32)
     mine = [checksum, *(float((rows @ tensor.float()).abs().sum()) for tensor in job.train)]
     extremes = torch.tensor([mine, [-value for value in mine]], dtype=torch.float64, device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, _group(device))
     if extremes[0, 0] != -extremes[1, 0] or not torch.allclose(extremes[0], -extremes[1], 1e-3, 1e-3):
         raise ValueError(
             "under torchrun, every process must call fit with the same parameters and the whole data"
@@ -113,7 +126,8 @@ def work(folder: str, rank: str, pipe: str) -> None:
     device, parent = devices[int(rank)], Connection(int(pipe), readable=False)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    _join(device, init_method=Path(folder, "store").as_uri(), rank=int(rank), world_size=len(devices))
-    for epoch in train(job, device, together=True):
+    store = dist.FileStore(str(Path(folder, "store")), len(devices))
+    _join(device, store=store, rank=int(rank), world_size=len(devices))
+    for epoch in train(job, device, dist.group.WORLD):
         parent.send_bytes(pickle.dumps(epoch._replace(best=epoch.best.cpu()) if rank == "0" else None))
     sys.stdin.read()  # a pipe that closes early means failure, so wait for the parent to end this process

@@ -1,12 +1,13 @@
 """All members of an architecture as one batched model, over one flat buffer of weights."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tnlearn.estimators.model.architecture import Architecture, Weights
+from tnlearn.estimators.model.architecture import Architecture, Weights, layer_weights
 
 
 def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -17,7 +18,8 @@ class FlatNetworks:
     """Lays the members' weights out as the rows of one (members, size) tensor, and runs them together.
 
     An optimiser then takes a few operations for the whole model, and a member that diverges spoils only
-    its own row. First layers with fewer terms than the widest are padded with zeros.
+    its own row. A row has each layer's weight and bias in turn, and then any parameters that the terms learn.
+    Where a member has fewer of those, or fewer terms in its first layer, it is padded with zeros.
     """
 
     def __init__(self, architecture: Architecture) -> None:
@@ -30,31 +32,47 @@ class FlatNetworks:
         self.n_in = architecture.sizes[0]
         # A sum of terms is a plain product with their values, which no weight changes: `prepare` computes
         # them ahead, for many batches at once.
-        self.expands = not any(neuron.has_products for neuron in self.firsts)
+        self.expands = not any(neuron.has_products or neuron.learned for neuron in self.firsts)
         blocks = [max(neuron.blocks for neuron in self.firsts), *(neuron.blocks for neuron in self.later)]
         self.shapes: list[tuple[int, ...]] = []
         for k, n_in, n_out in zip(blocks, architecture.sizes, architecture.sizes[1:]):
             self.shapes += [(n_out, k * n_in), (n_out,)]
-        self.size = sum(torch.Size(shape).numel() for shape in self.shapes)
+        self.inner_shapes = [architecture.inner_shapes(member) for member in range(self.members)]
+        inner = max(sum(map(math.prod, shapes.values())) for shapes in self.inner_shapes)
+        self.pieces = [*self.shapes, (inner,)] if inner else self.shapes
+        self.size = sum(map(math.prod, self.pieces))
         self.prepared_width = self.members * self.shapes[0][1] if self.expands else self.n_in
         self.widest = max(self.prepared_width, self.members * max(architecture.sizes[1:]))
 
     def views(self, buffer: Tensor) -> list[Tensor]:
-        """Each layer's weight and bias as views of `buffer`. Several members add a first axis."""
-        pieces = buffer.split([torch.Size(shape).numel() for shape in self.shapes], 1)
-        return [piece.view((-1,) * self.batched + shape) for piece, shape in zip(pieces, self.shapes)]
+        """Each of `pieces` as a view of `buffer`. Several members add a first axis."""
+        parts = buffer.split([math.prod(shape) for shape in self.pieces], 1)
+        return [part.view((-1,) * self.batched + shape) for part, shape in zip(parts, self.pieces)]
+
+    def _inner(self, views: Sequence[Tensor], member: int) -> list[dict[str, Tensor]]:
+        """A member's learned parameters in each layer, as views."""
+        layers: list[dict[str, Tensor]] = [{} for _ in self.shapes[::2]]
+        if shapes := self.inner_shapes[member]:
+            own, sizes = views[-1][member] if self.batched else views[-1], [*map(math.prod, shapes.values())]
+            for ((layer, name), shape), part in zip(shapes.items(), own[: sum(sizes)].split(sizes)):
+                layers[layer][name] = part.view(shape)
+        return layers
 
     def unpack(self, buffer: Tensor, member: int) -> Weights:
         """A member's own weights, as views of `buffer`."""
-        weights = [view[member] if self.batched else view for view in self.views(buffer)]
-        weights[0] = weights[0][:, : self.firsts[member].blocks * self.n_in]
+        views = self.views(buffer)
+        own = [view[member] if self.batched else view for view in views]
+        own[0] = own[0][:, : self.firsts[member].blocks * self.n_in]
+        weights: Weights = {}
+        for layer, inner in enumerate(self._inner(views, member)):
+            weights |= layer_weights(layer, own[2 * layer], own[2 * layer + 1], inner)
         return weights
 
     def pack(self, members: Sequence[Weights]) -> Tensor:
-        buffer = members[0][0].new_zeros((self.members, self.size))
+        buffer = torch.zeros((self.members, self.size), dtype=torch.float32)
         for member, weights in enumerate(members):
-            for view, tensor in zip(self.unpack(buffer, member), weights, strict=True):
-                view.copy_(tensor)
+            for name, view in self.unpack(buffer, member).items():
+                view.copy_(weights[name])
         return buffer
 
     def prepare(self, x: Tensor, out: Tensor) -> Tensor:
@@ -65,22 +83,33 @@ class FlatNetworks:
 
     def forward(self, prepared: Tensor, views: Sequence[Tensor]) -> Tensor:
         """The outputs: (members, rows, out), without the first axis for one member."""
-        hidden = self._first(prepared, views[0], views[1])
-        for activation, neuron, weight, bias in zip(self.activations, self.later, views[2::2], views[3::2]):
-            hidden = activation(hidden)
-            hidden = (
-                _batched_linear(hidden, weight, bias) if self.batched else neuron.linear(hidden, weight, bias)
-            )
+        hidden = self._first(prepared, views)
+        layers = zip(self.activations, self.later, views[2::2], views[3::2], self._inner(views, 0)[1:])
+        for activation, neuron, weight, bias, inner in layers:
+            if self.batched:
+                hidden = _batched_linear(activation(hidden), weight, bias)
+            else:
+                hidden = neuron.linear(activation(hidden), weight, bias, inner)
         return hidden
 
     def by_member(self, prepared: Tensor) -> Tensor:
         """Prepared terms as (members, rows, terms * in)."""
         return prepared.view(len(prepared), self.members, -1).transpose(0, 1)
 
-    def _first(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        if not self.batched:
-            return F.linear(x, weight, bias) if self.expands else self.firsts[0].linear(x, weight, bias)
+    def _first(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
+        weight, bias = views[:2]
         if self.expands:
-            return _batched_linear(self.by_member(x), weight, bias)
-        own = zip(self.firsts, weight.unbind(), bias.unbind())
-        return torch.stack([neuron.linear(x, w[:, : neuron.blocks * self.n_in], b) for neuron, w, b in own])
+            return (
+                _batched_linear(self.by_member(x), weight, bias)
+                if self.batched
+                else F.linear(x, weight, bias)
+            )
+        if not self.batched:
+            return self.firsts[0].linear(x, weight, bias, self._inner(views, 0)[0])
+        own = enumerate(zip(self.firsts, weight.unbind(), bias.unbind()))
+        return torch.stack(
+            [
+                neuron.linear(x, w[:, : neuron.blocks * self.n_in], b, self._inner(views, m)[0])
+                for m, (neuron, w, b) in own
+            ]
+        )

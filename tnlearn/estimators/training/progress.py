@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from tnlearn.estimators.model.fitted import TrainingRecord
 from tnlearn.estimators.training.distributed import is_chief
 from tnlearn.estimators.training.loop import Epoch
 from tnlearn.inputs.parameters import count, flag
+from tnlearn.inputs.progress import ProgressBar
 
 FIGURE = "training_curves.png"
 BAR_DELAY = 2.0  # seconds; a shorter fit shows no bar
@@ -45,7 +44,7 @@ class Progress:
 
             self.curves = Curves(live=self.visual, path=self.path)
         if is_chief() and sys.stderr is not None and sys.stderr.isatty():
-            self.bar = tqdm(total=self.epochs, unit="epoch", delay=BAR_DELAY, leave=False)
+            self.bar = ProgressBar(total=self.epochs, unit="epoch", delay=BAR_DELAY, leave=False)
 
     def update(self, epoch: Epoch) -> None:
         if not epoch.alive.any():

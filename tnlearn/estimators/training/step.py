@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.data.targets import Loss
+from tnlearn.estimators.data.losses import LOSSES, Loss
 from tnlearn.estimators.options import Settings
 from tnlearn.estimators.training import backprop
 from tnlearn.estimators.training.batches import Batch
@@ -40,9 +40,10 @@ class Step:
         first, second = torch.zeros_like(weights), torch.zeros_like(weights)
         self.moments = Moments(first, second, first_share, second_share, weights.new_tensor(TINY))
         self.penalized = torch.zeros_like(weights)
-        for view in flat.views(self.penalized)[::2]:
+        for view in flat.views(self.penalized)[: len(flat.shapes) : 2]:
             view.fill_(1)
         self.losses = weights.new_zeros(())
+        self.quantiles = weights.new_tensor(loss.quantiles)
         direct = weights.is_cpu and not settings.mixed_precision and backprop.applies(flat, loss)
         self.backprop = backprop.Backprop(flat, loss, self.weights, self.gradient) if direct else None
 
@@ -62,23 +63,23 @@ class Step:
         self.losses.zero_()
         torch.hardshrink(self.moments.first, TINY, out=self.moments.first)
 
-    def _losses(self, x: Tensor, y: Tensor, views: list[Tensor]) -> Tensor:
+    def _outputs(self, x: Tensor, views: list[Tensor]) -> Tensor:
         if not self.settings.mixed_precision:
-            return self.loss.elements(self.flat.forward(x, views), y)
+            return self.flat.forward(x, views)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            outputs = self.flat.forward(x, views)
-        return self.loss.elements(outputs.float(), y)
+            return self.flat.forward(x, views).float()
 
     def differentiate(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
         if self.backprop:
             self.losses.addcmul_(self.backprop(x, y, factors), factors)
             return
-        losses = self._losses(x, y, self.leaves)
+        formulas, argument = LOSSES[self.loss.name], self.loss.argument(self._outputs(x, self.leaves))
+        found = argument.detach(), y.expand_as(argument), self.quantiles
         gradients = torch.autograd.grad(
-            losses, self.leaves, factors.expand_as(losses), materialize_grads=True
+            argument, self.leaves, formulas.slope(*found) * factors, materialize_grads=True
         )
         torch.cat([gradient.reshape(self.flat.members, -1) for gradient in gradients], 1, out=self.gradient)
-        self.losses.addcmul_(losses.detach(), factors)
+        self.losses.addcmul_(formulas.value(*found), factors)
 
     def update(self) -> None:
         gradient, weights, settings = self.gradient, self.weights, self.settings
@@ -105,4 +106,6 @@ class Step:
     def evaluate(self, batch: Batch) -> Tensor:
         """Each member's loss on `batch`, with the averaged weights."""
         x, y, factors = batch
-        return self.by_member(self._losses(x, y, self.averages) * factors)
+        return self.by_member(
+            self.loss.elements(self._outputs(x, self.averages), y, self.quantiles) * factors
+        )

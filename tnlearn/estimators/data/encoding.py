@@ -1,0 +1,147 @@
+"""From a table's columns, with their gaps, dates and levels, to the numbers that are then scaled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from sklearn.preprocessing import OneHotEncoder, TargetEncoder
+from torch import Tensor
+
+from tnlearn.inputs.columns import FEW_LEVELS, Columns
+
+_PERIODS = (365.2425, 7.0, 1.0)  # days
+# Among many levels, one has an indicator if it has so many rows, or fewer if the levels predict the target.
+_COMMON, _COMMON_IF_USEFUL, _MOST_COMMON = 200, 25, 64
+_SMOOTHING = 10.0  # a level's mean target counts the mean of all rows as so many more of its own
+_FOLDS = 5
+_SIGNIFICANT = 2.0  # standard errors of a correlation
+_SAMPLE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The inputs, in the order of these fields. Each refers to columns by their places.
+
+    Attributes:
+        numbers: the columns of numbers and dates, whose gaps become `fills`.
+        flagged: those that had gaps in training, for an indicator each.
+        cycles: (column, period), for the sine and the cosine of a date.
+        lookups: (column, table), where the table has a row of inputs for each level, and then one for a gap.
+        means: (input, column, target) for each of those inputs that is a level's mean target.
+    """
+
+    numbers: list[int]
+    fills: Tensor
+    flagged: list[int]
+    cycles: list[tuple[int, float]]
+    lookups: list[tuple[int, Tensor]]
+    means: list[tuple[int, int, int]]
+
+    @classmethod
+    def of_numbers(cls, fills: Tensor) -> Encoding:
+        return cls(list(range(len(fills))), fills, [], [], [], [])
+
+    @cached_property
+    def sources(self) -> list[int]:
+        """The column that each input comes from."""
+        cycles = [column for column, _ in self.cycles for _ in range(2)]
+        return [*self.numbers, *self.flagged, *cycles, *(c for c, table in self.lookups for _ in table.T)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """(..., columns) to (..., inputs) in float64."""
+        numbers = x[..., self.numbers] if self.lookups else x
+        parts = [torch.where(numbers.isnan(), self.fills.to(x.device), numbers)]
+        if self.flagged:
+            parts.append(x[..., self.flagged].isnan())
+        for column, period in self.cycles:
+            angle = x[..., column] % period * (2 * math.pi / period)
+            parts.append(torch.stack([angle.sin(), angle.cos()], -1).nan_to_num(0.0))
+        for column, table in self.lookups:
+            places = x[..., column].nan_to_num(len(table) - 1).long()
+            parts.append(torch.embedding(table.to(x.device), places))
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def held_out_means(self, X: np.ndarray, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The inputs `means` of `X[rows]`, as (rows, means), each from other rows than its own."""
+        found, sizes = np.empty((len(rows), len(self.means))), {c: len(table) for c, table in self.lookups}
+        for own, (_, column, target) in zip(found.T, self.means):
+            own[:] = _held_out_means(
+                _places(X[rows, column], sizes[column]), sizes[column], targets[:, target]
+            )
+        return found
+
+
+def fit_encoding(
+    columns: Columns, X: np.ndarray, rows: np.ndarray, targets: np.ndarray
+) -> tuple[Encoding, np.ndarray]:
+    """The encoding for the training `rows` of X, whose `targets` are (rows, any), and its `held_out_means`."""
+    numbers = [place for place, column in enumerate(columns.each) if column.kind != "category"]
+    gaps, sample = np.isnan(X)[rows].any(0), X[rows[:_SAMPLE]].T.astype(np.float64)
+    fills, cycles = [], []
+    for place in numbers:
+        known = sample[place] if not gaps[place] else (values := X[rows, place])[~np.isnan(values)]
+        fills.append(float(np.partition(known, len(known) // 2)[len(known) // 2]) if len(known) else 0.0)
+        if columns.each[place].kind != "number" and len(known):
+            cycles += [(place, period) for period in _PERIODS if _goes_round(known, period)]
+    flagged = [place for place in numbers if gaps[place]]
+    width, lookups, means, held_out = len(numbers) + len(flagged) + 2 * len(cycles), [], [], []
+    for place, column in enumerate(columns.each):
+        if column.kind != "category":
+            continue
+        size = len(column.levels) + 1
+        places = _places(X[rows, place], size)
+        counts = np.bincount(places, minlength=size)
+        useful = {}
+        for target, values in enumerate(targets.T if size - 1 > FEW_LEVELS else ()):
+            if np.ptp(values) and _predicts(own := _held_out_means(places, size, values), values):
+                useful[target] = _means(places, size, values)
+                held_out.append(own)
+        means += [(width + offset, place, target) for offset, target in enumerate(useful)]
+        least = 1 if size - 1 <= FEW_LEVELS else _COMMON_IF_USEFUL if useful else _COMMON
+        table = np.column_stack([*useful.values(), _indicators(counts, least)])
+        table[counts == 0] = table[-1]  # a level that no training row has is a gap
+        lookups.append((place, torch.from_numpy(table)))
+        width += table.shape[1]
+    encoding = Encoding(numbers, torch.tensor(fills, dtype=torch.float64), flagged, cycles, lookups, means)
+    return encoding, np.array(held_out).reshape(len(means), len(rows)).T
+
+
+def _goes_round(days: np.ndarray, period: float) -> bool:
+    return bool(np.ptp(days) >= 0.95 * period and np.ptp(days % period) > 1e-6)
+
+
+def _places(values: np.ndarray, size: int) -> np.ndarray:
+    return np.where(np.isnan(values), size - 1, values).astype(np.intp)
+
+
+def _indicators(counts: np.ndarray, least: int) -> np.ndarray:
+    """(levels, indicators), for the levels with `least` rows or more. Without any, it is one column of zeros."""
+    chosen = np.argsort(-counts, kind="stable")[: min((counts >= least).sum(), _MOST_COMMON)]
+    if not len(chosen):
+        return np.zeros((len(counts), 1))
+    encoder = OneHotEncoder(categories=[np.sort(chosen)], handle_unknown="ignore", sparse_output=False)
+    return encoder.fit_transform(np.arange(len(counts))[:, None])
+
+
+def _means(places: np.ndarray, size: int, target: np.ndarray) -> np.ndarray:
+    encoder = TargetEncoder(categories=[np.arange(size)], target_type="continuous", smooth=_SMOOTHING)
+    return encoder.fit(places[:, None], target).encodings_[0]
+
+
+def _held_out_means(places: np.ndarray, size: int, target: np.ndarray) -> np.ndarray:
+    # The encoder's own folds are seeded differently in each version of scikit-learn. Our rows are shuffled.
+    found, folds = np.zeros(len(places)), np.arange(len(places)) % _FOLDS
+    for fold in range(_FOLDS if len(places) > 1 else 0):
+        own = folds == fold
+        found[own] = _means(places[~own], size, target[~own])[places[own]]
+    return found
+
+
+def _predicts(means: np.ndarray, target: np.ndarray) -> bool:
+    """Whether held-out means follow the target more closely than chance would. Those of noise are left out."""
+    covariance = np.mean((means - means.mean()) * (target - target.mean()))
+    return bool(covariance * math.sqrt(len(target)) > _SIGNIFICANT * means.std() * target.std() > 0)

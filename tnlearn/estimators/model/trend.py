@@ -1,0 +1,132 @@
+"""The linear path past a regressor's network, which follows a trend where the network levels off."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tnlearn.estimators.data.robust import edges
+from tnlearn.estimators.data.scaling import Scaling, decompressed
+from tnlearn.modules.mlp import TNMLP
+from tnlearn.neuron import compile
+
+_REACH, _FADE = 2.0, (3.0, 5.0)  # from an input's mean, in units of its training range
+_PENALTIES = 10.0 ** torch.arange(-4.0, 6.0, 0.5, dtype=torch.float64)
+_REWEIGHTINGS = 4
+
+
+class Ridge(NamedTuple):
+    """A linear fit, and the share of the targets' variance that it misses on rows that are left out."""
+
+    weight: Tensor
+    bias: Tensor
+    error: float
+
+
+def ridge(design: Tensor, targets: Tensor, weights: Tensor) -> Ridge:
+    """Weighted least squares in float64, with the penalty that has the least leave-one-out error."""
+    shares = (weights / weights.sum())[:, None]
+    means, target_means = (shares * design).sum(0), (shares * targets).sum(0)
+    roots = (shares * len(design)).sqrt()
+    a, y = (design - means) * roots, (targets - target_means) * roots
+    u, s, vh = torch.linalg.svd(a, full_matrices=False)
+    kept, projected = s**2 / (s**2 + _PENALTIES[:, None]), u.T @ y
+    slack = (1 - shares - u.square() @ kept.T).clamp_min(1e-12).T[..., None]
+    errors = ((y - u @ (kept[..., None] * projected)) / slack).square().sum((1, 2))
+    best = errors.argmin()
+    weight = (projected.T * (s / (s**2 + _PENALTIES[best]))) @ vh
+    return Ridge(weight, target_means - weight @ means, float(errors[best] / y.square().sum()))
+
+
+class Trend(nn.Module):
+    """A linear function of the network's inputs with their tails straightened, and of any neuron's terms.
+
+    It is fitted before the network, which then learns what is left. It has buffers and no parameters.
+    Each input is followed for two of its training ranges from its mean. From three to five it fades out, since
+    a value so far away is a sentinel or a slip. A term is held within the values that it had in training.
+    """
+
+    def __init__(self, expression: str | None, compress: bool, **buffers: Tensor) -> None:
+        super().__init__()
+        self.neuron, self.compress = compile(expression) if expression else None, compress
+        self._keep(**buffers)
+
+    @classmethod
+    def unfitted(cls, x: Tensor, scaling: Scaling, expression: str | None) -> Trend:
+        """A trend that has its `design` for inputs such as `x`, of (rows, inputs), and no weights yet."""
+        lift = torch.zeros_like(x[0]) if scaling.lift is None else scaling.lift
+        z = decompressed(x - lift) if scaling.compress else x
+        low, high = torch.tensor([edges(values) for values in z.T.numpy()], dtype=x.dtype).T
+        inside = (z >= low) & (z <= high)
+        centre, span = (z * inside).sum(0) / inside.sum(0), torch.where(high > low, high - low, 1)
+        # The penalty treats scaled inputs alike. It would not know the units of inputs that are as given.
+        unit = span if scaling.compress else torch.full_like(span, 4)
+        buffers = {"lift": lift, "centre": centre, "span": span, "unit": unit}
+        trend = cls(expression, scaling.compress, **buffers)
+        if trend.neuron:
+            terms = torch.cat([trend._straight(x), trend.neuron.expand(x)], -1)
+            least, most = terms.aminmax(dim=0)
+            factor = torch.where(least == most, 0, 1 / terms.std(0, correction=0))
+            trend._keep(least=least, most=most, term_mean=terms.mean(0), term_factor=factor)
+        return trend
+
+    def _keep(self, **buffers: Tensor) -> None:
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+
+    def _like(self, x: Tensor, *names: str) -> list[Tensor]:
+        return [getattr(self, name).to(x) for name in names]
+
+    def _straight(self, x: Tensor) -> Tensor:
+        lift, centre, span, unit = self._like(x, "lift", "centre", "span", "unit")
+        distance = ((decompressed(x - lift) if self.compress else x) - centre).div_(span)
+        fade = ((_FADE[1] - distance.abs()) / (_FADE[1] - _FADE[0])).clamp(0, 1)
+        return distance.clamp(-_REACH, _REACH) * fade * unit
+
+    def design(self, x: Tensor) -> Tensor:
+        """What the weights multiply: the straightened inputs, and then with a neuron those and its terms, held."""
+        straight = self._straight(x)
+        if not self.neuron:
+            return straight
+        least, most, mean, factor = self._like(x, "least", "most", "term_mean", "term_factor")
+        terms = torch.cat([straight, self.neuron.expand(x)], -1).clamp(least, most)
+        return torch.cat([straight, (terms - mean) * factor], -1)
+
+    def error(self, x: Tensor, targets: Tensor, weights: Tensor) -> float:
+        """The `Ridge.error` of a fit with the terms, or infinity if one is not finite on `x`."""
+        terms = self.design(x)[:, x.shape[1] :]
+        return ridge(terms, targets, weights).error if terms.isfinite().all() else torch.inf
+
+    def fit(self, x: Tensor, targets: Tensor, weights: Tensor, robust: bool) -> None:
+        """Set the weights. The slopes that go on past the edges are fitted first, with no term to cancel them."""
+        parts = []
+        for design in self.design(x).tensor_split([x.shape[1]] if self.neuron else [], 1):
+            found = ridge(design, targets, weights)
+            for _ in range(_REWEIGHTINGS * robust):
+                misses = (targets - F.linear(design, found.weight, found.bias)).abs().amax(1)
+                usual = 2 * misses.median().clamp_min(1e-9)
+                found = ridge(design, targets, weights / (1 + (misses / usual) ** 2))
+            targets = targets - F.linear(design, found.weight, found.bias)
+            parts.append(found)
+        slopes, biases, _ = zip(*parts)
+        self._keep(weight=torch.cat(slopes, 1), bias=torch.stack(biases).sum(0))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(self.design(input), *self._like(input, "weight", "bias"))
+
+    def plain(self) -> dict[str, Any]:
+        """The arguments that make this trend again."""
+        buffers = {name: tensor.cpu() for name, tensor in self.named_buffers(remove_duplicate=False)}
+        return {"expression": self.neuron and self.neuron.expression, "compress": self.compress, **buffers}
+
+
+class TrendMLP(TNMLP):
+    """A `TNMLP` whose outputs are added to those of its `trend`."""
+
+    trend: Trend
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) + self.trend(input)

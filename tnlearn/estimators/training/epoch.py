@@ -1,0 +1,126 @@
+"""One epoch in torch. The loop asks no more of it than `Epochs` shows, so another route can take its place."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from tnlearn.estimators.data.losses import Loss
+from tnlearn.estimators.model.architecture import Architecture
+from tnlearn.estimators.options import Settings
+from tnlearn.estimators.training.batches import Rows, Table
+from tnlearn.estimators.training.flat import FlatNetworks
+from tnlearn.estimators.training.graphs import graphed
+from tnlearn.estimators.training.step import Step
+
+_PARALLEL = 1 << 21  # rows times weights in a step; below this a second thread gains nothing
+
+Group = dist.ProcessGroup | None
+"""The processes that share every batch, or None for one process."""
+
+
+class Job(NamedTuple):
+    """All that training needs, on the CPU. `weights` and `scales` are laid out by `FlatNetworks`.
+
+    A fit that goes on from another has `epochs_done`, and the other's `memory` if it ran to its end.
+    """
+
+    architecture: Architecture
+    loss: Loss
+    settings: Settings
+    seed: int
+    train: Table
+    valid: Table | None
+    weights: Tensor
+    scales: Tensor
+    epochs_done: int
+    memory: list[Tensor] | None
+
+
+class Epochs(NamedTuple):
+    """A job on a device.
+
+    Attributes:
+        run: trains on the rows in the order given at the rate given, and then calls `measure`.
+        measure: (3, members): the mean training loss, the mean validation loss, and 0 where all is finite.
+        average: the weights that `measure` validates. `run` changes them in place.
+        memory: all that a later fit needs to go on from here.
+    """
+
+    run: Callable[[np.ndarray, float], np.ndarray]
+    measure: Callable[[], np.ndarray]
+    average: Tensor
+    memory: list[Tensor]
+
+
+def torch_epochs(job: Job, device: torch.device, group: Group) -> Epochs:
+    rank, world = (0, 1) if group is None else (group.rank(), group.size())
+    flat = FlatNetworks(job.architecture)
+    rows = Rows(job.train, flat, device, rank, world)
+    valid = job.valid and Rows(job.valid, flat, device, rank, world)
+    size = min(job.settings.batch_size, rows.count)
+    step = Step(flat, job.loss, job.settings, job.weights.to(device), job.scales.to(device))
+    advance = _stepper(step, -(-size // world), group)
+    measure = _measurer(step, size / rows.count, valid, group)
+
+    def run(order: np.ndarray, rate: float) -> np.ndarray:
+        step.begin_epoch(rate)
+        with torch.inference_mode(step.backprop is not None), _threads(device, size * job.weights.numel()):
+            for batch in rows.batches(order, size):
+                advance(*batch)
+            return measure()
+
+    return Epochs(run, measure, step.average, step.memory)
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _threads(device: torch.device, work: int) -> AbstractContextManager[object]:
+    """Keep small steps in the calling thread: on a busy machine, each operation would wait for a core."""
+    return _openmp().limit(limits=1) if device.type == "cpu" and work < _PARALLEL else nullcontext()
+
+
+def _stepper(step: Step, rows: int, group: Group) -> Callable[..., None]:
+    state = step.begin(rows)
+    if group is None:
+        return graphed(step, state)
+    differentiate, update = graphed(step.differentiate, state), graphed(step.update, state)
+
+    def advance(*batch: Tensor) -> None:
+        differentiate(*batch)
+        dist.all_reduce(step.gradient, group=group)
+        update()
+
+    return advance
+
+
+def _measurer(step: Step, batch_share: float, valid: Rows | None, group: Group) -> Callable[[], np.ndarray]:
+    found = step.weights.new_zeros((3, step.flat.members))
+    small = valid is None or (valid.count <= valid.chunk and valid.home == valid.device)
+    kept = list(valid.in_order()) if valid and small else []
+
+    def compute() -> None:
+        found.zero_()
+        found[0] = step.by_member(step.losses)
+        for batch in valid.in_order() if valid and not small else kept:
+            found[1] += step.evaluate(batch)
+        found[2] = (step.average * 0).sum(1)
+
+    run = graphed(compute, [found]) if small else compute
+
+    def measure() -> np.ndarray:
+        run()
+        if group is not None:
+            dist.all_reduce(found, group=group)
+        return found.cpu().numpy() * np.array([[batch_share], [1], [1]])
+
+    return measure

@@ -1,0 +1,176 @@
+"""From the rows of a fit to what the network trains on: its features, its trend, and tables of both parts."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlearn.estimators.data.encoding import Encoding, fit_encoding
+from tnlearn.estimators.data.features import Features
+from tnlearn.estimators.data.losses import ROBUST, Loss
+from tnlearn.estimators.data.robust import given_scaling, robust_moments, robust_scaling
+from tnlearn.estimators.data.scaling import Scaling, chunks, moments
+from tnlearn.estimators.data.split import Part
+from tnlearn.estimators.data.targets import summary
+from tnlearn.estimators.model.architecture import Architecture
+from tnlearn.estimators.model.trend import Trend
+from tnlearn.inputs.columns import Columns
+from tnlearn.runtime.router import backend
+
+_SAMPLE = 4096  # rows on which the scaling is chosen and the trend is fitted
+_WIDE = 512  # inputs; with more, a trend is fitted on a quarter of those rows, since its cost is cubic
+_ANY_CURVE = "x**2 + x**3"  # a network learns what these terms explain with no help
+_GAIN, _EXACT = 0.05, 0.02  # shares of the targets' variance
+_ADRIFT = 4.4  # a scaled value of six deviations
+
+
+class Encoded(NamedTuple):
+    """The `rows` of X, encoded. For training rows, `means` replace the encoding's own, which know their targets."""
+
+    encoding: Encoding
+    X: np.ndarray
+    rows: np.ndarray
+    means: np.ndarray | None = None
+
+    def take(self, chunk: slice) -> Tensor:
+        x = self.encoding(torch.from_numpy(self.X[self.rows[chunk]]))
+        if self.means is not None and self.encoding.means:
+            x[:, [place for place, *_ in self.encoding.means]] = torch.from_numpy(self.means[chunk])
+        return x
+
+    def scaled(self, scaling: Scaling) -> Tensor:
+        """(rows, inputs) in float32."""
+        table = torch.empty((len(self.rows), len(scaling.mean)), dtype=torch.float32)
+        for chunk in chunks(*table.shape):
+            table[chunk] = scaling(self.take(chunk))
+        return table
+
+
+class Prepared(NamedTuple):
+    """What a fit learns before the network trains, and the network's inputs for the training rows."""
+
+    features: Features
+    trend: Trend | None
+    x: Tensor
+
+
+def _tamed(y: Tensor) -> np.ndarray:
+    """Targets whose outliers would not swamp a level's mean."""
+    columns = summary(y)
+    median, spread = robust_moments(columns[:_SAMPLE].numpy())
+    reach = torch.where(spread > 0, 10 * spread, torch.inf)
+    return columns.clamp(median - reach, median + reach).numpy()
+
+
+def encode(columns: Columns, X: np.ndarray, train: Part, y: Tensor) -> Encoded:
+    """The training rows in a new encoding, for their encoded targets `y`."""
+    encoding, means = fit_encoding(columns, X, train.rows, _tamed(y))
+    return Encoded(encoding, X, train.rows, means)
+
+
+@backend("torch")  # on the host, whichever route is forced for training
+def prepare(
+    columns: Columns, rows: Encoded, y: Tensor, weights: Tensor, architecture: Architecture, loss: Loss | None
+) -> Prepared:
+    """Standardise `rows`. A regressor gives its `loss`, and gets a trend if that has no link."""
+    sample = rows.take(slice(_SAMPLE))
+    trend = None
+    if architecture.stabilize:
+        guide = summary(y[:_SAMPLE])
+        scaling = robust_scaling(sample.numpy(), guide.numpy())
+        few = _SAMPLE if sample.shape[1] <= _WIDE else _SAMPLE // 4
+        scaling, expression = _for_neuron(architecture, scaling, sample[:few], guide[:few], weights[:few])
+    else:
+        every = rows.take(slice(None)).numpy()
+        scaling = Scaling(*moments(every, np.arange(len(every)), weights.numpy()))
+    x = rows.scaled(scaling)
+    # A column that never varies must not matter later. One that varies outside the sample keeps its own unit.
+    scaling = replace(scaling, std=torch.where((scaling.std == 0) & ~_varies(x), torch.inf, scaling.std))
+    x[:, scaling.std.isinf()] = 0
+    if architecture.lifted and scaling.compress:
+        scaling = replace(scaling, lift=1 - x.amin(0).double())
+        x = rows.scaled(scaling)
+    if architecture.stabilize and loss and loss.link == "identity":
+        inputs = scaling(sample[:few])
+        trend = Trend.unfitted(inputs, scaling, expression)
+        trend.fit(inputs, y[:few].double(), weights[:few], robust=loss.name in ROBUST)
+    return Prepared(Features(columns, rows.encoding, scaling), trend, x)
+
+
+def _varies(x: Tensor) -> Tensor:
+    return x.amax(0) - x.amin(0) > 1e-12
+
+
+def _for_neuron(
+    architecture: Architecture, scaled: Scaling, sample: Tensor, targets: Tensor, weights: Tensor
+) -> tuple[Scaling, str | None]:
+    """The scaling under which a lone neuron's terms explain the targets, and the neuron if they do so well.
+
+    A searcher finds a formula of the features as they are given, and sin(x) means nothing once x is scaled.
+    """
+    expression = architecture.expressions[0]
+    if architecture.portfolio or expression == "x":
+        return scaled, None
+
+    def error(scaling: Scaling, expression: str) -> float:
+        x = scaling(sample)
+        if not x.float().isfinite().all():
+            return torch.inf
+        return Trend.unfitted(x, scaling, expression).error(x, targets, weights)
+
+    given = given_scaling(sample.numpy())
+    on_scaled, on_given = error(scaled, expression), error(given, expression)
+    enough = max(error(scaled, _ANY_CURVE) - _GAIN, _EXACT)
+    if on_given < min(enough, on_scaled - _GAIN):
+        return given, expression
+    return scaled, expression if on_scaled < enough else None
+
+
+def prepare_again(
+    features: Features, trend: Trend | None, X: np.ndarray, train: Part, y: Tensor, trained: np.ndarray
+) -> Prepared:
+    """Keep the features and the trend of the fit that this one goes on from. `trained` marks that fit's rows."""
+    encoding, scaling = features.encoding, features.scaling
+    rows = Encoded(encoding, X, train.rows)
+    if encoding.means:
+        means = np.concatenate(
+            [
+                rows.take(chunk)[:, [place for place, *_ in encoding.means]]
+                for chunk in chunks(len(y), X.shape[1])
+            ]
+        )
+        known = trained[train.rows]
+        means[known] = encoding.held_out_means(X, train.rows[known], _tamed(y)[known])
+        rows = rows._replace(means=means)
+    sample = rows.take(slice(_SAMPLE))
+    # A column that was constant and now varies starts to count, from its old value.
+    spread = (sample - scaling.mean).abs().amax(0)
+    woken = scaling.std.isinf() & (sample.amax(0) > sample.amin(0))
+    scaling = replace(scaling, std=torch.where(woken, spread, scaling.std))
+    return Prepared(replace(features, scaling=scaling), trend, rows.scaled(scaling))
+
+
+def check_not_adrift(prepared: Prepared, y: Tensor) -> None:
+    """Refuse to go on with rows that the kept scaling would press into its tails, or into a point."""
+    features, x = prepared.features, prepared.x[:_SAMPLE]
+    scaling = features.scaling
+    if scaling.limits is not None:
+        low, high = scaling.limits.float()
+        adrift = ((x <= low) | (x >= high)).float().mean(0) > 0.5
+        spread = 12 * x.std(0, correction=0) / (high - low)
+    else:
+        adrift = (x if scaling.lift is None else x - scaling.lift).abs().median(0).values > _ADRIFT
+        spread = x.std(0, correction=0)
+    if 0 < spread.max() < 0.02:
+        adrift |= spread > 0
+    places = sorted({features.encoding.sources[place] for place in adrift.nonzero()[:, 0]})
+    names = [f"feature {features.columns.each[place].name!r}" for place in places[:5]]
+    if y.is_floating_point() and y.abs().median() > 6:
+        names.append("y")
+    if names:
+        raise ValueError(
+            f"this fit goes on from fitted or loaded weights, but the values of {', '.join(names)} are far from "
+            "those that they were trained on; to start afresh, fit sklearn.clone(estimator)"
+        )
