@@ -10,6 +10,12 @@ import tnlearn
 from tests.support import DEVICE, ROUTES, assert_near, value_and_grads
 
 EXPRESSION = "x + x**2 + cos(x)"
+LEARNED = "x + cos(a*x + b) + rbf(x, 2, learn=True); a=2, b=0.5"
+WRITTEN_OUT = "x + cos(2*x + 0.5) + exp(-((x + 2)/4)**2) + exp(-((x - 2)/4)**2)"
+
+
+def learned_of(layer):
+    return {name: parameter for name, parameter in layer.named_parameters() if "inner." in name}
 
 
 class LayerContract:
@@ -196,6 +202,47 @@ class LayerContract:
         self.make("2@X + x*x + torch.cos(x) - 1").load_state_dict(state)
         with pytest.raises(RuntimeError, match="saved for the terms"):
             self.make("x + cos(x) + x**2").load_state_dict(state)
+
+    def test_families_and_learned_parameters(self, route):
+        factory = {"device": DEVICE, "dtype": torch.float64}
+        layer, fixed = self.make(LEARNED, **factory), self.make(WRITTEN_OUT, **factory)
+        x, learned = self.input(dtype=torch.float64), learned_of(layer)
+        fixed.load_state_dict({name: p for name, p in layer.named_parameters() if name not in learned})
+        directions = [torch.randn_like(parameter) for parameter in learned.values()]
+
+        def loss(step):
+            for parameter, direction in zip(learned.values(), directions):
+                parameter.data += step * direction
+            return self.output(layer, x).sin().sum()
+
+        with tnlearn.backend("torch"):
+            assert_near(self.output(layer, x), self.output(fixed, x), 1e-10)
+            loss(0.1)  # now each feature has values of its own
+            slope = (loss(1e-5) - loss(-2e-5)) / 2e-5
+        grads = torch.autograd.grad(loss(1e-5), list(learned.values()))
+        assert_near(sum((grad * direction).sum() for grad, direction in zip(grads, directions)), slope, 1e-5)
+
+    def test_learned_parameters_are_stored_and_restarted(self):
+        layer, empty = self.make(LEARNED, device=DEVICE), self.make(LEARNED, device="meta")
+        x, starts = self.input(), copy.deepcopy(learned_of(layer))
+        assert {name.rpartition(".")[2][0] for name in starts} == set("abcw") and not learned_of(self.layer())
+        for parameter in learned_of(layer).values():
+            parameter.data += torch.rand_like(parameter)
+        torch.save(layer, file := io.BytesIO())
+        empty.to_empty(device=DEVICE).load_state_dict(layer.state_dict())
+        for other in (
+            empty,
+            copy.deepcopy(layer),
+            torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+        ):
+            assert torch.equal(self.output(other, x), self.output(layer, x))
+        for module in layer.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        torch.testing.assert_close(learned_of(layer), starts)
+
+    def test_route_names_the_route(self, route):
+        found = self.layer().route(self.input())
+        assert found == route or route == "auto"
 
     @pytest.mark.gpu
     def test_a_cuda_graph_of_a_shape_never_seen(self, route):

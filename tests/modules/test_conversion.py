@@ -77,6 +77,28 @@ def test_a_product_that_could_not_is_an_error(terms):
         convert(nn.Linear(2, 2), f"x + {terms}")
 
 
+@pytest.mark.parametrize("name", ["Linear", "Conv2d", "ConvTranspose1d"])
+def test_families_and_learned_parameters_start_at_zero_and_learn(name):
+    make, shape = LAYERS[name]
+    old, x = make().to(DEVICE), torch.randn(shape, device=DEVICE)
+    new = convert(copy.deepcopy(old), "bspline(x, 2) + x + sin(a*x) + <u, x>*<v, cos(x)>; a=2", example=x)
+    assert_near(new(x), old(x))
+    assert new.term_weights()[5].equal(old.weight) and new.inner["a"].tolist() == [2] * 4
+    optimizer = torch.optim.SGD(new.parameters(), 1e-3)
+    for _ in range(2):
+        new(x).square().sum().backward()
+        optimizer.step()
+    assert all(block.any() for block in new.term_weights()) and (new.inner["a"] != 2).all()
+
+
+@pytest.mark.parametrize(
+    "terms", ["chebyshev(x, 9)", "fourier(1/x, 2)", "1/(x - a); a=0.3", "abs(x)**a; a=0.5"]
+)
+def test_families_and_starting_values_are_checked_too(terms):
+    with pytest.raises(ExpressionError, match="is not finite at x ="):
+        convert(nn.Linear(2, 2), f"x + {terms}")
+
+
 def network():
     return nn.ModuleDict(
         {

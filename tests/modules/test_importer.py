@@ -207,3 +207,11 @@ def test_an_estimator_refuses_what_it_cannot_reproduce():
         tnlearn.MLPClassifier().load(FILES, "mlp_default.pth")
     with pytest.raises(ValueError, match="input_dim=3"):
         tnlearn.MLPRegressor().load(FILES, "mlp_default.pth", 4, 1)
+
+
+@pytest.mark.parametrize("expression", ["x + chebyshev(x, 1)", "x + sin(a*x); a=1"])
+def test_families_and_learned_parameters_are_refused(expression):
+    with pytest.raises(ValueError, match="a family or a learned parameter"):
+        tnlearn.import_state_dict(
+            tnlearn.TNLinear(1, 1, expression, False), {"weight": torch.ones(1, 1)}, "x"
+        )

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tnlearn
-from tests.modules.contract import LayerContract
+from tests.modules.contract import LEARNED, LayerContract
 from tests.support import (
     DEVICE,
     ROUTES,
@@ -46,7 +46,7 @@ class TestLinearInBlocks(TestLinear):
     def route(self, monkeypatch):
         monkeypatch.setattr("tnlearn.ops.op.SMALL", 0)
         with tnlearn.backend("torch"):
-            yield
+            yield "torch"
 
 
 def test_weights_are_the_terms_blocks_side_by_side():
@@ -145,6 +145,14 @@ def test_inductor_with_two_expressions_and_dynamic_shapes(forced):
             x = torch.randn(rows, 6, device=DEVICE)
             for got, want in zip(value_and_grads(compiled, [x]), value_and_grads(model, [x])):
                 assert_near(got, want)
+
+
+def test_torch_compile_with_families_and_learned_parameters():
+    torch.compiler.reset()
+    model = nn.Sequential(tnlearn.TNConv1d(2, 3, 1, symbolic_expression=LEARNED), TNLinear(4, 2, LEARNED))
+    x, compiled = torch.randn(5, 2, 4), torch.compile(model, fullgraph=True, backend="aot_eager")
+    for got, want in zip(*(torch.autograd.grad(f(x).sum(), model.parameters()) for f in (compiled, model))):
+        assert_near(got, want, 1e-5)
 
 
 def test_a_compiled_model_runs_our_kernels_and_a_strict_export_does_not():

@@ -14,6 +14,9 @@ import tnlearn
 from tests.data.released.write_layers import KINDS, PLAIN, PRODUCT, output_of
 from tests.support import assert_near
 
+LEARNED = "x + sin(a*x) + fourier(x, 2, learn=True); a=2"
+OTHERS = {"linear": PRODUCT, "conv2d": PRODUCT, "mlp": LEARNED, "conv1d": LEARNED, "messages": LEARNED}
+
 
 def assert_same_step(sharded, whole, inputs):
     got, want = (output_of(model, inputs) for model in (sharded, whole))
@@ -28,11 +31,14 @@ def check_fsdp(mesh):
     from torch.distributed.fsdp import fully_shard
 
     for kind, (build, shapes) in KINDS.items():
-        sharded = copy.deepcopy(whole := build(PRODUCT if kind in ("linear", "conv2d") else PLAIN))
+        sharded = copy.deepcopy(whole := build(OTHERS.get(kind, PLAIN)))
         for layer in reversed(list(sharded.modules())):
             if layer is sharded or isinstance(layer, tnlearn.TNLinear | tnlearn.TNConv1d):
                 fully_shard(layer, mesh=mesh, reshard_after_forward=True)
         assert_same_step(sharded, whole, [torch.randn(s) if isinstance(s, tuple) else s for s in shapes])
+    empty = fully_shard(tnlearn.TNLinear(4, 4, LEARNED, device="meta"), mesh=mesh).to_empty(device="cpu")
+    empty.reset_parameters()
+    assert empty.inner["a"].full_tensor().tolist() == [2] * 4 and 0.4 < empty.weight.full_tensor().max() < 0.9
     sharded = copy.deepcopy(whole := tnlearn.TNMLP((3, 4, 2), "tanh", PLAIN))
     for layer in (*sharded.layers, sharded):
         fully_shard(layer, mesh=mesh)
@@ -53,11 +59,15 @@ def check_tensor_parallelism(mesh):
             tnlearn.TNLinear(4, 6, expression), nn.Tanh(), tnlearn.TNLinear(6, 4, expression)
         )
 
-    for expression in ("x", PLAIN, "x + cos(x)"):
+    for expression in ("x", PLAIN, "x + cos(x)", "x + chebyshev(tanh(x), 3)"):
         assert_same_step(split(whole := pair(expression)), whole, [torch.randn(5, 4)])
     for expression in ("sin(x)", PRODUCT):
         with pytest.raises(NotImplementedError, match=r"only support nn\.Linear"):
             split(pair(expression))
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        split(pair("x + fourier(x, 2)"))(torch.randn(5, 4))
+    with pytest.raises(KeyError, match="parameter name can"):
+        split(pair(LEARNED))
 
 
 def one_rank(rank, folder):

@@ -10,6 +10,7 @@ from torch.nn.utils import fusion, parametrizations, prune
 
 import tnlearn
 from tests.data.released.write_layers import KINDS, PLAIN, PRODUCT, output_of
+from tests.modules.contract import LEARNED
 from tests.support import assert_near
 from tnlearn import TNConv2d, TNLinear, convert
 
@@ -56,13 +57,15 @@ def empty_is_nan():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("expression", [PLAIN, PRODUCT, "sin(x)"])
+@pytest.mark.parametrize("expression", [PLAIN, PRODUCT, "sin(x)", LEARNED])
 def test_from_pretrained_starts_new_layers_and_keeps_loaded_ones(expression, tmp_path, empty_is_nan):
     (saved := Pretrained(Config())).save_pretrained(tmp_path)
     model = Pretrained.from_pretrained(tmp_path, config=Config(expression=expression))
     torch.testing.assert_close(model.body.state_dict(), saved.body.state_dict())
     for name, parameter in model.heads.named_parameters():
         assert parameter.abs().max() < 10 and (parameter.any() or "bias" in name), name
+    if expression == LEARNED:
+        assert model.heads["linear"].inner["a"].tolist() == [2, 2, 2]
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(Pretrained.from_pretrained(tmp_path).state_dict(), model.state_dict())
 

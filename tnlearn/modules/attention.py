@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from tnlearn.errors import InputError
-from tnlearn.modules.base import NeuronModule, TaskModule
+from tnlearn.modules.base import NeuronModule, TaskModule, learned_parameters, restart_learned
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.starts import Weight, start_, starts_as_twin
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.linear.op import route
 
 
 class _Attention(TaskModule):
@@ -30,7 +32,8 @@ class _Attention(TaskModule):
     bias_v: Any
     out_proj: Any
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, role: int) -> Tensor:
+        """`role` is 0 for the query, 1 for the key and 2 for the value."""
         return F.linear(x, weight, bias)
 
     def forward(
@@ -115,7 +118,7 @@ class _Attention(TaskModule):
             if count < 3:
                 weight = getattr(self, f"{'qkv'[start]}_proj_weight") if packed is None else packed[rows]
                 bias = None if biases is None else biases[rows]
-            y = torch.unflatten(self._linear(inputs[start], weight, bias), -1, (-1, self.head_dim))
+            y = torch.unflatten(self._linear(inputs[start], weight, bias, start), -1, (-1, self.head_dim))
             projected += y.chunk(count, -2) if count > 1 else [y]
         return projected
 
@@ -177,6 +180,8 @@ class TNMultiheadAttention(NeuronModule, _Attention):
     The arguments, the call and the parameters' names are torch's; each weight is K times as wide.
     Sequences are (length, batch, features), (batch, length, features) with `batch_first`, or unbatched.
     `is_causal=True` needs no mask, and a query that may see no key attends to nothing.
+    The query, key and value share the learned parameters in `inner`. If `kdim` or `vdim` is not `embed_dim`,
+    the key's are in `k_inner` and the value's in `v_inner`.
 
     >>> x = torch.randn(10, 4, 16)
     >>> output, weights = TNMultiheadAttention(16, 2, symbolic_expression="x + sin(x)")(x, x, x)
@@ -224,14 +229,22 @@ class TNMultiheadAttention(NeuronModule, _Attention):
         self.v_proj_weight = parameter(not packed, embed_dim, blocks * self.vdim)
         self.in_proj_bias = parameter(bias, 3 * embed_dim)
         self.bias_k, self.bias_v = (parameter(add_bias_kv, 1, 1, embed_dim) for _ in range(2))
+        self._add_inner(embed_dim, device=device, dtype=dtype)
+        if self.neuron.learned and not packed:
+            self.k_inner = learned_parameters(self.neuron, self.kdim, device=device, dtype=dtype)
+            self.v_inner = learned_parameters(self.neuron, self.vdim, device=device, dtype=dtype)
         self.out_proj = TNLinear(embed_dim, embed_dim, self.neuron, bias, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Start the input projections and the biases as torch does; `out_proj` has started its own weight."""
-        for weight in (self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight):
-            if weight is not None:
-                nn.init.xavier_uniform_(weight)
+        for weight in self._weights_with_terms():
+            if starts_as_twin(self.neuron):
+                nn.init.xavier_uniform_(weight.tensor)
+            else:
+                start_(weight, self.neuron)
+        for role in range(3):
+            restart_learned(self.neuron, self._inner_of(role))
         for bias in (self.in_proj_bias, self.out_proj.bias):
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -239,8 +252,24 @@ class TNMultiheadAttention(NeuronModule, _Attention):
             if extra is not None:
                 nn.init.xavier_normal_(extra)
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.neuron.linear(x, weight, bias)
+    def route(self, x: Tensor) -> str:
+        """The route of the projection of the query `x`, in self-attention."""
+        return route(self.neuron.basis, x, self._weights_with_terms()[0].tensor)
+
+    def _weights_with_terms(self) -> list[Weight]:
+        weights = (self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        widths = (self.embed_dim, self.embed_dim, self.kdim, self.vdim)
+        return [
+            Weight(weight, 1, width, math.sqrt(6 / (len(weight) + width)))
+            for weight, width in zip(weights, widths)
+            if weight is not None
+        ]
+
+    def _inner_of(self, role: int) -> Any:
+        return self._modules.get(("inner", "k_inner", "v_inner")[role], self.inner)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, role: int) -> Tensor:
+        return self.neuron.linear(x, weight, bias, self._inner_of(role) if self.neuron.learned else None)
 
     def extra_repr(self) -> str:
         sizes = f"embed_dim={self.embed_dim}, num_heads={self.num_heads}"

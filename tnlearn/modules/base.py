@@ -3,13 +3,48 @@
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tnlearn.errors import ExpressionError
+from tnlearn.modules.starts import Weight, assign_
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.runtime.private_torch import was_written
+
+
+def learned_parameters(neuron: CompiledNeuron, features: int, **factory: Any) -> nn.ParameterDict:
+    """The parameters inside the terms of `neuron`, at their starting values. `factory` is device and dtype."""
+    parameters = nn.ParameterDict()
+    for name, value in neuron.starting_values(features, **factory).items():
+        if hasattr(parameters, name):
+            raise ExpressionError(
+                f"a learned parameter cannot be called '{name}', which torch's modules use; give it another name"
+            )
+        parameters[name] = nn.Parameter(value)
+    return parameters
+
+
+def restart_learned(neuron: CompiledNeuron, parameters: Any) -> None:
+    """Put what `learned_parameters` gave back at its starting values."""
+    for name, parameter in parameters.items():
+        starts = neuron.starting_values(parameter.shape[-1], parameter.device, parameter.dtype)
+        assign_(parameter, starts[name])
 
 
 class TaskModule(nn.Module):
     """Any of our layers or models."""
+
+    def route(self, x: Tensor) -> str:
+        """The name of the route that a call on `x` would take, under the current `tnlearn.backend` and autocast.
+
+        A model of several layers answers for its first task-based one.
+
+        >>> from tnlearn import TNLinear, backend
+        >>> with backend("torch"):
+        ...     TNLinear(4, 2, "x + sin(x)").route(torch.randn(8, 4))
+        'torch'
+        """
+        first = next((layer for layer in self.modules() if isinstance(layer, NeuronModule)), None)
+        return "torch" if first is None else first.route(x)
 
     @property
     def whole(self) -> Self:
@@ -31,6 +66,22 @@ class NeuronModule(TaskModule):
     @property
     def symbolic_expression(self) -> str:
         return self.neuron.expression
+
+    @property
+    def inner(self) -> Any:
+        """The parameters that the terms learn, by name: a `ParameterDict`, or an empty dict if there are none."""
+        return self._modules.get("inner", {})
+
+    def _add_inner(self, features: int, **factory: Any) -> None:
+        if self.neuron.learned:
+            self._modules["inner"] = learned_parameters(self.neuron, features, **factory)
+
+    def route(self, x: Tensor) -> str:
+        raise NotImplementedError
+
+    def _weights_with_terms(self) -> list[Weight]:
+        """The layer's own weights that have a block for each term."""
+        raise NotImplementedError
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -70,8 +121,7 @@ class NeuronModule(TaskModule):
     @torch.no_grad()
     def _start_unwritten_parameters(self) -> None:
         parameters = list(self.parameters())
-        # A tensor's version counts the writes to it.
-        written = [p for p in parameters if p._version or getattr(p, "_is_hf_initialized", False)]
+        written = [p for p in parameters if was_written(p) or getattr(p, "_is_hf_initialized", False)]
         if len(written) < len(parameters):
             values = [parameter.clone() for parameter in written]
             self.reset_parameters()

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from tnlearn.errors import InputError
-from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.curves.edges import EdgeModule
+from tnlearn.modules.starts import Weight
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv.geometry import Geometry, Sizes, same_padding
-from tnlearn.ops.conv.op import conv
+from tnlearn.ops.conv.op import conv, route
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -33,7 +34,7 @@ def _per_axis(name: str, value: Any, rank: int, least: float) -> Sizes:
     return values * (rank // len(values))
 
 
-class _ConvNd(NeuronModule):
+class _ConvNd(EdgeModule):
     """What plain and transposed convolutions share. A subclass sets `padding`."""
 
     rank: ClassVar[int]
@@ -66,19 +67,11 @@ class _ConvNd(NeuronModule):
         self.output_padding = (0,) * self.rank
         self.padding_mode = "zeros"
         self.weight = nn.Parameter(torch.empty(self._weight_shape(self.neuron.blocks), **factory))
-        self.bias: nn.Parameter | None
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(self.out_channels, **factory)) if bias else None
         )
+        self._add_inner(self.in_channels, **factory)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Each term's weights, and the bias, start as the `torch.nn` twin's do."""
-        channels = self.out_channels if self.transposed else self.in_channels
-        bound = 1 / math.sqrt(channels // self.groups * math.prod(self.kernel_size))
-        nn.init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            nn.init.uniform_(self.bias, -bound, bound)
 
     def term_weights(self) -> tuple[Tensor, ...]:
         """Each term's block, in the shape of the `torch.nn` twin's weight, as a view of `weight`."""
@@ -100,11 +93,49 @@ class _ConvNd(NeuronModule):
             raise InputError(f"the input must be (batch, {shape}) or ({shape}), not {tuple(input.shape)}")
         return input if input.dim() == self.rank + 2 else input.unsqueeze(0)
 
-    def _convolve(self, input: Tensor, x: Tensor, padding: Sizes, extra: Sizes) -> Tensor:
-        """The output for `input`, of which `x` is the batched form."""
-        geometry = Geometry(self.stride, self.dilation, padding, extra, self.groups, self.transposed)
-        y = conv(self.neuron.basis, x, self.weight, self.bias, geometry)
+    def _prepared(self, input: Tensor) -> tuple[Tensor, Geometry]:
+        """The batched input of the convolution itself, and its geometry."""
+        raise NotImplementedError
+
+    def _convolve(self, input: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
+        """The output for `input`, from what `_prepared` gave."""
+        neuron = self.neuron
+        learned = neuron.parameters(self.inner, x, axis=1) if neuron.learned else ()
+        y = conv(neuron.basis, x, self.weight, self.bias, geometry, learned)
         return y if input.dim() == x.dim() else y.squeeze(0)
+
+    def route(self, x: Tensor) -> str:
+        batched, geometry = self._prepared(x)
+        return route(self.neuron.basis, batched, self.weight, geometry)
+
+    def _weights_with_terms(self) -> list[Weight]:
+        taps = math.prod(self.kernel_size)
+        fan_in = self.in_channels // self.groups * taps
+        if not self.transposed:
+            return [Weight(self.weight, 1, fan_in, 1 / math.sqrt(fan_in))]
+        bound = 1 / math.sqrt(self.out_channels // self.groups * taps)  # as in torch
+        return [Weight(self.weight, 0, fan_in / math.prod(self.stride), bound)]
+
+    def _by_input(self, blocks: Tensor) -> Tensor:
+        if not self.transposed:
+            blocks = blocks.unflatten(1, (self.groups, -1)).transpose(2, 3).flatten(1, 2)
+        return blocks.flatten(2)
+
+    def _as_twins(self, by_input: Tensor) -> Tensor:
+        blocks = by_input.unflatten(2, (self.out_channels // self.groups, *self.kernel_size))
+        if self.transposed:
+            return blocks
+        return blocks.unflatten(1, (self.groups, -1)).transpose(2, 3).flatten(1, 2)
+
+    def _inputs_last(self, input: Tensor) -> Tensor:
+        return self._batched(input).movedim(1, -1)
+
+    def _with_neuron(self, neuron: CompiledNeuron) -> EdgeModule:
+        kind: Any = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        names = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"]
+        names.append("output_padding" if self.transposed else "padding_mode")
+        options = {"bias": self.bias is not None, "device": "meta", "dtype": self.weight.dtype}
+        return kind(**{name: getattr(self, name) for name in names}, symbolic_expression=neuron, **options)
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self.rank, (1,) * self.rank
@@ -160,6 +191,9 @@ class _Conv(_ConvNd):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             return fx_call(self, input)
+        return self._convolve(input, *self._prepared(input))
+
+    def _prepared(self, input: Tensor) -> tuple[Tensor, Geometry]:
         x, zeros = self._batched(input), (0,) * self.rank
         padding, extra = zeros if self.padding == "valid" else self.padding, zeros
         if padding == "same":
@@ -167,7 +201,7 @@ class _Conv(_ConvNd):
         if self.padding_mode != "zeros":  # these modes copy pixels, so padding x pads every f(x)
             ends = [n for near, more in zip(padding[::-1], extra[::-1]) for n in (near, near + more)]
             x, padding, extra = F.pad(x, ends, self.padding_mode), zeros, zeros
-        return self._convolve(input, x, padding, extra)
+        return x, Geometry(self.stride, self.dilation, padding, extra, self.groups, False)
 
 
 class _ConvTranspose(_ConvNd):
@@ -208,9 +242,12 @@ class _ConvTranspose(_ConvNd):
         """`output_size`, the output's spatial size or its whole shape, takes the place of `output_padding`."""
         if isinstance(input, Proxy):
             return fx_call(self, input, output_size)
+        return self._convolve(input, *self._prepared(input, output_size))
+
+    def _prepared(self, input: Tensor, output_size: Sequence[int] | None = None) -> tuple[Tensor, Geometry]:
         x = self._batched(input)
         extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
-        return self._convolve(input, x, self.padding, extra)
+        return x, Geometry(self.stride, self.dilation, self.padding, extra, self.groups, True)
 
     def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> Sizes:
         if len(output_size) not in (self.rank, input.dim()):

@@ -95,6 +95,9 @@ class TNGMLP(TaskModule):
             raise InputError(f"the input must be {expected}, or one such series; it is {tuple(x.shape)}")
         return self.head(self.final_norm(self.blocks(self.input_proj(x.mT))).mean(-2))
 
+    def route(self, x: Tensor) -> str:
+        return self.input_proj.route(x.mT)
+
     def forward_probs(self, x: Tensor) -> Tensor:
         """The probability of each class, (batch, n_classes)."""
         return self(x).softmax(-1)

@@ -82,6 +82,10 @@ class TNMessagePassing(TaskModule):
             received = received / degrees.clamp_min(1)[:, None]
         return self.update_mlp(torch.cat([h, cast(received, h.dtype)], 1))
 
+    def route(self, x: Tensor) -> str:
+        """The route of the update network's first layer, for the states `x`."""
+        return self.update_mlp.route(F.pad(x, (0, self.dim_hidden)))
+
     def extra_repr(self) -> str:
         return f"aggregation={self.aggregation!r}"
 
@@ -126,7 +130,14 @@ def _on_edges(mlp: TNMLP, h: Tensor, ends: Tensor) -> Tensor:
         return mlp(h.index_select(0, ends.T.flatten()).view(-1, 2 * h.shape[1]))
     neuron, bias = first.neuron, first.bias
     weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).reshape(2 * len(bias), -1)
-    shares = neuron.linear(h, weight, F.pad(bias, (len(bias), 0)))
+    if neuron.learned:  # the two ends have terms of their own
+        halves = [{name: p.chunk(2, -1)[end] for name, p in first.inner.items()} for end in range(2)]
+        sent, own = weight.chunk(2)
+        shares = torch.cat(
+            [neuron.linear(h, sent, None, halves[0]), neuron.linear(h, own, bias, halves[1])], 1
+        )
+    else:
+        shares = neuron.linear(h, weight, F.pad(bias, (len(bias), 0)))
     return mlp.layers[1](mlp.activations[0](cast(gather(widen(shares), ends), shares.dtype)))
 
 

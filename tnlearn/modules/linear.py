@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from tnlearn.errors import InputError
-from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.curves.edges import EdgeModule
+from tnlearn.modules.starts import Weight
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.ops.linear.op import route
 
 
 def _must_be_called(layer: nn.Module, args: object) -> None:
@@ -22,7 +24,7 @@ def _must_be_called(layer: nn.Module, args: object) -> None:
     """
 
 
-class _Linear(NeuronModule):
+class _Linear(EdgeModule):
     """All that `TNLinear` does, without `nn.Linear` among the bases."""
 
     def __init__(
@@ -39,11 +41,11 @@ class _Linear(NeuronModule):
         self.in_features, self.out_features = in_features, out_features
         width = self.neuron.blocks * in_features
         self.weight = nn.Parameter(torch.empty(out_features, width, device=device, dtype=dtype))
-        self.bias: nn.Parameter | None
         offsets = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
         self.register_parameter("bias", offsets)
+        self._add_inner(in_features, device=device, dtype=dtype)
         self.reset_parameters()
-        if self.neuron.blocks == 1 and self.neuron.terms != ("x",):
+        if self.neuron.blocks == 1 and self.neuron.expression != "x":
             self.register_forward_pre_hook(_must_be_called)
         self._choose_class()
 
@@ -63,14 +65,8 @@ class _Linear(NeuronModule):
         super().__setstate__(state)
         self._choose_class()
 
-    def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
-        nn.init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            nn.init.uniform_(self.bias, -bound, bound)
-
     def term_weights(self) -> tuple[Tensor, ...]:
-        """Each term's (out_features, in_features) block, as a view of `weight`."""
+        """Each (out_features, in_features) block, as a view of `weight`: a term's, or a member's of a family."""
         return tuple(
             self.weight.narrow(1, k * self.in_features, self.in_features) for k in range(self.neuron.blocks)
         )
@@ -86,18 +82,41 @@ class _Linear(NeuronModule):
                 f"{weight.shape[-1]} columns in all; a layer cannot run on a slice of them, as a rowwise plan "
                 "of Hugging Face makes it do in inference"
             )
-        return neuron.linear(input, weight, self.bias)
+        return neuron.linear(input, weight, self.bias, self.inner if neuron.learned else None)
+
+    def route(self, x: Tensor) -> str:
+        return route(self.neuron.basis, x, self.weight)
+
+    def _weights_with_terms(self) -> list[Weight]:
+        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+        return [Weight(self.weight, 1, self.in_features, bound)]
+
+    def _by_input(self, blocks: Tensor) -> Tensor:
+        return blocks.mT
+
+    def _as_twins(self, by_input: Tensor) -> Tensor:
+        return by_input.mT
+
+    def _inputs_last(self, input: Tensor) -> Tensor:
+        if input.dim() == 0 or input.shape[-1] != self.in_features:
+            raise InputError(f"the input must be (..., {self.in_features}), not {tuple(input.shape)}")
+        return input
+
+    def _with_neuron(self, neuron: CompiledNeuron) -> EdgeModule:
+        has_bias = self.bias is not None
+        return TNLinear(self.in_features, self.out_features, neuron, has_bias, "meta", self.weight.dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, symbolic_expression={self.symbolic_expression!r}, bias={self.bias is not None}"
 
 
-class TNLinear(_Linear, nn.Linear, ABC):  # type: ignore[misc]
+class TNLinear(_Linear, nn.Linear, ABC):
     """y = sum_k W_k f_k(x) + b, from (..., in_features) to (..., out_features).
 
     `weight` is (out_features, K * in_features), the terms' blocks side by side. It and `bias` start
-    uniform within 1 / sqrt(in_features). With the expression "x" this is `nn.Linear`.
+    uniform within 1 / sqrt(in_features), but a neuron with families or products starts near a linear layer.
+    `inner` has the parameters that the terms learn. With the expression "x" this is `nn.Linear`.
 
     >>> TNLinear(20, 30, "x + sin(x)")(torch.randn(128, 20)).shape
     torch.Size([128, 30])

@@ -53,7 +53,7 @@ class Recurrence(NeuronModule):
                 starts = self.neuron.starting_values(twin.shape[1], device, dtype)
                 learned += [(key + name.removeprefix("weight"), start) for key, start in starts.items()]
         if learned:
-            self.inner = nn.ParameterDict(learned)
+            self._modules["inner"] = nn.ParameterDict(learned)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

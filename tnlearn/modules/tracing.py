@@ -8,12 +8,12 @@ from torch import nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
+from tnlearn.runtime.private_torch import hooks_of
+
 
 def foreign_hooks(layer: nn.Module) -> list[Any]:
     """The hooks that run when `layer` is called, but for our own."""
-    kinds = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
-    hooks = [hook for kind in kinds for hook in kind.values()]
-    return [hook for hook in hooks if getattr(hook, "__module__", "") != "tnlearn.modules.linear"]
+    return [hook for hook in hooks_of(layer) if getattr(hook, "__module__", "") != "tnlearn.modules.linear"]
 
 
 def fx_call(layer: nn.Module, input: Any, *args: Any, **options: Any) -> Any:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tnlearn.modules.attention import PlainAttention
-from tnlearn.modules.base import TaskModule
+from tnlearn.modules.base import NeuronModule, TaskModule
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.starts import starts_as_twin
 from tnlearn.modules.tracing import as_one_fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.runtime.router import allows_torch, forced_route
@@ -143,6 +144,8 @@ class TNTransformerDecoder(TaskModule, nn.TransformerDecoder):
 class TNTransformer(TaskModule, nn.Transformer):
     """`nn.Transformer` on task-based layers. Every matrix starts Xavier-uniform, in a custom stack too.
 
+    Layers with families or products start as they do by themselves.
+
     It takes a source and a target of (length, batch, d_model), and returns the target's shape.
 
     >>> model = TNTransformer(16, 2, 1, 1, 32, symbolic_expression="x + tanh(x)")
@@ -187,3 +190,9 @@ class TNTransformer(TaskModule, nn.Transformer):
             d_model, nhead, custom_encoder=encoder, custom_decoder=decoder, batch_first=batch_first
         )
         self.symbolic_expression = neuron.expression
+
+    def _reset_parameters(self) -> None:
+        super()._reset_parameters()
+        for layer in self.modules():
+            if isinstance(layer, NeuronModule) and not starts_as_twin(layer.neuron):
+                layer.reset_parameters()

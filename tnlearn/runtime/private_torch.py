@@ -66,6 +66,27 @@ def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run when `module` is called. No public call lists them."""
+    kinds = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for kind in kinds for hook in kind.values()]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook runs on the tensor's gradient. No public call says so."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has written to the tensor since it was made. Only its version tells."""
+    return tensor._version > 0
+
+
 def matcher_of(tensors: list[Tensor]) -> Callable[..., bool]:
     """A test that as many other tensors are of the same kinds, and that the same modes are on, such as autocast.
 

@@ -2,40 +2,31 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.ir import Node, walk
-from tnlearn.compiler.reading.printer import show
-from tnlearn.runtime.basis import basis_of
+from tnlearn.compiler.ir import walk
+from tnlearn.neuron import CompiledNeuron
+from tnlearn.ops.expand import torch_expand
 
 REACH = 65504.0
 """How far from zero terms are tried: the largest float16. In float32, powers up to 8 stay finite there."""
 
 
 @lru_cache(maxsize=256)
-def where_not_finite(term: Node) -> float | None:
+def where_not_finite(term: CompiledNeuron) -> float | None:
     """An x at which `term` is undefined, overflows float64 or has a pole; None if the search finds none."""
-    terms = basis_of((term,)).torch.terms
-    points, poles = _peaks(lambda x: terms(x)[0], _grid(term), 1.1)
-    return _nearest_zero(points, poles | ~terms(points)[0].isfinite())
+    points, poles = _peaks(partial(_value, term), _grid(term), 1.1)
+    return _nearest_zero(points, poles | ~_value(term, points).isfinite())
 
 
 @lru_cache(maxsize=256)
-def why_not_finite(term: Node, dtype: torch.dtype) -> str:
+def why_not_finite(term: CompiledNeuron, dtype: torch.dtype) -> str:
     """Where `term` or its slope would give NaN in a layer of `dtype`, and the remedy; "" if nowhere is found."""
-    functions = basis_of((term,)).torch
     wide = torch.promote_types(dtype, torch.float32)  # terms are computed in this, and then rounded
-
-    def value(x: Tensor) -> Tensor:
-        return functions.terms(x)[0]
-
-    def slope(x: Tensor) -> Tensor:
-        return functions.backward(x, torch.ones_like(x))
-
-    grid, name = _grid(term), show(term)
+    value, slope, grid, name = partial(_value, term), partial(_slope, term), _grid(term), term.terms[0]
     if (x := where_not_finite(term)) is not None:
         return (
             f"the term {name} is not finite at x = {x:.6g}, where even a zero weight would give NaN; "
@@ -56,6 +47,31 @@ def why_not_finite(term: Node, dtype: torch.dtype) -> str:
             "into the weights; use a smooth term, such as sqrt(abs(x) + 1e-3) in place of sqrt(abs(x))"
         )
     return ""
+
+
+def _members(term: CompiledNeuron, x: Tensor, learned: dict[str, Tensor]) -> Tensor:
+    """The term's values, (members, points). Each point is a feature, with learned parameters of its own."""
+    return torch_expand(term.basis, x, x.dtype, list(learned.values())).view(term.basis.size, len(x))
+
+
+def _value(term: CompiledNeuron, x: Tensor) -> Tensor:
+    """The size of the largest member, with the learned parameters at their starting values."""
+    learned = term.starting_values(x.numel(), x.device, x.dtype)
+    return _members(term, x.flatten(), learned).abs().amax(0).view(x.shape)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _slope(term: CompiledNeuron, x: Tensor) -> Tensor:
+    """The size of the largest slope, in x or in a learned parameter."""
+    points, learned = x.flatten().clone(), term.starting_values(x.numel(), x.device, x.dtype)
+    inputs = [tensor.requires_grad_() for tensor in (points, *learned.values())]
+    total = _members(term, points, learned).sum()
+    if not total.requires_grad:
+        return torch.zeros_like(x)
+    return (
+        torch.vstack(torch.autograd.grad(total, inputs, materialize_grads=True)).abs().amax(0).view(x.shape)
+    )
 
 
 def _peaks(function: Callable[[Tensor], Tensor], grid: Tensor, rise: float) -> tuple[Tensor, Tensor]:
@@ -86,10 +102,11 @@ def _nearest_zero(points: Tensor, chosen: Tensor) -> float | None:
     return min((points[chosen] + 0.0).tolist(), key=abs, default=None)
 
 
-def _grid(term: Node) -> Tensor:
+def _grid(term: CompiledNeuron) -> Tensor:
     """Points on both sides of zero, which include the term's own constants."""
     exact: dict = {"dtype": torch.float64, "device": "cpu"}
-    constants = torch.tensor([abs(node.value) for node in walk([term])], **exact)
+    starts = [start for learned in term.description.learned for start in learned.starts]
+    constants = torch.tensor([node.value for node in walk(term.basis.nodes)] + starts, **exact).abs()
     spread = torch.logspace(-8, math.log10(REACH), 1024, **exact)
     half = torch.cat([torch.arange(0, 16, 1 / 64, **exact), spread, constants[constants <= REACH]])
     return torch.cat([half, -half]).unique() + 0.0  # no -0.0

@@ -7,24 +7,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
+from tnlearn.compiler.description import UNWEIGHTED
 from tnlearn.compiler.ir import walk
 from tnlearn.errors import ExpressionError
 from tnlearn.modules import conv
 from tnlearn.modules.base import NeuronModule
-from tnlearn.modules.conversion.example import difference, outputs_on
+from tnlearn.modules.conversion.difference import difference
 from tnlearn.modules.conversion.finite import why_not_finite
 from tnlearn.modules.conversion.weight_reads import reads_of
 from tnlearn.modules.conversion.weight_ties import ties_of
+from tnlearn.modules.example import outputs_on
 from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.starts import summands_of
 from tnlearn.modules.transformer import TNTransformerEncoder, TNTransformerEncoderLayer
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.conv.builtin import is_channels_last, to_channels_last
+from tnlearn.runtime.private_torch import has_gradient_hooks, hooks_of
 
 Filter = str | Iterable[str] | Callable[[str], bool]
 Swap = tuple[list[str], nn.Module]  # the names of a layer, and the layer that it is to become
@@ -48,7 +52,6 @@ _TWINS: dict[type[nn.Module], tuple[Any, tuple[str, ...]]] = {
     nn.ConvTranspose2d: (conv.TNConvTranspose2d, (*_CONV, "output_padding")),
     nn.ConvTranspose3d: (conv.TNConvTranspose3d, (*_CONV, "output_padding")),
 }
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LISTED = 5  # names in a warning, for each reason
 
 
@@ -145,10 +148,8 @@ def left_alone(model: nn.Module) -> dict[str, str]:
 def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
     if "x" not in neuron.terms:
         raise ExpressionError(f"convert keeps the weights as the term x, which '{neuron.expression}' lacks")
-    products = [term for term in map(compile, neuron.terms) if term.has_products]
-    if sum(compile(term).blocks for term in neuron.terms) != neuron.blocks or not all(
-        map(_can_start, products)
-    ):
+    products = [term for term in neuron.parts if term.has_products]
+    if sum(term.blocks for term in neuron.parts) != neuron.blocks or not all(map(_can_start, products)):
         raise ExpressionError(
             "a product can start at zero and still learn only if each factor has a weight of its own, as in "
             f"<w1, x>*<w2, x>; '{neuron.expression}' has a power, a tied weight or a factor without one"
@@ -158,7 +159,7 @@ def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
 
 
 def _check_finite(neuron: CompiledNeuron, dtype: torch.dtype) -> None:
-    for term in neuron.basis.nodes:
+    for term in neuron.parts:
         if reason := why_not_finite(term, dtype):
             raise ExpressionError(reason)
 
@@ -166,7 +167,7 @@ def _check_finite(neuron: CompiledNeuron, dtype: torch.dtype) -> None:
 def _can_start(product: CompiledNeuron) -> bool:
     blocks = [use.block for use in product.description.uses]
     powers = any(node.op == "pow" for node in walk([product.description.formula]))
-    return sorted(blocks) == list(range(product.blocks)) and not powers
+    return len(set(blocks) - {UNWEIGHTED}) == len(blocks) and not powers
 
 
 def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -214,13 +215,13 @@ def _peculiarity(layer: Any) -> str:
     """What a task-based layer in its place would lose."""
     if type(layer) not in _TWINS:
         return f"it is a {type(layer).__name__}, which may compute something else"
-    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+    if "forward" in vars(layer) or hooks_of(layer):
         return "it has hooks"
     if set(layer.state_dict()) - {"weight", "bias"} or type(layer.weight) is not nn.Parameter:
         return "it holds something other than a plain weight and bias"
     if not layer.weight.is_floating_point():
         return f"its weight is {layer.weight.dtype}"
-    if layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks:
+    if has_gradient_hooks(layer.weight):
         return "its weight has hooks"
     if layer.weight.shape != (shape := type(layer)(**_settings(layer)).weight.shape):
         return f"its weight is {tuple(layer.weight.shape)}, but its settings say {tuple(shape)}"
@@ -241,13 +242,15 @@ def _replacement(layer: Any, neuron: CompiledNeuron) -> nn.Module:
         to_channels_last(zeros) if is_channels_last(old) else zeros, layer.weight.requires_grad
     )
     with torch.no_grad():
-        blocks = iter(new.term_weights())
-        for term in neuron.terms:
-            *factors, last = islice(blocks, compile(term).blocks)
-            for factor in factors:  # with two factors at zero, neither would have a gradient
-                factor.copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
-            if term == "x":
-                last.copy_(old)
+        blocks = new.term_weights()
+        blocks[sum(term.blocks for term in neuron.parts[: neuron.terms.index("x")])].copy_(old)
+        for factors, _ in summands_of(neuron):
+            for members, _ in factors[:-1]:  # with two factors at zero, neither would have a gradient
+                for k in members:
+                    blocks[k].copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
+    features = getattr(layer, "in_features", None) or getattr(layer, "in_channels", 0)
+    new._add_inner(features, device=old.device, dtype=old.dtype)
+    new.requires_grad_(layer.weight.requires_grad).train(layer.training)
     vars(new.weight).update(vars(layer.weight))
     return new
 
@@ -257,7 +260,7 @@ def _become(layer: nn.Module, new: nn.Module, undo: ExitStack) -> None:
     undo.callback(_restore, layer, type(layer), dict(vars(layer)), layer.weight)
     common = vars(nn.Module())
     vars(layer).update({name: value for name, value in vars(new).items() if name not in common})
-    layer.__class__, layer.weight = type(new), new.weight
+    layer.__class__, layer.weight, layer._modules = type(new), new.weight, layer._modules | new._modules
 
 
 def _restore(layer: nn.Module, kind: type[nn.Module], attributes: dict[str, Any], weight: Any) -> None:

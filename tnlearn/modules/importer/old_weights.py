@@ -51,14 +51,19 @@ def folded(neuron: CompiledNeuron, blocks: Blocks, dim: int = 1) -> Tensor:
     """One weight for `neuron`, with factors multiplied in and equal terms added up."""
     if neuron.has_products:
         raise ValueError("the layer has products of projections, and only plain terms can be imported")
+    if not neuron.description.is_elementary:
+        raise ValueError(
+            "the layer has a family or a learned parameter, which tnlearn 0.2 lacked; import into a layer with "
+            "the old terms, and then use tnlearn.refit"
+        )
     terms, first = neuron.basis.nodes, blocks[0][1]
     zeros = torch.zeros_like(first, dtype=torch.float64, device="cpu")
     sums: dict[Node, Tensor] = {}
     for function, weight in blocks:
         for term, factor in shares(function, terms):
             sums[term] = sums.get(term, zeros) + factor * weight.cpu().double()
-    for term in terms:
-        if term not in sums and where_not_finite(term) is not None:
+    for term, part in zip(terms, neuron.parts):
+        if term not in sums and where_not_finite(part) is not None:
             raise ValueError(
                 f"the file has no weights for {show(term)}, and zeros would not cancel its infinities"
             )

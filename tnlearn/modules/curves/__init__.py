@@ -1,0 +1,1 @@
+"""The curves that a layer has learned: reading, drawing and refitting them."""
