@@ -108,3 +108,13 @@ def test_resources_of_a_named_card():
     assert re.search(r"mul\.wide\.[su]32|(mul\.lo|shl)\.[sb]64", forward.ptx)  # offsets have 64 bits
     with pytest.raises(tnlearn.BackendError, match="unknown GPU 'V100'"):
         tnlearn.compile(THREE).resources("V100")
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_90"])
+def test_families_and_learned_parameters_do_not_spill_at_width_32(name):
+    texts = ["silu(x) + bspline(x, 20)", "chebyshev(tanh(x), 8) + fourier(x, 16)", "rbf(x, 8, learn=True)"]
+    layers = [(text, "bfloat16", 32, 32, "fused") for text in [*texts, "x + sin(a*x + b); a=2, b=0"]]
+    layers.append(("legendre(a*x, 4) + fourier(x, 4, learn=True); a=1", "float32", 50, 30, "expand"))
+    for _, found in compiled(GPUS[name], layers):
+        assert found.shared <= GPUS[name].shared and not found.spills and not found.serialised, found
+        assert found.tensor_cores or not found.kernel.startswith("linear"), found

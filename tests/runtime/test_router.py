@@ -130,3 +130,20 @@ def test_batch_sizes_share_their_compiles(route):
 def test_grids_are_within_cuda_limits(route, sizes):
     for launch in launches(route, *sizes):
         assert 0 < launch.grid[0] < 2**31 and all(0 < size < 2**16 for size in launch.grid[1:])
+
+
+@pytest.mark.parametrize(
+    ("expression", "width", "route"),
+    [
+        (" + ".join(f"sin({k}*x) + cos({k}*x)" for k in range(1, 5)), 32, "fused"),
+        (" + ".join(f"sin({k}*x) + cos({k}*x)" for k in range(1, 5)), 64, "expand"),  # fused, 600 bytes spill
+        ([f"relu(2 - abs(x - {k}))**3 - 4*relu(1 - abs(x - {k}))**3" for k in range(4)], 32, "expand"),
+        ([f"x**{k}" for k in range(1, 17)], 32, "expand"),
+        ("bspline(x)", 32, None),
+        ("sin(a*x); a=1", 32, None),
+    ],
+)
+def test_auto_avoids_kernels_that_spill_or_have_not_run_on_a_gpu(expression, width, route):
+    neuron = tnlearn.compile(expression)
+    shape = tuning.LinearShape(GPUS["sm_90"], 2, 2, True, neuron.blocks, width, width)
+    assert tuning.route(neuron.description, shape, 1 << 18) == route

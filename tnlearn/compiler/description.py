@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate, count
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from tnlearn.compiler.loops import is_family, learnable_starts, size_of
 from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.projections import projections_in
+from tnlearn.locks import compiled_once
 
 UNWEIGHTED = -1
 
@@ -62,17 +62,17 @@ class Description:
     learned: tuple[Learned, ...] = ()
     prologue: Prologue = Prologue()  # noqa: RUF009
 
-    @cached_property
+    @compiled_once
     def sizes(self) -> tuple[int, ...]:
         """How many values each term gives for one element."""
         return tuple(map(size_of, self.terms))
 
-    @cached_property
+    @compiled_once
     def offsets(self) -> tuple[int, ...]:
         """Where each term starts when all are laid side by side, and then where they end."""
         return (0, *accumulate(self.sizes))
 
-    @cached_property
+    @compiled_once
     def block_members(self) -> tuple[int, ...]:
         """For each block of weights, the place among all terms' values of the one that it meets first."""
         places: dict[int, int] = {}
@@ -81,40 +81,40 @@ class Description:
                 places.setdefault(block + member, self.offsets[term] + member)
         return tuple(places[block] for block in range(len(places)))
 
-    @cached_property
+    @compiled_once
     def is_sum(self) -> bool:
         """Whether the output is one product of the terms, side by side, with the whole weight."""
         in_order = tuple(Use(0, k, offset) for k, offset in enumerate(self.offsets[:-1]))
         return self.formula is var("p0") and self.uses == in_order
 
-    @cached_property
+    @compiled_once
     def is_elementary(self) -> bool:
         """Whether every term is one fixed function: there is no family, and nothing is learned."""
         return not self.learned and not any(map(is_family, self.terms))
 
-    @cached_property
+    @compiled_once
     def slopes(self) -> tuple[Node, ...]:
         """The gradient of each projection, given the gradient g of the formula."""
         projections = range(self.uses[-1].projection + 1)
         return tuple(gradient(self.formula, var("g"), var(f"p{i}")) for i in projections)
 
-    @cached_property
+    @compiled_once
     def kept(self) -> tuple[int, ...]:
         """The projections that `slopes` read."""
         read = set(walk(self.slopes))
         return tuple(i for i in range(len(self.slopes)) if var(f"p{i}") in read)
 
-    @cached_property
+    @compiled_once
     def unweighted(self) -> tuple[int, ...]:
         """The projections without weights. They have one value for all outputs."""
         return tuple(use.projection for use in self.uses if use.block == UNWEIGHTED)
 
-    @cached_property
+    @compiled_once
     def declared(self) -> tuple[Node, ...]:
         """The variables a0, a1, ...; they are the first rows of the learned matrix too."""
         return tuple(var(f"a{i}") for i, learned in enumerate(self.learned) if learned.term is None)
 
-    @cached_property
+    @compiled_once
     def learned_rows(self) -> tuple[int, ...]:
         """The row at which each learned parameter starts in their matrix, and then the number of rows."""
         return (0, *accumulate(learned.rows for learned in self.learned))

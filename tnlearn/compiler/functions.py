@@ -1,7 +1,8 @@
 """THE table: every function of the language, with its gradient and its spelling in each backend."""
 
 from dataclasses import dataclass
-from functools import cached_property
+
+from tnlearn.locks import compiled_once
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,11 @@ class Function:
     requires: str = ""
     boolean: bool = False
 
-    @cached_property
+    @compiled_once
     def name(self) -> str:
         return self.names.split()[0]
 
-    @cached_property
+    @compiled_once
     def native(self) -> str:
         """The native spelling: an operator's own, or a call of the vectorised function. The rest is as for Triton."""
         if self.name in _VECTORISED:
@@ -46,21 +47,21 @@ class Function:
             return f"{_VECTORISED[self.name]}({holes})"
         return self.torch if self.torch == self.triton else ""
 
-    @cached_property
+    @compiled_once
     def parameters(self) -> tuple[str, ...]:
         return tuple(part.partition("=")[0].rstrip("!") for part in self.signature.split(", "))
 
-    @cached_property
+    @compiled_once
     def defaults(self) -> dict[str, float]:
         pairs = (part.split("=") for part in self.signature.split(", ") if "=" in part)
         return {name: float(value) for name, value in pairs}
 
-    @cached_property
+    @compiled_once
     def usage(self) -> str:
         """The parameters as the docs and errors show them."""
         return self.signature.replace("!", "").replace("learn=0", "learn=False")
 
-    @cached_property
+    @compiled_once
     def settings(self) -> tuple[bool, ...]:
         """For each parameter, whether it is a setting."""
         return tuple("=" in part or "!" in part for part in self.signature.split(", "))

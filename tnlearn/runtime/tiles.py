@@ -1,7 +1,6 @@
 """What the tiles of all kernels share. Each tile is a pure function of a shape, so nothing is tuned at run time."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from tnlearn.runtime.gpus import Gpu
@@ -50,7 +49,6 @@ def steps(gpu: Gpu, row_blocks: int, tiles: int, warps: int, shared: bool = Fals
     return cover(cdiv(row_blocks, parts), most=1 << 30, least=1)
 
 
-@cache
 def expand(width: int, sums_rows: bool = False) -> Tile:
     """The tile of a pass over a matrix. One that `sums_rows` takes 16 or more, so that its partial sums are few."""
     cols = cover(width, 64 if sums_rows else 1024, least=1)

@@ -1,10 +1,14 @@
 """The route and the tiles of a linear layer on a GPU: pure functions, set with bench/tune_linear.py on Hopper GPUs."""
 
-from functools import cache
+import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from tnlearn.compiler.backends.triton import GROUP, can_share_pass
 from tnlearn.compiler.description import Description
+from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.ir import Node, var, walk
+from tnlearn.compiler.lower import gradient, lower
 from tnlearn.runtime.gpus import Gpu
 from tnlearn.runtime.tiles import Tile, cover, fit
 
@@ -29,19 +33,45 @@ def route(description: Description, shape: LinearShape, rows: int) -> str | None
     if not description.is_elementary:
         return None
     uses = len(description.uses)
-    if not description.is_sum:  # the expand route then makes three products for each use
-        if uses > 2 * GROUP:  # the projections would not fit in registers
-            return "expand"
-        if rows * shape.n_in * shape.n_out * uses <= 1 << 30 and shape.n_in * uses <= 3072:
-            return "fused"  # the host would be the limit
+    if _may_spill(description, shape):
+        return "expand"
+    # With products, the expand route makes three of them for each use, and a small layer waits for the host.
+    if (
+        not description.is_sum
+        and rows * shape.n_in * shape.n_out * uses <= 1 << 30
+        and shape.n_in * uses <= 3072
+    ):
+        return "fused"
     # A fused program walks all of a row's terms alone, so long rows need many programs; and each tile of
     # outputs computes the terms again.
     widest, longest = {2: (256, 3072), 4: (128, 768), 8: (64, 768)}[shape.itemsize]
     if uses > GROUP:
         widest //= 4
     too_few_programs = uses * shape.n_in > longest and rows < 4096
-    too_slow_to_compile = uses > (32 if shape.fast else 16)
-    return "expand" if shape.n_out > widest or too_few_programs or too_slow_to_compile else "fused"
+    return "expand" if shape.n_out > widest or too_few_programs else "fused"
+
+
+def _may_spill(description: Description, shape: LinearShape) -> bool:
+    """Whether the input's gradient, which holds all terms at once, may run out of registers.
+
+    These limits, and that of `shares_pass`, are where offline compiles for sm_90 began to spill.
+    """
+    if len(description.uses) > 2 * GROUP:
+        return True
+    if len(description.terms) > GROUP and shape.n_in > 32:
+        return True
+    return _work(description.terms) > 64
+
+
+@lru_cache(maxsize=256)
+def _work(terms: tuple[Node, ...]) -> int:
+    """The operations in the terms and their gradients. A function counts for several, as it takes more registers."""
+    slopes = [gradient(term, var(f"g{k}")) for k, term in enumerate(terms)]
+    ops = [node.op for node in walk(lower([*terms, *slopes], "triton")) if node.args]
+    spellings = [FUNCTIONS[op].triton if op in FUNCTIONS else "" for op in ops]
+    return sum(
+        10 if re.match(r"libdevice|tl\.(erf|log)", text) else 4 if "FAST" in text else 1 for text in spellings
+    )
 
 
 def tiles(description: Description, shape: LinearShape) -> tuple[Tile, Tile, Tile]:
@@ -55,10 +85,10 @@ def tiles(description: Description, shape: LinearShape) -> tuple[Tile, Tile, Til
 
 def shares_pass(description: Description, shape: LinearShape, tile: Tile) -> bool:
     """Whether the weight-gradient kernel, with `tile`, also writes the input gradient."""
-    return can_share_pass(description) and shape.n_out <= tile.outs and shape.fast
+    fits = can_share_pass(description) and shape.n_out <= tile.outs and shape.fast
+    return fits and _work(description.terms) <= 32
 
 
-@cache
 def forward(shape: LinearShape) -> Tile:
     outs = cover(shape.n_out, 128 if shape.fast else 64)
     if not shape.fast:
@@ -77,7 +107,6 @@ def forward(shape: LinearShape) -> Tile:
     return fit(tile, shape.gpu, shared)
 
 
-@cache
 def grad_input(shape: LinearShape) -> Tile:
     outs = 64 if shape.gpu.capability == 90 and shape.itemsize < 8 else 32
     crowded = shape.n_out > outs and (shape.terms >= GROUP or shape.gpu.capability != 90)
@@ -91,7 +120,6 @@ def grad_input(shape: LinearShape) -> Tile:
     return fit(Tile(64, cover(shape.n_in, cols), cover(shape.n_out, outs), 4, stages), shape.gpu, shared)
 
 
-@cache
 def grad_weight(shape: LinearShape) -> Tile:
     # A warp takes 16 inputs. Its registers hold one accumulator for each term, and any spill is ruinous.
     roomy = shape.terms < GROUP and (shape.fast or shape.n_in > 32)
