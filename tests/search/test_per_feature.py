@@ -149,3 +149,44 @@ def test_a_proposed_wave_starts_at_its_frequency():
     best = VecSymRegressor()._propose(X, X[:, 0] + np.sin(3 * X[:, 1]) - np.sin(3 * X[:, 2]))[0]
     (name,) = re.findall(r"sin\((a\d)\*x \+ a\d\)", best)
     assert float(re.search(f"{name}=([^,]+)", best)[1]) == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_raw_frame_and_its_names(searcher, library):
+    city = np.array(["Oslo", "Rome", "Bern"])[np.arange(500) % 3]
+    gappy = np.where(NOISE > 1, np.nan, X[:, 1])
+    columns = {
+        "cost_$ (%)": X[:, 0],
+        "__import__('os')": gappy,
+        "city": city.tolist(),
+        "id": list(map("r{}".format, range(500))),
+    }
+    frame = pytest.importorskip(library).DataFrame(columns)
+    y = X[:, 0] ** 2 + np.nan_to_num(gappy, nan=5) + 2 * (city == "Rome")
+    assert searcher.fit(frame, y).score(frame, y) > 0.9999
+    names = [
+        "cost_$ (%)",
+        "__import__('os')",
+        "__import__('os') is missing",
+        "city=Bern",
+        "city=Oslo",
+        "city=Rome",
+    ]
+    assert searcher.get_formula_features() == names
+    assert {symbol.name for symbol in searcher.to_sympy().free_symbols} == {*names[:3], "city=Rome"}
+    assert r"{\text{cost}\_\$\text{ (}\%\text{)}}^{2}" in searcher.to_latex()
+    new = type(frame)({"cost_$ (%)": [3.0], "__import__('os')": ["1"], "city": ["Paris"], "id": ["new"]})
+    assert pickle.loads(pickle.dumps(searcher)).predict(new) == pytest.approx([10], abs=0.01)
+    with pytest.raises(ValueError, match="feature names"):
+        searcher.predict(frame[list(columns)[::-1]])
+    labels = type(frame)({"y": city})["y"]
+    assert searcher.fit(frame, labels).score(frame, labels) == 1
+
+
+def test_shared_coefficients_and_products_in_the_names_of_columns(searcher):
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcd"))
+    for each in (searcher, PolyTensorRegressor(1, 2, num_epochs=5)):
+        form = each.fit(frame, (X**2 + X).sum(1) + 3).to_sympy()
+        np.testing.assert_allclose(
+            sympy.lambdify(sympy.symbols("a:d", real=True), form)(*X.T), each.predict(frame)
+        )

@@ -1,19 +1,34 @@
-"""The row sums of a whole population of programs: one Triton launch, or batched torch."""
+"""The row sums of a whole population of programs: one Triton launch, one native call, or batched torch."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends.bytecode import Operation, Programs, torch_interpreter, triton_interpreter
+from tnlearn.compiler.backends.bytecode import (
+    COMMON,
+    Operation,
+    Programs,
+    native_interpreter,
+    torch_interpreter,
+    triton_interpreter,
+)
+from tnlearn.compiler.ir import walk
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.loader import load
+from tnlearn.runtime.native import library, threads
+from tnlearn.runtime.native.program import tiling_of
+from tnlearn.runtime.native.tuning import suits
 from tnlearn.runtime.router import choose, forced_route
 from tnlearn.runtime.tiles import cdiv
 
 _BLOCK_ROWS, _WARPS = 256, 2
+_FEW, _MANY = 8, 200  # programs that are worth the common native library, and one of their own
+_SHARED_WORK = 1 << 17  # instructions times values, from which threads share them
+_COSTLY = {"sin", "cos", "tan", "exp", "log", "tanh", "sigmoid", "erf", "sinh", "cosh", "atan"}
 _SMALL = {"cpu": 1 << 10, "cuda": 1 << 16}  # the most values of x for which torch merges programs
 
 
@@ -42,6 +57,58 @@ def launch(kernels: Kernels, programs: Programs, x: Tensor) -> Tensor:
     tensors = (x.contiguous(), sums, codes, offsets, values.to(x.dtype))
     kernels.launch("row_sums", grid, *tensors, len(programs), rows, features, _BLOCK_ROWS, warps=_WARPS)
     return sums
+
+
+@lru_cache(maxsize=64)
+def _native(operations: tuple[Operation, ...]) -> tuple[Any, library.Library]:
+    """The entry, and the library that must outlive it."""
+    (loaded,) = library.load(native_interpreter(operations, tiling_of(torch.float64)))
+    return threads.Entry(loaded.address("row_sums")), loaded
+
+
+def native_row_sums(programs: Programs, x: Tensor) -> Tensor:
+    if _is_common(programs.operations):  # most searches share one library
+        programs = programs.recoded(COMMON)
+    tiling, (features, rows), depth = (
+        tiling_of(torch.float64),
+        x.shape,
+        int(np.diff(programs.offsets).max(initial=1)),
+    )
+    whole = x.new_zeros((features, cdiv(rows, tiling.wide) * tiling.wide), dtype=torch.float64)
+    whole[:, :rows] = x
+    count = torch.get_num_threads() if len(programs.codes) * x.numel() > _SHARED_WORK else 1
+    sums, stacks = (
+        whole.new_empty((len(programs), whole.shape[1])),
+        whole.new_empty(count * depth * tiling.rows),
+    )
+    codes, offsets = (torch.tensor(part, dtype=torch.int64) for part in (programs.codes, programs.offsets))
+    tensors = (codes, offsets, torch.tensor(programs.constants, dtype=torch.float64), whole, sums, stacks)
+    sizes = (len(programs), features, whole.shape[1], depth, 1 + len(programs) // (16 * count))
+    job = np.array([0, 0, *sizes, *(tensor.data_ptr() for tensor in tensors)], dtype=np.int64)  # its `Job`
+    entry, _loaded = _native(programs.operations)
+    threads.run(entry, job.tobytes(), count)
+    return sums[:, :rows].to(x.dtype).contiguous()
+
+
+@lru_cache(maxsize=64)
+def _is_common(operations: tuple[Operation, ...]) -> bool:
+    return set(operations) <= set(COMMON)
+
+
+def _native_pays(programs: Programs) -> str | None:
+    """Loading takes 0.05 s, and compiling some seconds once. Plain arithmetic never earns that back."""
+    if len(programs) < (_FEW if _is_common(programs.operations) else _MANY):
+        return None
+    is_costly = _costly_codes(programs.operations).take(programs.codes, mode="clip").any()
+    return "native" if is_costly and suits((), torch.float64) else None
+
+
+@lru_cache(maxsize=64)
+def _costly_codes(operations: tuple[Operation, ...]) -> np.ndarray:
+    """For x, each operation, and then any constant."""
+    return np.array(
+        [False, *(any(node.op in _COSTLY for node in walk([it.node])) for it in operations), False]
+    )
 
 
 @lru_cache(maxsize=64)
@@ -105,7 +172,16 @@ def _run_merged(programs: Programs, x: Tensor, sums: Tensor) -> None:
 
 def row_sums(programs: Programs, x: Tensor) -> Tensor:
     """(features, rows) to (programs, rows): the values of each program, summed over the features."""
-    nodes = tuple(operation.node for operation in programs.operations)
-    if choose(forced_route(), x.device, nodes, triton=lambda: "fused") == "torch":
-        return torch_row_sums(programs, x)
+    if (route := _route(programs, x, triton=lambda: "fused")) in ("torch", "native"):
+        return (torch_row_sums if route == "torch" else native_row_sums)(programs, x)
     return launch(interpreter_for(programs), programs, x)
+
+
+def host_row_sums(programs: Programs, x: Tensor) -> Tensor:
+    """`row_sums` for the search's own checks, which run on the CPU even if a Triton route is forced."""
+    return (native_row_sums if _route(programs, x) == "native" else torch_row_sums)(programs, x)
+
+
+def _route(programs: Programs, x: Tensor, **others: Callable[[], str]) -> str:
+    nodes = tuple(operation.node for operation in programs.operations)
+    return choose(forced_route(), x.device, nodes, **others, native=partial(_native_pays, programs))

@@ -13,15 +13,17 @@ import sympy
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
-from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.compiler.symbolic import latex_text
 from tnlearn.inputs.arrays import from_torch, read_weights
+from tnlearn.inputs.frames import frame_or_array
 from tnlearn.inputs.parameters import read_generator
+from tnlearn.inputs.progress import ProgressBar
 from tnlearn.search.engine.data import Data, choose_device, slices, transposed
+from tnlearn.search.features import Features, read_numbers
 from tnlearn.search.formula import BaseFormula
 from tnlearn.search.pickles import Stored
 from tnlearn.search.targets import read_targets
@@ -29,19 +31,8 @@ from tnlearn.search.targets import read_targets
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DTYPES = [np.float64, np.float32]  # float32 is widened a chunk at a time, not copied whole
-
 Limits = dict[str, Callable[[str, Any], Any]]
 """For each parameter, the function that checks and reads it."""
-
-
-class ProgressBar(tqdm):
-    """tqdm's own lock is one for processes, and making it would fix the start method of `multiprocessing`."""
-
-    monitor_interval = 0  # and no thread is left behind
-
-
-ProgressBar.set_lock(TqdmDefaultWriteLock.th_lock)
 
 
 class History(list[dict[str, Any]]):
@@ -105,9 +96,7 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
             sample_weight: (rows,), each row's weight in the squared error.
         """
         checked, (y, classes) = self._checked(), read_targets(y, self.task)
-        values = check_array(
-            from_torch(X), dtype=_DTYPES, ensure_min_samples=2, estimator=self, input_name="X"
-        )
+        features, values = Features.of(X)
         validate_data(
             checked, from_torch(X), skip_check_array=True
         )  # refuses bad column names before the search
@@ -119,7 +108,7 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         self.formula_: BaseFormula = found.best
         self.history_, self.weights_ = list(found.history), found.best.weights
         self.front_ = {len(formula.terms): formula for formula in found.front}
-        self.classes_ = classes
+        self.classes_, self._features = classes, features
         if classes is None:
             del self.classes_
         for name, value in found.attributes.items():
@@ -163,17 +152,23 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         weights = None if sample_weight is None else read_weights(sample_weight, len(X))
         data = Data.of(X, y, choose_device(self.device), weights, classes)
         if len(data) < 2:
-            raise ValueError("a search needs two rows or more whose sample_weight is not zero")
+            raise ValueError(f"a search needs two rows or more with a weight, but got {len(data)} sample")
         return data
 
     def predict(self, X: Any) -> np.ndarray:
         """(rows,): the formula on each row of X; or, if y held labels, the class whose score is highest."""
         check_is_fitted(self)
-        X = validate_data(self, from_torch(X), dtype=_DTYPES, reset=False)
-        device, classes, y = choose_device(self.device), getattr(self, "classes_", None), np.empty(len(X))
-        for rows in slices(len(X), (X.shape[1] + 1) * len(self.formula_.terms), device):
-            values = self.formula_(transposed(X[rows], device))
-            y[rows] = (values if values.dim() == 1 else values.argmax(0)).cpu().numpy()
+        table = frame_or_array(X)
+        validate_data(self, from_torch(X), skip_check_array=True, reset=False)
+        values = self._features.read(table) if self._features else read_numbers(from_torch(X))
+        device, classes, y = (
+            choose_device(self.device),
+            getattr(self, "classes_", None),
+            np.empty(len(values)),
+        )
+        for rows in slices(len(values), (values.shape[1] + 1) * len(self.formula_.terms), device):
+            scores = self.formula_(transposed(values[rows], device))
+            y[rows] = (scores if scores.dim() == 1 else scores.argmax(0)).cpu().numpy()
         if classes is None:
             return y
         return classes[(y if len(classes) > 2 else y > 0.5).astype(np.intp)]
@@ -209,7 +204,14 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         )
 
     def _names(self) -> list[str] | None:
+        if self._features:
+            return self._features.names
         return self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
+
+    def get_formula_features(self) -> list[str]:
+        """The name of each feature of the formula, in the order of the vectors in `weights_`."""
+        check_is_fitted(self)
+        return self._names() or [f"x{j}" for j in range(self.n_features_in_)]
 
     def plot(self, path: Any = None) -> Figure:
         """The progress of the search and the best formula at each size. It is saved to `path`, if one is given."""
@@ -227,9 +229,11 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # What 1.0 and 1.1 did not store is at its default.
         defaults = {name: it.default for name, it in inspect.signature(type(self)).parameters.items()}
-        added = {name: defaults[name] for name in ("coefficients", "task") if name in defaults}
+        added: dict[str, Any] = {
+            name: defaults[name] for name in ("coefficients", "task") if name in defaults
+        }
         if "formula_" in state:
-            added["weights_"] = {}
+            added |= {"weights_": {}, "_features": None}
         for name, value in (added | state).items():
             if name != "_sklearn_version":
                 setattr(self, name, value)

@@ -1,4 +1,4 @@
-"""Terms as postfix programs, and the two interpreters for a set of operations.
+"""Terms as postfix programs, and the interpreters for a set of operations.
 
 A search tries too many terms to compile each, so it compiles their operations once and passes terms as data.
 """
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tnlearn.compiler.backends.native import Tiling, native_module
 from tnlearn.compiler.backends.spell import spell
 from tnlearn.compiler.backends.torch import function_body
 from tnlearn.compiler.backends.triton import render
@@ -116,6 +117,13 @@ class Programs:
             self.operations, np.concatenate([self.constants, values.ravel()]), codes, self.offsets
         )
 
+    def recoded(self, operations: tuple[Operation, ...]) -> Programs:
+        """The same programs for an interpreter of `operations`, which include theirs."""
+        places = {operation: code for code, operation in enumerate(operations, 1)}
+        constants = np.arange(len(self.constants)) + len(operations) + 1
+        codes = np.concatenate([[0, *map(places.__getitem__, self.operations)], constants])
+        return Programs(operations, self.constants, codes[self.codes], self.offsets)
+
     def decode(self, index: int) -> Node:
         """Program `index` as IR."""
         stack: list[Node] = []
@@ -152,6 +160,12 @@ _USUAL = (
     *(make(op, X) for op in ("neg", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh")),
     *(make("pow", X, const(power)) for power in range(2, 13)),
 )
+_A, _B = OPERANDS[:2]
+COMMON = (
+    *(_instruction(node)[0] for node in (*_USUAL, make("relu", X))),
+    Operation(make("add", _A, make("neg", _B)), 2),
+)
+"""Those, and what else a genetic search is most often given."""
 
 
 def encode(terms: Sequence[Node], parameters: Sequence[Node] = ()) -> Programs:
@@ -183,6 +197,14 @@ def triton_interpreter(operations: Sequence[Operation], depth: int) -> str:
     depth = max(depth, *(operation.arity for operation in operations))
     return render(
         ["population"], "A Triton kernel that interprets postfix programs.", operations=bodies, depth=depth
+    )
+
+
+def native_interpreter(operations: Sequence[Operation], tiling: Tiling) -> str:
+    """A native module with the entry `row_sums`."""
+    bodies = [(op, show(op.node), spell([op.node], "native")[0]) for op in operations]
+    return native_module(
+        ["population"], "A native interpreter of postfix programs.", tiling, operations=bodies
     )
 
 

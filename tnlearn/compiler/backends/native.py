@@ -86,7 +86,7 @@ def terms_source(description: Description, tiling: Tiling, dense: bool = False) 
     If it is `dense`, a spline has a slot for each member too.
     """
     title = f"Native kernels for the terms {listed(description.terms)}."
-    return _module(
+    return native_module(
         ["terms"],
         title,
         tiling,
@@ -104,7 +104,9 @@ def loss_source(formula: Node, softmax: bool, tiling: Tiling) -> str:
     It may also read n, the number of outputs. With `softmax`, x is the logarithm of the outputs' softmax.
     """
     statements = _statements([("value = {}", formula), ("slope = {}", gradient(formula, var("g")))])
-    return _module(["loss"], "The native kernel of a loss.", tiling, statements=statements, softmax=softmax)
+    return native_module(
+        ["loss"], "The native kernel of a loss.", tiling, statements=statements, softmax=softmax
+    )
 
 
 SHARED = {
@@ -119,10 +121,10 @@ SHARED = {
 
 @cache
 def shared_source(name: str, tiling: Tiling) -> str:
-    return _module(SHARED[name], f"Native kernels for any expression: {name}.", tiling)
+    return native_module(SHARED[name], f"Native kernels for any expression: {name}.", tiling)
 
 
-def _module(names: Iterable[str], title: str, tiling: Tiling, **context: object) -> str:
+def native_module(names: Iterable[str], title: str, tiling: Tiling, **context: object) -> str:
     parts = [fill(f"native_{name}", tiling=tiling, **context) for name in ("header", *names)]
     return f"{docstring(title)}\n\n" + "\n\n".join(parts)
 

@@ -18,6 +18,7 @@ from tnlearn.search.engine.factor import rounded
 from tnlearn.search.engine.least_squares import RESOLUTION, centre, standardise
 
 _TRIALS = 16  # random points that are scored for each start
+_PATIENCE = 3  # steps that every start gets
 _VALUES = 1 << 21  # of the columns that are held at once
 _ROUNDING = 1e-18  # a loss that is all rounding
 
@@ -143,7 +144,7 @@ def descend(objective: Objective, which: Integers, points: Floats, iterations: i
     points, grams = points.copy(), objective(which, points, slopes=True)
     damping, live = np.full(len(points), 1e-3), np.arange(len(points))
     tolerance = min(1e-5, 0.01 / objective.design.rows)
-    for _ in range(iterations):
+    for iteration in range(iterations):
         losses, slopes, curvatures = grams[live, 0, 0], grams[live, 0, 1:], grams[live, 1:, 1:]
         units = 1 / np.sqrt(curvatures.diagonal(0, 1, 2) + 1e-300)
         system = curvatures * units[:, None] * units[..., None] + damping[live, None, None] * np.eye(
@@ -151,7 +152,11 @@ def descend(objective: Objective, which: Integers, points: Floats, iterations: i
         )
         steps = -units * np.linalg.solve(system, (units * slopes)[..., None])[..., 0]
         # A descent ends when its next step promises next to nothing.
-        gaining = -(steps * slopes).sum(1) > tolerance * losses + _ROUNDING**1.3
+        gains, least = -(steps * slopes).sum(1), np.full(len(objective.guesses), np.inf)
+        gaining = gains > tolerance * losses + _ROUNDING**1.3
+        if iteration >= _PATIENCE:  # or when it would not soon catch up with another start
+            np.minimum.at(least, which, grams[:, 0, 0])
+            gaining &= losses - 10 * gains <= least[which[live]]
         if not len(live := live[gaining]):
             break
         trials = points[live] + steps[gaining]

@@ -29,13 +29,13 @@ class Finalists:
         self.factor = Factor(partial(row_sums, encode(self.terms)), len(self.terms), data, split)
         self.fits: dict[Subset, float] = {}  # the criterion of each subset that `explore` has met
 
-    def select(self, most: int) -> None:
+    def select(self, most: int, quick: bool = False) -> None:
         """Explore all terms, and then few at a time: among many lookalikes, a beam can lose the plain ones."""
         self.explore(most)
         if len(self.terms) > _FEW:
             plain = np.argsort(self.costs, kind="stable")[:_FEW].tolist()
-            leaders = sorted(self.fits, key=self.fits.__getitem__)[:4]
-            for among in (plain, *leaders, *({*plain, *leader} for leader in leaders[:1])):
+            leaders = sorted(self.fits, key=self.fits.__getitem__)[: 1 if quick else 4]
+            for among in (plain, *leaders, *({*plain, *leader} for leader in leaders[: not quick])):
                 self.explore(most, among)
 
     def explore(self, most: int, among: Iterable[int] | None = None) -> None:

@@ -76,9 +76,13 @@ class Scorer:
     def _products(self, first: Integers, second: Integers) -> tuple[Tensor, Integers]:
         """The (pairs, groups) dot products of the distinct pairs of columns, and the place of each pair there."""
         which, filled, used = np.zeros(first.shape, dtype=np.int64), np.flatnonzero(first > 0), self.used
-        keys = np.append(first.take(filled) * used + second.take(filled), 0)  # the first pair is an empty one
-        pairs, places = np.unique(keys, return_inverse=True)
-        which.ravel()[filled] = places[:-1]
+        keys = np.append(0, first.take(filled) * used + second.take(filled))  # the first pair is an empty one
+        # This is np.unique with its inverse, but sorting numbers is several times as fast as ranking them.
+        bits = len(keys).bit_length()
+        ordered = np.sort(keys << bits | np.arange(len(keys)))
+        keys, places = ordered >> bits, ordered & (1 << bits) - 1
+        is_new = np.diff(keys, prepend=-1) > 0
+        which.ravel()[filled.take(places[1:] - 1)], pairs = is_new.cumsum()[1:] - 1, keys[is_new]
         # Only these entries of the whole Gram matrix are computed, and no column is copied for it.
         wanted = _pattern(np.searchsorted(pairs, used * np.arange(used + 1)), pairs % used, self.y)
         dots = [

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
-from tnlearn.ops.population import torch_row_sums
+from tnlearn.ops.population import host_row_sums
 from tnlearn.search.engine.guards import LARGEST
 from tnlearn.search.genetic.numbering import Numbering
 from tnlearn.search.genetic.trees import END, MAX_NODES, Nursery, lengths
@@ -67,7 +67,7 @@ class Library:
         return terms
 
     def _signatures(self, trees: Integers) -> Integers:
-        values = np.ascontiguousarray(torch_row_sums(self.nursery.programs(trees), self.probes).numpy().T)
+        values = np.ascontiguousarray(host_row_sums(self.nursery.programs(trees), self.probes).numpy().T)
         with np.errstate(all="ignore"):
             sizes = np.abs(values)
             values -= values[0].copy()

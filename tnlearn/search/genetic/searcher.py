@@ -105,7 +105,7 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         self.verbose = verbose
 
     def _search(self, data: Data, rng: np.random.Generator) -> Found:
-        read_operations(self.operations)  # refuses bad ones before anything is logged
+        self._operations = read_operations(self.operations)
         self._log({"search": repr(self), "rows": len(data)})
         found = super()._search(data, rng)
         self._log({"neuron": str(found.best), "r2": found.best.r2})
@@ -116,7 +116,7 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
 
         def leaders(terms: list[Node], most: int) -> list[tuple[Node, ...]]:
             finalists = Finalists(terms, sample)
-            finalists.select(most)
+            finalists.select(most, quick=True)
             return [formula.nodes for formula in finalists.front()[0]]
 
         terms, history = self._evolve(Design.shared(sample), leaders, rng)
@@ -136,7 +136,7 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
         """Only the curves choose, since a network has the last word. What is at its default is cut down to suit."""
-        self.operations = FOR_NETWORKS if self.operations is None else self.operations
+        self._operations = read_operations(FOR_NETWORKS if self.operations is None else self.operations)
         if (self.pop_size, self.max_generations) == (5000, 20):
             self.pop_size, self.max_generations = 500, 5
         curves = Curves(data, rng)
@@ -147,7 +147,7 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         self, design: Design, leaders: Leaders, rng: np.random.Generator
     ) -> tuple[list[Node], History]:
         """The terms of the final, and the figures of each generation."""
-        operations = read_operations(self.operations)
+        operations = self._operations
         with History("generation", self.max_generations, self.verbose) as history:
             evolution = Evolution(design, operations, self.pop_size, self.max_terms, self.x_pct, rng)
             for generation in range(self.max_generations):
