@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tnlearn
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators.training import backprop, batches, epoch, graphs, progress
+from tnlearn.estimators.training import batches, epoch, graphs, progress
 from tnlearn.runtime.launcher import Launcher
 
 X, Y = regression(rows=403)
@@ -83,7 +83,6 @@ def test_a_step_replays_without_the_host(neurons, optimizer, monkeypatch):
         "l1_reg": True,
         "l2_reg": True,
     }
-    monkeypatch.setattr(backprop, "applies", lambda *args: False)
     expected = MLPRegressor(neurons, **params).fit(X, Y)
     monkeypatch.setattr(epoch, "graphed", Taped)
     assert_same_fit(MLPRegressor(neurons, **params).fit(X, Y), expected, 1e-6)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_diabetes
 
-from tests.estimators.tables import classification, regression
-from tnlearn import MLPClassifier, MLPRegressor
+from tests.estimators.tables import regression
+from tnlearn import MLPRegressor
 from tnlearn.estimators.model import inference
-from tnlearn.estimators.training import backprop
 
 TRAIN, TEST = regression(rows=800), regression(seed=1)
 PRODUCT = "<w1, x**2> + <w2, x>*<w3, x> + x"
@@ -91,7 +90,7 @@ def test_a_prediction_is_never_nan():
 @pytest.mark.parametrize("neurons", ["x", QUINTIC, "x**2", PRODUCT, ["x", "x + sin(x)"]], ids=str)
 def test_predictions_do_not_depend_on_the_blocks(neurons, monkeypatch):
     model = MLPRegressor(neurons, [12, 9, 4], ["relu", "sigmoid", "relu"], max_iter=1).fit(*TRAIN)
-    X = regression(rows=1100)[0]  # enough for the form that centres the weights
+    X = regression(rows=1100)[0]
     expected = model.predict(X)
     monkeypatch.setitem(inference.CHUNK, "cpu", 1)
     np.testing.assert_allclose(model.predict(X), expected, rtol=1e-12)
@@ -101,23 +100,3 @@ def test_a_feature_that_never_varied_is_ignored():
     X, y = TRAIN
     model = MLPRegressor("x + x**2", max_iter=2).fit(np.c_[X, np.full(len(X), 2024)], y)
     np.testing.assert_array_equal(*(model.predict([[*X[0], year]]) for year in (2024, 2030)))
-
-
-@pytest.mark.parametrize(
-    "neurons", ["x", "x + x**2 + sin(x)", "tanh(x)", ["x", "x + x**2", "cos(x)"]], ids=str
-)
-@pytest.mark.parametrize(
-    ("cls", "data"),
-    [(MLPRegressor, TEST), (MLPClassifier, classification(2)), (MLPClassifier, classification(3))],
-)
-def test_the_written_gradient_is_autograds(cls, data, neurons, monkeypatch):
-    model = cls(neurons, optimizer_name="sgd", max_iter=2, lr=0.05)
-    weights, calls, call = np.arange(400) % 3, [], backprop.Backprop.__call__
-    monkeypatch.setattr(backprop.Backprop, "__call__", lambda *args: calls.append(1) or call(*args))
-    ours, curve = model.fit(*data, weights).network_, model.loss_curve_
-    monkeypatch.setattr(backprop, "applies", lambda *args: False)
-    theirs = model.fit(*data, weights).network_
-    assert len(calls) == 4
-    np.testing.assert_allclose(curve, model.loss_curve_, rtol=1e-5)
-    for mine, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
-        np.testing.assert_allclose(mine.detach(), expected.detach(), atol=2e-6)

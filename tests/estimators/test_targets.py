@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.stats import norm
 from sklearn import metrics
 from sklearn.base import clone
 
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators.data.losses import LOSSES
+from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.training.fitting import Fit
 
 RNG = np.random.default_rng(0)
@@ -16,11 +17,24 @@ X, NOISE = RNG.normal(size=(2000, 4)), RNG.normal(size=2000)
 Y = 2 * X[:, 0] + X[:, 1] ** 2
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_each_slope_is_that_of_its_value(name):
+@pytest.mark.parametrize(
+    ("name", "link", "reference"),
+    [
+        ("mse", "softmax", lambda o, y, q: (o.softmax(1) - y) ** 2),
+        ("l1", "sigmoid", lambda o, y, q: (o.sigmoid() - y).abs()),
+        ("huber", "identity", lambda o, y, q: F.huber_loss(o, y, reduction="none")),
+        ("quantile", "identity", lambda o, y, q: torch.maximum(q * (y - o), (q - 1) * (y - o))),
+        ("poisson", "exp", lambda o, y, q: y * (y / o.exp()).log() - y + o.exp()),
+        ("crossentropy", "softmax", lambda o, y, q: -3 * y * o.log_softmax(1)),
+        ("bce", "sigmoid", lambda o, y, q: F.binary_cross_entropy_with_logits(o, y, reduction="none")),
+    ],
+)
+def test_each_loss_and_its_slope(name, link, reference):
     o, y, q = (2 * torch.randn(50, 3)).requires_grad_(), torch.randn(50, 3).softmax(1), torch.rand(3)
-    expected = torch.autograd.grad(LOSSES[name].value(o, y, q).sum(), o)[0]
-    torch.testing.assert_close(LOSSES[name].slope(o, y, q), expected)
+    loss, expected = Loss(name, link), reference(o, y, q)
+    torch.testing.assert_close(loss.elements(o, y, q), expected)
+    _, slopes = loss.in_torch().both((x := loss.argument(o)).detach(), y, q, 3, torch.ones(50, 1))
+    torch.testing.assert_close(torch.autograd.grad(x, o, slopes), torch.autograd.grad(expected.sum(), o))
 
 
 @pytest.mark.parametrize(

@@ -184,5 +184,5 @@ def test_the_source_is_the_text_that_runs(monkeypatch):
     loaded, load = [], library.load
     monkeypatch.setattr(library, "load", lambda *sources: loaded.extend(sources) or load(*sources))
     neuron = tnlearn.compile(EXPRESSION)
-    neuron.linear(*tensors(2, 3, 41))
+    neuron.linear(*(tensor.requires_grad_() for tensor in tensors(2, 3, 41)))
     assert "\n\n".join(loaded) == neuron.native_source and "cos(x)" in loaded[0]

@@ -59,7 +59,7 @@ def test_a_long_call_is_cut_into_pieces_so_that_ctrl_c_stops_it(monkeypatch, thr
 
 
 def test_a_later_process_needs_no_numba_and_survives_a_fork():
-    TNMLP((9, 30, 2), "relu", EXPRESSION)(torch.randn(3, 9))
+    TNMLP((9, 30, 2), "relu", EXPRESSION)(torch.randn(3, 9))  # fills the cache
     script = f"""
 import os, signal, subprocess, sys, torch, tnlearn
 subprocess.Popen = None

@@ -35,7 +35,7 @@ class FunctionModule(nn.Module):
 
 
 class PrologueModule(nn.Module):
-    """A normalisation and an activation that a subclass describes as its `prologue`."""
+    """An activation that can say what it does: its `prologue` is a `Prologue`, or None if none would do."""
 
     prologue: Any
 
@@ -82,7 +82,7 @@ def prologue_of(activation: Any) -> Prologue | None:
     forward = type(activation).forward
     if _is_changed(activation):
         return None
-    if forward is PrologueModule.forward:
+    if isinstance(activation, PrologueModule):
         return activation.prologue
     if forward is FunctionModule.forward:
         name = next((name for function, name in _FUNCTIONS.items() if function is activation.function), None)

@@ -52,6 +52,12 @@ def forced_route() -> str:
     return _known(name, "TNLEARN_BACKEND") if name else "auto"
 
 
+def without_compiling(device: torch.device) -> str:
+    """The route to force for a job that is too small to wait for native code."""
+    forced = forced_route()
+    return "torch" if forced == "auto" and device.type == "cpu" else forced
+
+
 def allows_torch(forced: str) -> bool:
     """Whether a call may run as plain torch where that is fastest, as a layer with the term `x` alone does."""
     return forced in ("auto", "torch")

@@ -35,6 +35,14 @@ def source(description: Description) -> str:
     return "\n\n\n".join("\n".join(lines) for lines in functions) + "\n"
 
 
+def loss_source(formula: Node) -> str:
+    """A module with `value`, the loss of each output x, and `both`, which also gives g times its slope."""
+    value, slope = formula, gradient(formula, var("g"))
+    lines = ["import torch", "import torch.nn.functional as F", "", "", "def value(x, y, level, n):"]
+    lines += [*function_body(spell([value], "torch")[0]), "", "", "def both(x, y, level, n, g):"]
+    return "\n".join([*lines, *function_body(as_tuple(spell([value, slope], "torch")))]) + "\n"
+
+
 def function_body(code: Code) -> list[str]:
     return [f"    {line}" for line in (*code.setup, f"return {code.value}")]
 

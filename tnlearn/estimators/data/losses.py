@@ -1,50 +1,31 @@
-"""The losses: one row for each, with its value and its slope."""
+"""The losses: one row for each, from which the compiler prints its value and its slope for every route."""
 
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-
-class Formulas(NamedTuple):
-    """Functions of outputs `o`, targets `y` and each output's quantile `q`, element by element.
-
-    Where `of_predictions`, `o` has been through the link. `slope` is that of the row's summed values.
-    """
-
-    value: Callable[[Tensor, Tensor, Tensor], Tensor]
-    slope: Callable[[Tensor, Tensor, Tensor], Tensor]
-    of_predictions: bool = False
-
+from tnlearn.compiler.backends.torch import loss_source
+from tnlearn.compiler.ir import Node
+from tnlearn.compiler.reading.parser import rule, substitute
+from tnlearn.runtime.loader import load
 
 LOSSES = {
-    "mse": Formulas(
-        lambda o, y, q: F.mse_loss(o, y, reduction="none"), lambda o, y, q: 2 * (o - y), of_predictions=True
-    ),
-    "l1": Formulas(lambda o, y, q: (o - y).abs(), lambda o, y, q: (o - y).sign(), of_predictions=True),
-    "huber": Formulas(
-        lambda o, y, q: F.huber_loss(o, y, reduction="none"),
-        lambda o, y, q: (o - y).clamp(-1, 1),
-    ),
-    "quantile": Formulas(
-        lambda o, y, q: ((o > y).float() - q) * (o - y),
-        lambda o, y, q: (o > y).float() - q,
-    ),
-    "poisson": Formulas(  # half the deviance
-        lambda o, y, q: o.exp() - y * (o + 1) + torch.xlogy(y, y),
-        lambda o, y, q: o.exp() - y,
-    ),
-    "crossentropy": Formulas(  # times the classes, so that the mean of a row is its loss
-        lambda o, y, q: o.log_softmax(-1) * (y * -o.shape[-1]),
-        lambda o, y, q: (o.softmax(-1) - y) * o.shape[-1],
-    ),
-    "bce": Formulas(
-        lambda o, y, q: F.binary_cross_entropy_with_logits(o, y, reduction="none"),
-        lambda o, y, q: o.sigmoid() - y,
-    ),
+    "mse": "(p - y)**2",
+    "l1": "abs(p - y)",
+    "huber": "where(abs(x - y) < 1, 0.5*(x - y)**2, abs(x - y) - 0.5)",
+    "quantile": "((x > y) - level)*(x - y)",
+    "poisson": "exp(x) - y*(x + 1) + xlogy(y, y)",  # half the deviance
+    "crossentropy": "x*(y*-n)",  # times the classes, so that the mean of a row is its loss
+    "bce": "(1 - y)*x - logsigmoid(x)",
 }
+"""The loss of one of n outputs x, given its prediction p, its target y and its quantile `level`.
+
+Under the link "softmax", x is the logarithm of the prediction.
+"""
 ROBUST = ("l1", "huber", "quantile")
 """The losses that a far target does not pull on any harder than a near one."""
 
@@ -54,7 +35,13 @@ _LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda outputs: outputs.softmax(-1),
     "exp": torch.exp,
 }
+_PREDICTIONS = {"identity": "x", "sigmoid": "sigmoid(x)", "softmax": "exp(x)", "exp": "exp(x)"}
 _NO_QUANTILES = torch.empty(0)
+
+
+@cache
+def _in_torch(formula: Node) -> ModuleType:
+    return load(loss_source(formula))
 
 
 class Loss(NamedTuple):
@@ -70,9 +57,19 @@ class Loss(NamedTuple):
             return outputs.sort(-1).values[..., ranks]
         return _LINKS[self.link](outputs)
 
+    def formula(self) -> tuple[Node, bool]:
+        """The row as IR, and whether its x is the logarithm of the outputs' softmax."""
+        return substitute(
+            rule(LOSSES[self.name]), {"p": rule(_PREDICTIONS[self.link])}
+        ), self.link == "softmax"
+
     def argument(self, outputs: Tensor) -> Tensor:
-        """What the formulas take as `o`."""
-        return self.predictions(outputs) if LOSSES[self.name].of_predictions else outputs
+        """What the formula takes as x."""
+        return outputs.log_softmax(-1) if self.link == "softmax" else outputs
+
+    def in_torch(self) -> ModuleType:
+        """The generated `value(x, y, level, n)` and `both(x, y, level, n, g)`."""
+        return _in_torch(self.formula()[0])
 
     def elements(self, outputs: Tensor, targets: Tensor, quantiles: Tensor = _NO_QUANTILES) -> Tensor:
         """The loss of each output. Its mean over the last axis is the loss of a row.
@@ -81,4 +78,4 @@ class Loss(NamedTuple):
         """
         if outputs.dim() > targets.dim():
             targets = targets.expand_as(outputs)
-        return LOSSES[self.name].value(self.argument(outputs), targets, quantiles)
+        return self.in_torch().value(self.argument(outputs), targets, quantiles, outputs.shape[-1])

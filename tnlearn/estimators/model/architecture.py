@@ -8,10 +8,13 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from tnlearn.compiler.network import Prologue
 from tnlearn.estimators.model.stabilizers import NARROW, Bounded, is_blind_at_zero, term_scales
 from tnlearn.estimators.model.trend import Trend, TrendMLP
 from tnlearn.modules.mlp import TNMLP, activation_module
+from tnlearn.modules.whole import prologue_of
 from tnlearn.neuron import CompiledNeuron, compile
+from tnlearn.runtime.network import CompiledNetwork, network_of
 from tnlearn.runtime.router import backend
 
 Weights = dict[str, Tensor]
@@ -63,6 +66,13 @@ class Architecture:
             return [activation_module(name) for name in self.activations]
         lifts = [self.lifted] * (len(self.activations) - 1) + [False]
         return [Bounded(*args) for args in zip(self.activations, self.sizes[1:], lifts)]
+
+    def compiled(self, member: int, prepared: bool = False) -> CompiledNetwork | None:
+        """A member as one description, unless an activation has none. If `prepared`, it takes the first terms."""
+        prologues, neurons = [Prologue(), *map(prologue_of, self.activation_modules())], self.neurons(member)
+        neurons[0] = compile("x") if prepared else neurons[0]
+        layers = tuple((prologue, neuron.basis) for prologue, neuron in zip(prologues, neurons))
+        return None if None in prologues else network_of(layers)
 
     def network(self, member: int, weights: Weights, trend: Trend | None = None) -> TNMLP:
         """A member with these weights. It is built on no device, so it draws no random numbers."""

@@ -1,13 +1,18 @@
 """What keeps a deep polynomial trainable: bounded activations, and terms that start at a common size."""
 
-from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from tnlearn.compiler.ir import X, const, make
+from tnlearn.compiler.network import Prologue
+from tnlearn.compiler.reading.parser import substitute
 from tnlearn.modules.mlp import activation_module
+from tnlearn.modules.whole import PrologueModule, prologue_of
 from tnlearn.neuron import CompiledNeuron
+from tnlearn.ops.network.op import normalised
 from tnlearn.runtime.router import backend
 
 NARROW = 8  # normalising takes two degrees of freedom from a layer, which one below this width cannot spare
@@ -17,7 +22,13 @@ _GAINS = {"sigmoid": 4.0, "softmax": 2.0}  # these are nearly linear on values o
 _NONLINEAR = 0.1  # beside a linear term, the others start and learn at this fraction
 
 
-class Bounded(nn.Module):
+@lru_cache(maxsize=256)
+def _bounded(inner: Prologue, norm: Any, epsilon: float, factor: float, lift: float) -> Prologue:
+    activation = substitute(inner.activation, {"x": X if factor == 1 else make("mul", const(factor), X)})
+    return Prologue(make("add", activation, const(lift)) if lift else activation, norm, epsilon)
+
+
+class Bounded(PrologueModule):
     """An activation on normalised values, plus `lift`. It has no parameters."""
 
     def __init__(self, name: str, width: int, lift: bool) -> None:
@@ -26,21 +37,21 @@ class Bounded(nn.Module):
         self.width, self.gain = width, _GAINS.get(name, 1.0)
         self.lift = (2.0 if name in ("tanh", "elu") else 1.0) * lift
 
+    def _steps(self) -> tuple[Any, float, float]:
+        """The normalisation, its epsilon, and the factor after it."""
+        return (
+            ("rms", _CAP**2, _CAP * self.gain) if self.width < NARROW else ("layer", NORM_EPSILON, self.gain)
+        )
+
+    @property
+    def prologue(self) -> Prologue | None:
+        inner = prologue_of(self.activation)
+        return inner and _bounded(inner, *self._steps(), self.lift)
+
     def forward(self, input: Tensor) -> Tensor:
-        if self.width < NARROW:
-            input = _CAP * F.rms_norm(input, (self.width,), eps=_CAP**2)
-        else:
-            input = torch.layer_norm(input, (self.width,), eps=NORM_EPSILON)
-        return self._activate(input, self.activation.forward)
-
-    def on_centred(self, rows: Tensor) -> Tensor:
-        """`forward` of a layer that is not narrow, for rows with a mean of 0, which it overwrites."""
-        norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-        rows *= norms.square_().div_(self.width).add_(NORM_EPSILON).rsqrt_()
-        return self._activate(rows, torch.relu_ if type(self.activation) is nn.ReLU else self.activation)
-
-    def _activate(self, input: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        output = function(input if self.gain == 1 else self.gain * input)
+        norm, epsilon, factor = self._steps()
+        input = normalised(input, self.width, norm, epsilon)
+        output = self.activation(input if factor == 1 else factor * input)
         return output + self.lift if self.lift else output
 
     def extra_repr(self) -> str:

@@ -17,8 +17,11 @@ from tnlearn.estimators.options import Settings
 from tnlearn.estimators.training.batches import Rows, Table
 from tnlearn.estimators.training.flat import FlatNetworks
 from tnlearn.estimators.training.graphs import graphed
+from tnlearn.estimators.training.optimizers import OPTIMIZERS, Optimizer
 from tnlearn.estimators.training.step import Step
+from tnlearn.runtime.router import backend, forced_route, without_compiling
 
+_FEW_STEPS, _LITTLE_WORK = 400, 1 << 30  # the latter in rows times weights
 _PARALLEL = 1 << 21  # rows times weights in a step; below this a second thread gains nothing
 
 Group = dist.ProcessGroup | None
@@ -42,6 +45,17 @@ class Job(NamedTuple):
     epochs_done: int
     memory: list[Tensor] | None
 
+    @property
+    def optimizer(self) -> Optimizer:
+        plain = OPTIMIZERS[self.settings.optimizer]
+        return plain.stabilized() if self.architecture.stabilize else plain
+
+
+def is_small(job: Job) -> bool:
+    """Whether a fit ends so soon on a CPU that it should compile nothing."""
+    steps = job.settings.epochs * -(-len(job.train.x) // job.settings.batch_size)
+    return steps < _FEW_STEPS and job.settings.epochs * len(job.train.x) * job.weights.numel() < _LITTLE_WORK
+
 
 class Epochs(NamedTuple):
     """A job on a device.
@@ -49,34 +63,45 @@ class Epochs(NamedTuple):
     Attributes:
         run: trains on the rows in the order given at the rate given, and then calls `measure`.
         measure: (3, members): the mean training loss, the mean validation loss, and 0 where all is finite.
-        average: the weights that `measure` validates. `run` changes them in place.
-        memory: all that a later fit needs to go on from here.
+        average: the weights that `measure` validates.
+        memory: all that a later fit needs to go on from here, which it gives to `restore`.
     """
 
     run: Callable[[np.ndarray, float], np.ndarray]
     measure: Callable[[], np.ndarray]
-    average: Tensor
-    memory: list[Tensor]
+    average: Callable[[], Tensor]
+    memory: Callable[[], list[Tensor]]
+    restore: Callable[[list[Tensor]], None]
 
 
 def torch_epochs(job: Job, device: torch.device, group: Group) -> Epochs:
     rank, world = (0, 1) if group is None else (group.rank(), group.size())
-    flat = FlatNetworks(job.architecture)
-    rows = Rows(job.train, flat, device, rank, world)
-    valid = job.valid and Rows(job.valid, flat, device, rank, world)
-    size = min(job.settings.batch_size, rows.count)
-    step = Step(flat, job.loss, job.settings, job.weights.to(device), job.scales.to(device))
-    advance = _stepper(step, -(-size // world), group)
-    measure = _measurer(step, size / rows.count, valid, group)
+    flat, route = (
+        FlatNetworks(job.architecture),
+        without_compiling(device) if is_small(job) else forced_route(),
+    )
+    with backend(route):
+        rows = Rows(job.train, flat, device, rank, world)
+        valid = job.valid and Rows(job.valid, flat, device, rank, world)
+        size = min(job.settings.batch_size, rows.count)
+        step = Step(
+            flat, job.loss, job.settings, job.optimizer, job.weights.to(device), job.scales.to(device)
+        )
+        advance = _stepper(step, -(-size // world), group)
+        measure = backend(route)(_measurer(step, size / rows.count, valid, group))
 
     def run(order: np.ndarray, rate: float) -> np.ndarray:
         step.begin_epoch(rate)
-        with torch.inference_mode(step.backprop is not None), _threads(device, size * job.weights.numel()):
+        with backend(route), _threads(device, size * job.weights.numel()):
             for batch in rows.batches(order, size):
                 advance(*batch)
             return measure()
 
-    return Epochs(run, measure, step.average, step.memory)
+    def restore(memory: list[Tensor]) -> None:
+        for tensor, saved in zip(step.memory, memory):
+            tensor.copy_(saved)
+
+    return Epochs(run, measure, lambda: step.average, lambda: step.memory, restore)
 
 
 @cache

@@ -24,7 +24,7 @@ from tnlearn.estimators.training import distributed, preparing
 from tnlearn.estimators.training.batches import Table
 from tnlearn.estimators.training.capacity import check_fits
 from tnlearn.estimators.training.devices import read_devices
-from tnlearn.estimators.training.epoch import Job
+from tnlearn.estimators.training.epoch import Job, is_small
 from tnlearn.estimators.training.flat import FlatNetworks
 from tnlearn.estimators.training.loop import Epoch
 from tnlearn.estimators.training.progress import Progress
@@ -229,7 +229,9 @@ class Fit:
         weights, scores, score = last.alive / last.alive.sum(), np.full(len(networks), np.nan), None
         if job.valid:
             alive = np.flatnonzero(last.alive)
-            weights[alive], scores[alive], score = self._validate([networks[m] for m in alive])
+            weights[alive], scores[alive], score = self._validate(
+                [networks[m] for m in alive], not is_small(job)
+            )
         members = [Member(*fields) for fields in zip(expressions, weights.tolist(), scores.tolist())]
         curves = self.progress.train_loss, self.progress.valid_loss
         best_epoch = int(last.best_epoch[weights.argmax()])
@@ -241,14 +243,16 @@ class Fit:
         )
         return replace(model, effects=measure_effects(model, self.X, self.train.rows))
 
-    def _validate(self, networks: list[TNMLP]) -> tuple[list[float], list[float], float]:
+    def _validate(self, networks: list[TNMLP], compiles: bool) -> tuple[list[float], list[float], float]:
         """The weight and score of each network, and the score of their blend."""
         assert self.valid
         (rows, row_weights), features, device = self.valid, self.prepared.features, self.devices[0]
         X, targets, loss = self.X[rows], self.targets, self.loss
 
         def score(blended: list[TNMLP], weights: list[float]) -> float:
-            found = outputs(blended, weights, features, X, device, lambda each: targets.decode(each, loss))
+            found = outputs(
+                blended, weights, features, X, device, lambda each: targets.decode(each, loss), compiles
+            )
             return targets.score(self.y[rows], found, row_weights, loss)
 
         scores = [score([network], [1.0]) for network in networks]

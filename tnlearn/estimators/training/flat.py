@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.estimators.model.architecture import Architecture, Weights, layer_weights
+from tnlearn.ops.network.op import whole
+from tnlearn.runtime.router import forced_route
 
 
 def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -42,6 +44,7 @@ class FlatNetworks:
         self.pieces = [*self.shapes, (inner,)] if inner else self.shapes
         self.size = sum(map(math.prod, self.pieces))
         self.prepared_width = self.members * self.shapes[0][1] if self.expands else self.n_in
+        self.network = None if self.batched else architecture.compiled(0, prepared=self.expands)
         self.widest = max(self.prepared_width, self.members * max(architecture.sizes[1:]))
 
     def views(self, buffer: Tensor) -> list[Tensor]:
@@ -75,6 +78,13 @@ class FlatNetworks:
                 view.copy_(weights[name])
         return buffer
 
+    def penalized(self) -> Tensor:
+        """A buffer with 1 for each weight, and 0 for the biases and for what the terms learn."""
+        buffer = torch.zeros((self.members, self.size), dtype=torch.float32)
+        for view in self.views(buffer)[: len(self.shapes) : 2]:
+            view.fill_(1)
+        return buffer
+
     def prepare(self, x: Tensor, out: Tensor) -> Tensor:
         """Fill `out`, zeros of (rows, prepared_width), with each member's terms of `x`, which is (rows, in)."""
         for neuron, terms in zip(self.firsts, self.by_member(out)):
@@ -83,6 +93,14 @@ class FlatNetworks:
 
     def forward(self, prepared: Tensor, views: Sequence[Tensor]) -> Tensor:
         """The outputs: (members, rows, out), without the first axis for one member."""
+        if self.network:
+            tensors: list[Tensor | None] = [prepared]
+            for (_, basis), weight, bias, inner in zip(
+                self.network.layers, views[::2], views[1::2], self._inner(views, 0)
+            ):
+                tensors += [weight, bias, basis.join_learned(list(inner.values()))]
+            if (outputs := whole(self.network, forced_route(), tensors)) is not None:
+                return outputs
         hidden = self._first(prepared, views)
         layers = zip(self.activations, self.later, views[2::2], views[3::2], self._inner(views, 0)[1:])
         for activation, neuron, weight, bias, inner in layers:

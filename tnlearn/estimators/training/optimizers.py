@@ -1,54 +1,37 @@
-"""The optimisers, over one flat buffer.
+"""The optimisers, as rows of numbers that the torch step and the native epoch both follow.
 
 `torch.optim` spends longer in Python than a small network spends on its whole step, and has one learning
-rate for a tensor. These follow its formulas, with a rate for each weight and no number kept on the host.
+rate for a tensor. These give its results, with a rate for each weight and no number kept on the host.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from tnlearn.runtime.native.records import Rule
 
-EPSILON = 1e-8
-TINY = 1e-30  # CPUs are slow on the denormal moments of dead units, and on the square root of 0
-ADAM_DECAYS = (0.9, 0.999)
+_AVERAGE_SHARE = 0.1  # the average of the weights spans about this share of the steps so far,
+_AVERAGE_STEPS = 300  # and at most this many
 
-
-class Moments(NamedTuple):
-    """Running means of the gradient and its square, and the share of this step in each under Adam."""
-
-    first: Tensor
-    second: Tensor
-    first_share: Tensor
-    second_share: Tensor
-    floor: Tensor  # TINY, added to each square
+FIRST_TOTALS = (0.0, 0.0, 1 - _AVERAGE_SHARE)
+"""Where the three totals of a `Rule` start."""
 
 
-def adam(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
-    # Shares of (1 - decay) / (1 - decay**step) give the bias-corrected moments directly.
-    moments.first.lerp_(gradient, moments.first_share)
-    moments.second.lerp_(torch.addcmul(moments.floor, gradient, gradient, out=gradient), moments.second_share)
-    return torch.div(moments.first, torch.sqrt(moments.second, out=gradient).add_(EPSILON), out=gradient)
+class Optimizer(NamedTuple):
+    rule: Rule
+    weight_decay: float = 0.0
+
+    def stabilized(self) -> "Optimizer":
+        """The same, with the gradient clipped and the weights averaged."""
+        decay = 1 - _AVERAGE_SHARE / _AVERAGE_STEPS
+        return self._replace(
+            rule=self.rule._replace(average_decay=decay, average_increment=_AVERAGE_SHARE, clip=1)
+        )
 
 
-def adamw(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
-    return adam(gradient, weights, moments).add_(weights, alpha=0.01)
-
-
-def rmsprop(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
-    moments.second.lerp_(torch.addcmul(moments.floor, gradient, gradient), 0.01)
-    return gradient.div_(moments.second.sqrt().add_(EPSILON))
-
-
-def sgd(gradient: Tensor, weights: Tensor, moments: Moments) -> Tensor:
-    return torch.add(gradient, moments.first, alpha=0.9, out=moments.first)
-
-
-OPTIMIZERS: dict[str, Callable[[Tensor, Tensor, Moments], Tensor]] = {
-    "adam": adam,
-    "sgd": sgd,
-    "rmsprop": rmsprop,
-    "adamw": adamw,
+# An increment of 1 gives Adam's bias-corrected moments directly. With a decay of 0 the share is constant.
+_ADAM = Rule(first_decay=0.9, second_decay=0.999)
+OPTIMIZERS = {
+    "adam": Optimizer(_ADAM),
+    "sgd": Optimizer(Rule(first_increment=10, gain=10, adaptive=0, epsilon=1)),  # momentum 0.9
+    "rmsprop": Optimizer(Rule(second_increment=100)),
+    "adamw": Optimizer(_ADAM, weight_decay=0.01),
 }
-"""Each returns the direction that the learning rate multiplies, and may overwrite the gradient."""

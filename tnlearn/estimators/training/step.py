@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.data.losses import LOSSES, Loss
+from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.options import Settings
-from tnlearn.estimators.training import backprop
 from tnlearn.estimators.training.batches import Batch
 from tnlearn.estimators.training.flat import FlatNetworks
-from tnlearn.estimators.training.optimizers import ADAM_DECAYS, OPTIMIZERS, TINY, Moments
-
-_AVERAGE_SHARE = 0.1  # the average of the weights spans about this share of the steps so far,
-_AVERAGE_STEPS = 300  # and at most this many
+from tnlearn.estimators.training.optimizers import FIRST_TOTALS, Optimizer
+from tnlearn.runtime.native.records import TINY
 
 
 class Step:
@@ -21,36 +18,38 @@ class Step:
     """
 
     def __init__(
-        self, flat: FlatNetworks, loss: Loss, settings: Settings, weights: Tensor, scales: Tensor
+        self,
+        flat: FlatNetworks,
+        loss: Loss,
+        settings: Settings,
+        optimizer: Optimizer,
+        weights: Tensor,
+        scales: Tensor,
     ) -> None:
         self.flat, self.loss, self.settings = flat, loss, settings
         self.stabilize = flat.architecture.stabilize
-        self.optimizer = OPTIMIZERS[settings.optimizer]
+        self.rule, self.weight_decay = optimizer
         self.weights, self.scales = weights.clone(), scales.clone()
         self.average = weights.clone() if self.stabilize else self.weights
         self.gradient, self.rates = torch.zeros_like(weights), torch.zeros_like(weights)
         self.leaves = [view.detach().requires_grad_() for view in flat.views(self.weights)]
         self.averages = flat.views(self.average)
-        # A running mean gives a new value the share 1 / total, where total = decay * total + increment.
-        self.decays = weights.new_tensor([*ADAM_DECAYS, 1 - _AVERAGE_SHARE / _AVERAGE_STEPS])
-        self.increments = weights.new_tensor([1, 1, _AVERAGE_SHARE])
-        self.totals = weights.new_tensor([0, 0, 1 - _AVERAGE_SHARE])
-        self.shares = torch.zeros_like(self.totals)
-        first_share, second_share, self.average_share = self.shares
-        first, second = torch.zeros_like(weights), torch.zeros_like(weights)
-        self.moments = Moments(first, second, first_share, second_share, weights.new_tensor(TINY))
-        self.penalized = torch.zeros_like(weights)
-        for view in flat.views(self.penalized)[: len(flat.shapes) : 2]:
-            view.fill_(1)
+        self.decays, self.increments = (weights.new_tensor(self.rule[start:6:2]) for start in (0, 1))
+        self.totals, self.shares = weights.new_tensor(FIRST_TOTALS), weights.new_zeros(3)
+        self.first_share, self.second_share, self.average_share = self.shares
+        self.first, self.second, self.floor = (
+            torch.zeros_like(weights),
+            torch.zeros_like(weights),
+            weights.new_tensor(TINY),
+        )
+        self.penalized = flat.penalized().to(weights.device)
         self.losses = weights.new_zeros(())
-        self.quantiles = weights.new_tensor(loss.quantiles)
-        direct = weights.is_cpu and not settings.mixed_precision and backprop.applies(flat, loss)
-        self.backprop = backprop.Backprop(flat, loss, self.weights, self.gradient) if direct else None
+        self.quantiles, self.formulas = weights.new_tensor(loss.quantiles), loss.in_torch()
 
     @property
     def memory(self) -> list[Tensor]:
         """All that a later fit needs to go on from here."""
-        return [self.weights, self.average, self.scales, self.totals, self.moments.first, self.moments.second]
+        return [self.weights, self.average, self.scales, self.totals, self.first, self.second]
 
     def begin(self, rows: int) -> list[Tensor]:
         """Make room for the losses of batches of `rows`, and return every tensor that a step builds on."""
@@ -61,7 +60,7 @@ class Step:
     def begin_epoch(self, rate: float) -> None:
         torch.mul(self.scales, -rate, out=self.rates)
         self.losses.zero_()
-        torch.hardshrink(self.moments.first, TINY, out=self.moments.first)
+        torch.hardshrink(self.first, TINY, out=self.first)
 
     def _outputs(self, x: Tensor, views: list[Tensor]) -> Tensor:
         if not self.settings.mixed_precision:
@@ -70,19 +69,16 @@ class Step:
             return self.flat.forward(x, views).float()
 
     def differentiate(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
-        if self.backprop:
-            self.losses.addcmul_(self.backprop(x, y, factors), factors)
-            return
-        formulas, argument = LOSSES[self.loss.name], self.loss.argument(self._outputs(x, self.leaves))
-        found = argument.detach(), y.expand_as(argument), self.quantiles
+        argument = self.loss.argument(self._outputs(x, self.leaves))
+        losses, slopes = self.formulas.both(argument.detach(), y, self.quantiles, y.shape[-1], factors)
         gradients = torch.autograd.grad(
-            argument, self.leaves, formulas.slope(*found) * factors, materialize_grads=True
+            argument, self.leaves, slopes.expand_as(argument), materialize_grads=True
         )
         torch.cat([gradient.reshape(self.flat.members, -1) for gradient in gradients], 1, out=self.gradient)
-        self.losses.addcmul_(formulas.value(*found), factors)
+        self.losses.addcmul_(losses, factors)
 
     def update(self) -> None:
-        gradient, weights, settings = self.gradient, self.weights, self.settings
+        gradient, weights, settings, rule = self.gradient, self.weights, self.settings, self.rule
         if settings.l1:
             gradient.addcmul_(weights.sign(), self.penalized, value=settings.l1)
         if settings.l2:
@@ -92,7 +88,15 @@ class Step:
             gradient.div_(torch.linalg.vector_norm(gradient, dim=1, keepdim=True).clamp_min_(1))
         torch.addcmul(self.increments, self.totals, self.decays, out=self.totals)
         torch.reciprocal(self.totals, out=self.shares)
-        weights.addcmul_(self.optimizer(gradient, weights, self.moments), self.rates)
+        direction = self.first.lerp_(gradient if rule.gain == 1 else rule.gain * gradient, self.first_share)
+        if rule.adaptive:
+            self.second.lerp_(torch.addcmul(self.floor, gradient, gradient, out=gradient), self.second_share)
+            direction = torch.div(
+                direction, torch.sqrt(self.second, out=gradient).add_(rule.epsilon), out=gradient
+            )
+        if self.weight_decay:
+            direction = direction.add(weights, alpha=self.weight_decay)
+        weights.addcmul_(direction, self.rates)
         if self.stabilize:
             self.average.lerp_(weights, self.average_share)
 

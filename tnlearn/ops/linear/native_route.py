@@ -30,7 +30,7 @@ class NativeLinear:
 
     def __init__(self, basis: Basis, traits: Traits) -> None:
         self.dtype = _DTYPES[max(traits.itemsize, 4)]
-        program = program_of(lone_layer(basis), (traits.x[-1], traits.weight[0]), self.dtype)
+        program = program_of(lone_layer(basis), (traits.x[-1], traits.weight[0]), self.dtype, True)
         self.passes = NativePasses(program, traits.x, (True, True, basis.learns))
 
     def forward(

@@ -32,8 +32,8 @@ def is_native(
 
 
 @lru_cache(maxsize=256)
-def program_of(network: CompiledNetwork, sizes: tuple[int, ...], dtype: torch.dtype) -> Program:
-    return Program(network.description, sizes, dtype, "backward")
+def program_of(network: CompiledNetwork, sizes: tuple[int, ...], dtype: torch.dtype, trains: bool) -> Program:
+    return Program(network.description, sizes, dtype, *["backward"] * trains)
 
 
 def native_passes(
@@ -58,5 +58,7 @@ def native_passes(
     if not is_native(network, forced, x.device, math.prod(x.shape[:-1]), sizes, x.dtype):
         return None
     return NativePasses(
-        program_of(network, tuple(sizes), x.dtype), x.shape, [t is not None for t in parameters]
+        program_of(network, tuple(sizes), x.dtype, any(t is not None and t.requires_grad for t in tensors)),
+        x.shape,
+        [t is not None for t in parameters],
     )

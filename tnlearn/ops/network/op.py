@@ -39,10 +39,14 @@ class NetworkPasses(Protocol):
     ) -> Grads: ...
 
 
+def normalised(x: Tensor, width: int, norm: str, epsilon: float) -> Tensor:
+    """A prologue's normalisation, over a last axis of that width."""
+    return (F.layer_norm if norm == "layer" else F.rms_norm)(x, (width,), eps=epsilon) if norm else x
+
+
 def apply_prologue(prologue: Prologue, x: Tensor) -> Tensor:
-    """A prologue in differentiable torch, over the last axis."""
-    if prologue.norm:
-        x = (F.layer_norm if prologue.norm == "layer" else F.rms_norm)(x, x.shape[-1:], eps=prologue.epsilon)
+    """A prologue in differentiable torch."""
+    x = normalised(x, x.shape[-1], prologue.norm, prologue.epsilon)
     return x if prologue.activation is X else basis_of((prologue.activation,)).torch.terms(x)[0]
 
 

@@ -66,6 +66,7 @@ class Trainer:
     Attributes:
         weights, average, first, second: for each network a row, padded with zeros: its parameters, their running
             mean, and the optimiser's moments. They may be read and written between calls.
+        scales, rates: likewise, those of each `Trainee`.
         totals: for each network, the three totals of `rule`.
     """
 
@@ -85,7 +86,9 @@ class Trainer:
         self._cost = max(program.cost for program in self._programs)
         room = -(-max(program.record.size for program in self._programs) // tiling.wide) * tiling.wide
         self._numbers = torch.zeros((len(trainees), 9, room + tiling.wide), dtype=dtype, device="cpu")
-        self.weights, self.average, self.first, self.second = self._numbers[:, :4, :room].unbind(1)
+        self.weights, self.average, self.first, self.second, self.scales, self.rates = self._numbers[
+            :, :6, :room
+        ].unbind(1)
         self.totals = self._numbers[:, 0, room : room + 3]  # a cache line apart from every other thread's
         self._work = [self._numbers.new_empty(program.record.work) for program in self._programs]
         self._pointers, members = [], []
@@ -134,9 +137,11 @@ class Trainer:
         orders = [np.ascontiguousarray(order, np.int64) for order in orders]
         steps = -(-max(map(len, orders)) // batch)
         each_rate, losses = np.full(steps, rates, np.float32), np.zeros((len(orders), 8))
-        rows = []
+        rows, checked = [], set()
         for i, (table, order, widths) in enumerate(zip(tables, orders, self._widths, strict=True)):
-            _check(table, order, *widths)
+            if (shared := (id(table), id(order), widths)) not in checked:
+                _check(table, order, *widths)
+                checked.add(shared)
             x, y, weights = (tensor.data_ptr() for tensor in table)
             targets = (y, 0) if table.y.dim() == 2 else (0, y)
             key = 1 + (seed * len(orders) + i) * 2654435761 % (1 << 31)

@@ -143,19 +143,24 @@ class Member(NamedTuple):
 class Rule(NamedTuple):
     """An optimiser. It keeps running means of the gradient, of its square, and of the weights.
 
-    A step gives the new value the share 1 / total of each, where total = decay * total + increment. The weights
-    then move against first / (adaptive * sqrt(second) + epsilon).
+    A step gives the new value the share 1 / total of each, where total = decay * total + increment. The first
+    mean is that of gain * gradient. The weights then move against first / (adaptive * sqrt(second) + epsilon).
     """
 
-    first_decay: float
-    first_increment: float
-    second_decay: float
-    second_increment: float
-    adaptive: float
-    epsilon: float
+    first_decay: float = 0.0
+    first_increment: float = 1.0
+    second_decay: float = 0.0
+    second_increment: float = 1.0
     average_decay: float = 0.0
     average_increment: float = 1.0
+    gain: float = 1.0
+    adaptive: float = 1.0
+    epsilon: float = 1e-8
     clip: float = math.inf  # the largest norm of the gradient
+
+
+TINY = 1e-30
+"""Added to each square. Processors are slow on the subnormal moments of dead units, and on the root of 0."""
 
 
 class Rows(NamedTuple):

@@ -1,0 +1,147 @@
+"""The estimators on the native route, against the same fits in torch."""
+
+import numpy as np
+import pytest
+import torch
+
+import tnlearn
+from tests.estimators.tables import classification, regression
+from tests.modules.contract import EXPRESSION
+from tnlearn import MLPClassifier, MLPRegressor
+from tnlearn.compiler.reading.parser import rule
+from tnlearn.estimators.training import loop
+from tnlearn.modules.whole import as_network
+from tnlearn.runtime.native import epochs, library
+from tnlearn.runtime.native.records import Rule
+
+X, Y = regression()
+LEARNED = "x + sin(a*x) + bspline(x, 3); a=1.5"
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """Whether each fit from now on was native."""
+    found, native = [], loop.native_epochs
+    monkeypatch.setattr(loop, "native_epochs", lambda *args: found.append(native(*args)) or found[-1])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("cls", "y", "params"),
+    [
+        (MLPRegressor, Y, {"neurons": EXPRESSION, "l1_reg": 1e-3, "l2_reg": 1e-2}),
+        (MLPRegressor, Y, {"neurons": ["x", EXPRESSION, LEARNED], "batch_size": 300}),
+        (MLPRegressor, Y, {"optimizer_name": "adamw", "lr": 1e-3, "scheduler": "cosine"}),
+        (MLPRegressor, np.c_[Y, -Y, X[:, 0]], {"optimizer_name": "rmsprop", "lr": 1e-4, "stabilize": False}),
+        (MLPRegressor, Y, {"quantile": [0.1, 0.7], "layers_list": [9, 4]}),
+        (MLPClassifier, classification(2)[1], {"valid_size": 0}),
+        (MLPClassifier, classification(5)[1], {"batch_size": 33}),
+    ],
+)
+def test_a_fit_and_its_continuation_are_those_of_torch(cls, y, params, routes, threads):
+    threads(2)
+    params = {
+        "neurons": "x",
+        "optimizer_name": "sgd",
+        "lr": 0.03,
+        "max_iter": 2,
+        "warm_start": True,
+        **params,
+    }
+    ours, theirs, weights = cls(**params), cls(**params), np.arange(400) % 3
+    for route, model in [("native", ours), ("native", ours), ("torch", theirs), ("torch", theirs)]:
+        with tnlearn.backend(route):
+            model.fit(X, y, weights)
+    assert [bool(route) for route in routes] == [True, True, False, False]
+    np.testing.assert_allclose(ours.loss_curve_, theirs.loss_curve_, rtol=2e-4)
+    np.testing.assert_allclose(ours.validation_loss_curve_, theirs.validation_loss_curve_, rtol=2e-4)
+    for mine, expected in zip(ours.network_.parameters(), theirs.network_.parameters(), strict=True):
+        np.testing.assert_allclose(mine.detach(), expected.detach(), atol=1e-4)
+    predict = getattr(ours, "predict_proba", ours.predict)
+    np.testing.assert_allclose(
+        *(tnlearn.backend(route)(predict)(X) for route in ("native", "torch")), rtol=1e-10
+    )
+
+
+def test_a_fit_repeats_bit_for_bit_on_any_number_of_threads(routes, threads):
+    weights = []
+    for count in (1, 3):
+        threads(count)
+        model = MLPClassifier(["x", EXPRESSION], max_iter=20, batch_size=16).fit(*classification())
+        weights.append(torch.nn.utils.parameters_to_vector(model.network_.parameters()))
+    assert all(routes) and torch.equal(*weights) and model.score(*classification(seed=1)) > 0.75
+
+
+def test_a_small_fit_and_its_predictions_compile_nothing(monkeypatch, routes):
+    monkeypatch.setattr(library, "_compile", lambda sources: pytest.fail("compiled") if sources else {})
+    for neurons in ("x + sin(1.234*x)", "x + chebyshev(tanh(a*x), 3); a=0.987", ["x", "x + rbf(x, 7)"]):
+        model = MLPRegressor(neurons, max_iter=2).fit(X, np.sin(1.234 * X[:, 0]))
+        assert model.predict(X).shape == (400,) and not any(routes)
+
+
+def test_a_prediction_follows_a_change_to_the_network():
+    model = MLPRegressor("x", max_iter=1).fit(X, Y)
+    with tnlearn.backend("native"):
+        before = model.predict(X)
+        model.network_.layers[-1].bias.data += 1
+        assert (model.predict(X) > before).all()
+
+
+def test_a_member_that_diverges_is_left_out():
+    with tnlearn.backend("native"), pytest.warns(RuntimeWarning, match="did not stay finite"):
+        model = MLPRegressor(["x", "log(x) + 1/x"], max_iter=2).fit(X, Y)
+    assert [member.weight for member in model.neurons_] == [1, 0]
+
+
+def trainee(model, **settings):
+    network, _ = as_network(model.layers, model.activations)
+    weights = torch.nn.utils.parameters_to_vector(model.parameters())
+    return epochs.Trainee(network.description, model.layer_sizes, weights, **settings)
+
+
+def test_members_with_their_own_rows_rates_and_decays_follow_adamw():
+    models = [tnlearn.TNMLP((4, 9, 2), "relu", [expression, "x"]) for expression in (EXPRESSION, "x")]
+    table = epochs.Table(torch.randn(300, 4), torch.randn(300, 2), torch.rand(300))
+    orders, rates = [np.arange(250)[::-1].copy(), np.arange(100, 300)], np.linspace(0.02, 0.01, 5)
+    factors = [[1.0, 2.0, 0.5, 0.0], [1.0] * 4]
+
+    def each(model, values):
+        return torch.cat([torch.full((p.numel(),), value) for p, value in zip(model.parameters(), values)])
+
+    trainees = [trainee(m, rates=each(m, own), decays=each(m, own[::-1])) for m, own in zip(models, factors)]
+    trainer = epochs.Trainer(
+        trainees, epochs.Objective(rule("(x - y)**2")), Rule(first_decay=0.9, second_decay=0.95)
+    )
+    trainer.train([table] * 2, orders, 50, rates, seed=0)
+    for model, order, own, got in zip(models, orders, factors, trainer.weights):
+        groups = [{"params": [p], "weight_decay": decay} for p, decay in zip(model.parameters(), own[::-1])]
+        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+        for rows, rate in zip(order.reshape(-1, 50), rates):
+            for group, factor in zip(optimizer.param_groups, own):
+                group["lr"] = rate * factor
+            optimizer.zero_grad()
+            with tnlearn.backend("torch"):
+                ((model(table.x[rows]) - table.y[rows]) ** 2 * table.weights[rows, None]).mean().backward()
+            optimizer.step()
+        want = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        torch.testing.assert_close(got[: len(want)], want, atol=1e-5, rtol=1e-4)
+    with pytest.raises(ValueError, match="from 0 to 299"):
+        trainer.train([table] * 2, [orders[0], np.array([-1])], 50, 0.1, seed=0)
+
+
+def test_dropout_drops_its_share_and_the_gradient_follows():
+    """Each hidden unit is 1, and the loss is their sum. So a bias's gradient is the share of rows that kept it."""
+    model, rows = tnlearn.TNMLP((1, 40, 1), "relu"), 2000
+    for parameter, value in zip(model.parameters(), (0, 1, 1, 0)):
+        parameter.data.fill_(value)
+    table, order = epochs.Table(torch.zeros(rows, 1), torch.zeros(rows, 1), torch.ones(rows)), np.arange(rows)
+    kept = []
+    for seed in (0, 0, 1):
+        trainer = epochs.Trainer([trainee(model, dropout=0.25)], epochs.Objective(rule("abs(x - y)")), Rule())
+        assert trainer.measure([table], [order])[0] == pytest.approx(40 * rows)
+        (loss,) = trainer.train([table], [order], rows, 0.0, seed)
+        kept.append(trainer.first[0, 40:80] * 0.75)
+        assert loss == pytest.approx(float(kept[-1].sum()) * rows / 0.75, rel=1e-5)
+        torch.testing.assert_close(trainer.first[0, 80:120] * 0.75, kept[-1])
+    assert (kept[0] - 0.75).abs().max() < 0.04 and 0.005 < kept[0].std() < 0.015
+    assert torch.equal(kept[0], kept[1]) and not torch.equal(kept[0], kept[2])
