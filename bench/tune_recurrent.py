@@ -46,7 +46,7 @@ def prepare(layer, batch, what, tile=None, steps=STEPS):
     scan, tensors = arguments(*layer, batch, steps)
     torch.set_float32_matmul_precision("high" if scan.fast else "highest")
     processors = scan.basis.gpu(tensors[what][0].device).processors
-    passes = FusedRecurrence(scan, tile, processors) if tile else SteppedRecurrence(scan, in_triton=True)
+    passes = FusedRecurrence(scan, tile, processors) if tile else SteppedRecurrence(scan, "expand")
     return functools.partial(getattr(passes, what), None, *tensors[what])
 
 

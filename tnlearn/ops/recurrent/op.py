@@ -1,4 +1,4 @@
-"""One recurrent layer over a whole sequence, in one or both directions, or over one step, on its three routes."""
+"""One recurrent layer over a whole sequence, in one or both directions, or over one step, on each of its routes."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -11,14 +11,14 @@ from torch import Tensor
 from tnlearn.compiler.cells import CELLS, MODES, Cell
 from tnlearn.errors import BackendError
 from tnlearn.ops.expand import torch_expand
-from tnlearn.ops.linear.op import LinearPasses, choose_route, passes
-from tnlearn.ops.linear.tuning import LinearShape
-from tnlearn.ops.op import Call, Grads, Op, match_parameters, needs_plain_torch
+from tnlearn.ops.linear.op import LINEAR, LinearPasses, linear
+from tnlearn.ops.op import Call, Grads, Op, Traits, match_parameters, needs_plain_torch
 from tnlearn.ops.recurrent import tuning
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
 from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
 from tnlearn.ops.recurrent.unrolled import unrolled
 from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.native.tuning import expansion_wins
 from tnlearn.runtime.router import allows_torch, choose, forced_route, is_fast
 
 _LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the cache of a CPU
@@ -53,25 +53,37 @@ def plan_for(
     steps = packed_steps or rows.numel() // batch
     scan = Scan(basis, fast, cell, directions, width, steps, batch, rows.numel())
     shape = tuning.RecurrentShape(gpu, itemsize, fast, basis.size, cell.gates, width, directions, batch)
-    # A family has no whole-sequence kernel, and its expansion kernels have not run on a GPU yet.
-    route = choose(
-        call.route, device, basis.nodes, triton=lambda: tuning.route(shape) if basis.is_elementary else None
-    )
-    route = "expand" if route == "fused" and not basis.is_elementary else route
-    recurrence: FusedRecurrence | SteppedRecurrence = SteppedRecurrence(scan, route != "torch")
+    route = _choose(call, device, shape)
+    recurrence: FusedRecurrence | SteppedRecurrence = SteppedRecurrence(scan, route)
     if route == "fused":
         if (tile := tuning.tile(shape)) is None:
             raise BackendError(f"the 'fused' route cannot run: {width} hidden units do not fit on this GPU")
         recurrence = FusedRecurrence(scan, tile, gpu.processors)
-    inputs = LinearShape(gpu, itemsize, x_itemsize, fast, basis.size, x[-1], directions * cell.gates * width)
-    states = inputs._replace(x_itemsize=max(itemsize, 4), n_in=width, n_out=cell.gates * width)
-    of_input, of_state = (
-        passes(basis, choose_route(basis, call.route, device, sizes, rows.numel()), sizes, rows)
-        for sizes in (inputs, states)
-    )
+
+    def projection(n_in: int, n_out: int, x_itemsize: int) -> LinearPasses:
+        x, weight = torch.Size([*rows, n_in]), torch.Size([n_out, basis.size * n_in])
+        return LINEAR.passes(Call(basis, call.route), Traits(device, x, weight, itemsize, x_itemsize, fast))[
+            0
+        ]
+
+    of_input = projection(x[-1], directions * cell.gates * width, x_itemsize)
+    of_state = projection(width, cell.gates * width, max(itemsize, 4))
     return RecurrentPlan(
         route, scan, recurrence, of_input, of_state, *_shapes(call, x, columns, packed_steps > 0)
     )
+
+
+def _choose(call: Call, device: torch.device, shape: tuning.RecurrentShape) -> str:
+    """A family has no whole-sequence kernel, and its expansion in Triton has not run on a GPU yet."""
+    basis, dtype = call.basis, {4: torch.float32, 8: torch.float64}.get(shape.itemsize, torch.bfloat16)
+    route = choose(
+        call.route,
+        device,
+        basis.nodes,
+        triton=lambda: tuning.route(shape) if basis.is_elementary else None,
+        native=lambda: "native" if expansion_wins(basis.description, False, dtype) else None,
+    )
+    return "expand" if route == "fused" and not basis.is_elementary else route
 
 
 def _kept(shape: tuple[int, ...], weight: Tensor) -> Tensor:
@@ -97,8 +109,8 @@ class Recurrent(Op):
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         (x, sizes, h, c, *parameters), (mode, directions, _, _) = tensors, call.options
         parts = [[None] * directions if tensor is None else tensor.chunk(directions) for tensor in parameters]
-        starts, linear = [state for state in (h, c) if state is not None], partial(_plain_linear, call.basis)
-        return unrolled(CELLS[mode], linear, x, sizes, starts, list(zip(*parts)))
+        starts, plain = [state for state in (h, c) if state is not None], partial(_plain_linear, call.basis)
+        return unrolled(CELLS[mode], plain, x, sizes, starts, list(zip(*parts)))
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
         x, sizes, _, _, w_ih, w_hh, _, _ = tensors
@@ -160,10 +172,13 @@ def recurrent(
 ) -> Sequence[Tensor]:
     """What `unrolled` returns, for a sum of fixed terms, on the route that suits it. Shapes are not checked."""
     index, forced, is_step = MODES.index(mode), forced_route(), sizes is None and x.dim() == 2
-    loop = partial(unrolled, CELLS[index], partial(_plain_linear, basis), x, sizes, starts)
+    project = _plain_linear if basis.is_elementary else linear  # only families repay the choice of a route
+    loop = partial(unrolled, CELLS[index], partial(project, basis), x, sizes, starts)
     on_cpu = x.is_cpu and allows_torch(forced)
     is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _few_steps(CELLS[index]))
-    if is_short and x.dtype is weights[0][0].dtype:  # F.linear follows autocast, and checks the rest
+    if (
+        is_short and basis.is_elementary and x.dtype is weights[0][0].dtype
+    ):  # F.linear follows autocast, and checks the rest
         return loop(weights)
     weights = [_matched(x, *own) for own in weights]
     tensors = (x, sizes, *(*starts, None, None)[:2], *joined(weights))

@@ -1,4 +1,4 @@
-"""The "torch" and "expand" routes of a recurrence: one product a step, and as few other calls as can be.
+"""The routes "torch", "native" and "expand" of a recurrence: one product a step, and as few other calls as can be.
 
 Steps go in chunks: runs of steps with one batch size that fit in the cache. Whatever does not wait for
 another step is done for a whole chunk at once.
@@ -6,6 +6,7 @@ another step is done for a whole chunk at once.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.cells import Cell
-from tnlearn.ops import expand
+from tnlearn.ops.expand import TritonExpansion
 from tnlearn.ops.op import widen
 from tnlearn.ops.recurrent.unrolled import CELL_CODE
 from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.native.expansion import NativeExpansion
 
 _CPU_CHUNK = 1 << 18  # gate values
 _OTHER_CHUNK = 1 << 24  # off the CPU, chunks only bound the memory
@@ -39,7 +41,7 @@ class SteppedRecurrence(NamedTuple):
     """The two passes. Rows may be on one axis or two; `sizes` lists the batches of a packed sequence."""
 
     scan: Scan
-    in_triton: bool
+    route: str
 
     # Inference mode makes each call and view cheaper. Both passes write to tensors that were made outside it.
     @torch.inference_mode()
@@ -172,11 +174,11 @@ class SteppedRecurrence(NamedTuple):
         """
         scan, e = self.scan, weight.new_empty((batch, weight.shape[1]))
         by_gate, terms, is_wide = e.expand(len(weight), -1, -1), scan.basis.torch.terms, e.itemsize > 2
-        launch = expand.launchers(scan.basis, batch, scan.width, scan.fast)[0] if self.in_triton else None
+        kernels = _expansion(self.route, scan.basis, batch, scan.width, e.itemsize, scan.fast)
 
         def product(p: Tensor, h: Tensor, out: Tensor) -> Tensor:
-            if launch:
-                launch(h, e)
+            if kernels:
+                kernels.forward(h, None, e)
             else:
                 torch.cat(terms(h), 1, out=e)
             if is_wide:
@@ -193,20 +195,27 @@ class SteppedRecurrence(NamedTuple):
         The caller may overwrite what the function returns, and so may its next call.
         """
         scan, basis, batch = self.scan, self.scan.basis, dsums.shape[1]
-        parts = basis.size if basis.is_elementary and not self.in_triton else 1
+        parts = basis.size if basis.is_elementary and self.route == "torch" else 1
         blocks = weight.unflatten(1, (parts, -1)).transpose(0, 1)
         g = weight.new_empty((parts, batch, blocks.shape[2]))
         by_term, is_wide = g.unbind() if parts > 1 else basis.split(g[0]), g.itemsize > 2
-        launch = expand.launchers(basis, batch, scan.width, scan.fast)[1] if self.in_triton else None
+        kernels = _expansion(self.route, basis, batch, scan.width, g.itemsize, scan.fast)
 
         def product(dsum: Tensor, h: Tensor) -> Tensor:
             torch.bmm(dsum if is_wide else dsum.to(g.dtype), blocks, out=g)
-            if not launch:
-                return basis.torch.backward(h, *(by_term if is_wide else map(widen, by_term)))
-            launch(h, g, dh := torch.empty_like(h), None)
-            return dh
+            if kernels:
+                return kernels.backward(h, None, g)[0]
+            return basis.torch.backward(h, *(by_term if is_wide else map(widen, by_term)))
 
         return product, dsums[:, None].expand(-1, parts, -1, -1)
+
+
+@lru_cache(maxsize=1024)
+def _expansion(route: str, basis: Basis, batch: int, width: int, itemsize: int, fast: bool) -> Any:
+    """The kernels that compute the terms of one step's states, or None on the "torch" route."""
+    if route == "native":
+        return NativeExpansion(basis.description, batch, width, itemsize)
+    return None if route == "torch" else TritonExpansion(basis, batch, width, itemsize, fast)
 
 
 def _store(states: Sequence[Tensor], direction: int, targets: Any) -> None:
