@@ -145,8 +145,6 @@ BASES = {"chebyshev(x, 8)": chebyshev, "rbf(x, 8)": rbf, "x + sin(a*x); a=1": le
 def test_families_and_learned_parameters(race, device, expression):
     layer = tnlearn.TNGRU(32, 32, symbolic_expression=expression, device=device)
     x, inner = torch.rand(64, 32, 32, device=device) * 2 - 1, getattr(layer, "inner", {})
-    with torch.no_grad():
-        layer.weight_hh_l0.mul_(0.1)  # so that rounding errors die out, and the results can be compared
     sides = [functools.partial(BASES[expression], a=inner.get(f"a_{side}_l0")) for side in ("ih", "hh")]
     contenders = {
         "tnlearn": contender(lambda x: layer(x)[0], layer, x),

@@ -54,7 +54,7 @@ def test_a_transformer_does_not_redraw_families():
     assert first.inner["frequencies"][:, 0].tolist() == [1, 2] and first.term_weights()[1].abs().max() < 0.02
 
 
-@pytest.mark.parametrize("kind", ["linear", "conv2d", "transposed1d", "cross attention", "gmlp"])
+@pytest.mark.parametrize("kind", ["linear", "conv2d", "transposed1d", "cross attention", "gmlp", "lstm"])
 def test_a_linear_start_computes_what_a_plain_layer_does(kind):
     build, shapes = KINDS[kind]
     layer, plain = init.linear_start_(build("cos(x) + x + <a, x>*<b, x>")).eval(), build("x").eval()

@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.errors import InputError
-from tnlearn.modules.base import NeuronModule
+from tnlearn.modules.base import NeuronModule, restart_learned
+from tnlearn.modules.starts import Weight, start_, starts_as_twin
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.linear import op as linear
@@ -55,13 +56,17 @@ class Recurrence(NeuronModule):
         if learned:
             self._modules["inner"] = nn.ParameterDict(learned)
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Start the weights as the twin does, and the learned parameters at their declared values."""
+        """Start the weights as the twin does, or with families or products, near a plain layer."""
         super().reset_parameters()
-        for name in self._widened:
-            for key, parameter in self._learned(name).items():
-                parameter.copy_(self.neuron.starting_values(1, dtype=parameter.dtype)[key])
+        for name, weight in zip(self._widened, self._weights_with_terms()):
+            restart_learned(self.neuron, self._learned(name))
+            if not starts_as_twin(self.neuron):  # the twin's start would make a family's gradients overflow
+                start_(weight, self.neuron)
+
+    def _weights_with_terms(self) -> list[Weight]:
+        weights, bound = [getattr(self, name) for name in self._widened], self.hidden_size**-0.5
+        return [Weight(weight, 1, weight.shape[1] / (self.neuron.blocks or 1), bound) for weight in weights]
 
     def _learned(self, name: str) -> dict[str, Tensor]:
         """The learned parameters of the terms that the weight `name` multiplies: `a_hh_l0` for `weight_hh_l0`."""
@@ -291,7 +296,8 @@ def _check_packing(packed: PackedSequence) -> None:
 class TNRNN(TNRNNBase):
     """`nn.RNN` with h' = act(sum_k W_ih_k f_k(x) + b_ih + sum_k W_hh_k f_k(h) + b_hh) in every layer.
 
-    Each weight has the terms' blocks side by side, and starts uniform within 1 / sqrt(hidden_size).
+    Each weight has the terms' blocks side by side, and starts uniform within 1 / sqrt(hidden_size); with families
+    or products it starts near a plain layer. `inner` has the learned parameters, as `a_ih_l0`, `a_hh_l0` and so on.
 
     Args:
         input_size, hidden_size: the number of features of the input, and of the state.

@@ -164,6 +164,15 @@ def test_torch_compile(expression, basis_on):
     check(layer, expression, [4, 4], call=torch.compile(layer, fullgraph=True, backend="eager"))
 
 
+@kinds
+@pytest.mark.parametrize("expression", ["chebyshev(x, 8)", "fourier(x, 16)", "silu(x) + bspline(x, 20)"])
+def test_a_family_starts_with_gradients_that_do_not_grow_with_the_length(kind, expression):
+    layer = getattr(tnlearn, "TN" + kind)(16, 16, symbolic_expression=expression)
+    x = (torch.rand(60, 2, 16) * 2 - 1).requires_grad_()
+    (dx,) = torch.autograd.grad(layer(x)[0].sum(), x)
+    assert 0.1 < dx.abs().max() < 100
+
+
 def test_backward_keeps_no_members_of_a_fixed_family():
     layer = build("LSTM", "bspline(x, 20)")
     with kept_for_backward() as tensors:
