@@ -60,7 +60,9 @@ TABLE: tuple[Family, ...] = (
            requires="(grid >= 1) & (grid == floor(grid)) & (0 <= order <= 10) & (order == floor(order)) & (lo < hi)",
            steps="grid + order", position="u*(grid/(hi - lo)) + (order - lo*(grid/(hi - lo)))", pieces=_spline_pieces),
     Family("chebyshev", signature="u, n!", requires=_COUNT,
-           state={"before": "1; now", "now": "u; 2*u*now - before"}, recurrence="now"),
+           state={"before": "1; now", "now": "u; 2*u*now - before",
+                  "second_before": "0; second", "second": "1; 2*u*second - second_before"},  # of the second kind
+           recurrence="now", slopes="(m + 1)*second"),
     Family("legendre", signature="u, n!", requires=_COUNT,
            state={"before": "1; now", "now": "u; u*now + (m + 1)/(m + 2)*(u*now - before)"}, recurrence="now"),
     Family("fourier", signature="u, n!, learn=0", requires=_COUNT,
@@ -68,7 +70,7 @@ TABLE: tuple[Family, ...] = (
            state={"s": "sin(u); s*cos(u) + c*sin(u)", "c": "cos(u); c*cos(u) - s*sin(u)"},
            recurrence="s; c", slopes="(m + 1)*c; -(m + 1)*s"),
     Family("rbf", signature="u, n!, lo=-2, hi=2, learn=0", requires="(n >= 2) & (n == floor(n)) & (lo < hi)",
-           members="exp(-((u - centres)*(1/widths))**2)",
+           members="exp((u - centres)**2*(-1/widths**2))",
            learnable={"centres": "lo + m*((hi - lo)/(n - 1))", "widths": "(hi - lo)/(n - 1)"}),
 )
 # fmt: on

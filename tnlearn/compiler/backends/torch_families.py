@@ -3,13 +3,17 @@
 Given their gradient `g`, it also returns the gradient of the family's argument.
 """
 
+import math
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.polynomial import Polynomial
 
 from tnlearn.compiler.backends.spell import Code, as_tuple, spell
 from tnlearn.compiler.description import Description
-from tnlearn.compiler.ir import ONE, Node
-from tnlearn.compiler.loops import Loop, U, hoisted, loop_of
-from tnlearn.compiler.lower import gradient
+from tnlearn.compiler.ir import Node, const, make, transform, var, walk
+from tnlearn.compiler.loops import STEP, Loop, U, hoisted, loop_of
+from tnlearn.compiler.reading.parser import substitute
 from tnlearn.compiler.reading.printer import show
 
 _Parts = tuple[list[str], list[str]]  # the lines that set `values`, and then those that set `du`
@@ -35,11 +39,15 @@ def _assigned(form: str, *codes: Code) -> list[str]:
 def _broadcast(loop: Loop) -> _Parts:
     """All steps at once, on a new axis."""
     count = len(loop.members)
-    codes = spell([*loop.members, *(slopes[0] for slopes in loop.slopes)], "torch", like="u", prefix="v")
     forward = _assigned("u = ({}).unsqueeze(-2)", *spell([loop.argument], "torch"))
-    forward += [f"m = torch.arange({loop.steps}, dtype=x.dtype, device=x.device).unsqueeze(1)"] * (
-        not loop.own
-    )
+    roots = [*loop.members, *(slopes[0] for slopes in loop.slopes)]
+    ramps = {node: var(f"m{i}") for i, node in enumerate(_ramps(roots))}
+    for node, name in ramps.items():
+        first, last = (substitute(node, {STEP.name: const(m)}).value for m in (0, loop.steps - 1))
+        arguments = f"{first!r}, {last!r}, {loop.steps}, dtype=x.dtype, device=x.device"
+        forward.append(f"{name.name} = torch.linspace({arguments}).unsqueeze(1)")
+    roots = transform(roots, lambda node, args: ramps.get(node) or (make(node.op, *args) if args else node))
+    codes = spell(roots, "torch", like="u", prefix="v")
     if count == 1:
         return (
             forward + _assigned("values = ({}).flatten(-2)", codes[0]),
@@ -49,6 +57,18 @@ def _broadcast(loop: Loop) -> _Parts:
     return (
         forward + _assigned("values = torch.cat({}, -1).flatten(-2)", as_tuple(codes[:count])),
         _assigned(f"du = ({products}).sum(-2)", *codes[count:]),
+    )
+
+
+def _ramps(roots: Sequence[Node]) -> list[Node]:
+    """The largest parts of `roots` that are a*m + b in the number of the step, m. Each takes one operation."""
+    found = {STEP}
+    for node in walk(roots):
+        varying = [arg for arg in node.args if not arg.is_const]
+        if node.op in ("add", "mul") and len(varying) == 1 and varying[0] in found:
+            found.add(node)
+    return list(
+        dict.fromkeys(arg for node in walk(roots) if node not in found for arg in node.args if arg in found)
     )
 
 
@@ -82,19 +102,47 @@ def _stepped(loop: Loop) -> _Parts:
 
 
 def _scattered(loop: Loop) -> _Parts:
-    """Only the pieces that are not zero. Those past either end go to a spare place there, and are dropped."""
+    """Only the pieces that are not zero. Those past either end go to a spare place there, and are dropped.
+
+    The pieces are evaluated together by Horner's rule, on a new axis: a small call's time is its count of operations.
+    """
     assert loop.first is not None
-    count = len(loop.pieces)
-    codes = spell(
-        [*loop.pieces, *(gradient(piece, ONE, U) for piece in loop.pieces)], "torch", like="u", prefix="v"
-    )
-    forward = [
-        *_assigned("u, first = {}, {}", *spell([loop.argument, loop.first], "torch")),
-        f"places = first.long().unsqueeze(-2) + torch.arange(1, {count + 1}, device=x.device).unsqueeze(1)",
-        f"places = places.clamp(0, {loop.size + 1})",
-        *_assigned("pieces = torch.stack({}, -2)", as_tuple(codes[:count])),
-        f"zeros = x.new_zeros(()).expand(*x.shape[:-1], {loop.size + 2}, x.shape[-1])",
-        "values = zeros.scatter(-2, places, pieces)[..., 1:-1, :].flatten(-2)",
+    count, clamp = len(loop.pieces), [node for node in walk([loop.first]) if node.op == "clamp"][-1]
+    position, low, high = clamp.args
+    pieces = [_coefficients(piece) for piece in loop.pieces]
+    degree = max(1, *(len(piece) - 1 for piece in pieces))
+    table = [piece.get(power, 0.0) for power in range(degree + 1) for piece in pieces]
+    forward = [  # hardtanh is clamp, with a gradient of one operation in place of four
+        *_assigned(
+            f"position = F.hardtanh({{}}, {low.value}, {high.value}).unsqueeze(-2)",
+            *spell([position], "torch"),
+        ),
+        "cell = position.detach().floor()",
+        f"places = cell.nan_to_num({count - 1}).long() + torch.arange({2 - count}, 2, device=x.device).unsqueeze(1)",
+        f"u, places = position - cell, places.clamp(0, {loop.size + 1})",
+        f"table = {table}",
+        "# A copy from the host could not be captured in a CUDA graph.",
+        "table = x.new_tensor(table) if x.is_cpu else torch.cat([x.new_full((1,), c) for c in table])",
+        f"c = table.view(-1, {count}, 1).unbind()  # for each power of u, its coefficient in each piece",
+        f"pieces = c[{degree}]",
+        f"for power in range({degree - 1}, -1, -1):",
+        "    pieces = torch.addcmul(c[power], pieces, u)",
+        f"zeros = x.new_zeros((*x.shape[:-1], {loop.size + 2}, x.shape[-1]))",
+        "values = zeros.scatter_(-2, places, pieces)[..., 1:-1, :].flatten(-2)",
     ]
-    gathered = "F.pad(g, (0, 0, 1, 1)).gather(-2, places)"
-    return forward, _assigned(f"du = ({gathered} * torch.stack({{}}, -2)).sum(-2)", as_tuple(codes[count:]))
+    return forward, [
+        f"slopes = {degree} * c[{degree}]",
+        f"for power in range({degree - 1}, 0, -1):",
+        "    slopes = torch.addcmul(power * c[power], slopes, u)",
+        "du = (F.pad(g, (0, 0, 1, 1)).gather(-2, places) * slopes).sum(-2)",
+    ]
+
+
+def _coefficients(piece: Node) -> dict[int, float]:
+    """The coefficient of each power in a polynomial in `U`."""
+    operations: dict[str, Any] = {"add": sum, "mul": math.prod, "neg": lambda args: -args[0]}
+
+    def visit(node: Node, args: list[Polynomial]) -> Polynomial:
+        return operations[node.op](args) if args else Polynomial([0, 1] if node is U else [node.value])
+
+    return dict(enumerate(map(float, transform([piece], visit)[0].coef)))

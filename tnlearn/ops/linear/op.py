@@ -142,7 +142,8 @@ def linear(
         and takes_autograd(basis, forced, x, weight)
     ):
         # The commonest small call, in the least Python: F.linear follows autocast and checks the rest.
-        return F.linear(torch.cat(basis.torch.terms(x), -1), weight, bias)
+        terms = basis.torch.terms(x)
+        return F.linear(torch.cat(terms, -1) if len(terms) > 1 else terms[0], weight, bias)
     weight, bias = match_parameters(x, weight, bias)
     if _takes_native_terms(basis, forced, x, weight):
         e = cast(expand.expand(basis, x, learned), weight.dtype)
