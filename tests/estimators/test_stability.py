@@ -100,3 +100,21 @@ def test_a_feature_that_never_varied_is_ignored():
     X, y = TRAIN
     model = MLPRegressor("x + x**2", max_iter=2).fit(np.c_[X, np.full(len(X), 2024)], y)
     np.testing.assert_array_equal(*(model.predict([[*X[0], year]]) for year in (2024, 2030)))
+
+
+WAVE = "x + sin(a*x + b); a=2, b=0"
+
+
+@pytest.mark.parametrize("neurons", [WAVE, ["x", WAVE, "x + fourier(x, 2, learn=True)"]], ids=str)
+def test_learned_parameters_train_go_on_and_are_saved(neurons, tmp_path):
+    X = np.random.default_rng(0).uniform(-1, 1, size=(600, 2)) * 3**0.5
+    y = np.sin(3 * X[:, 0]) + np.sin(X[:, 1])
+    model = MLPRegressor(neurons, [8, 8], max_iter=15, warm_start=True).fit(X, y).fit(X, y)
+    assert model.score(X, y) > 0.95
+    assert model.loss_curve_ == MLPRegressor(neurons, [8, 8], max_iter=30).fit(X, y).loss_curve_
+    network = model.network_ if neurons == WAVE else model.network_.members[1]
+    assert (network.layers[0].inner["a"] != 2).all() and len(network.layers[0].inner["a"]) == 2
+    outputs = model.network_(model.scaling_(X).float()).detach()[:, 0]
+    assert np.corrcoef(outputs, model.predict(X))[0, 1] > 1 - 1e-9
+    model.save(tmp_path / "model.pth")
+    np.testing.assert_array_equal(MLPRegressor().load(tmp_path / "model.pth").predict(X), model.predict(X))

@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 import torch
 from sklearn.base import clone
+from sklearn.preprocessing import TargetEncoder
 
 from tnlearn import MLPClassifier, MLPRegressor, VecSymRegressor
 
@@ -199,6 +200,14 @@ def test_thousands_of_levels_are_a_few_inputs_and_are_learned():
     assert model.network_.layer_sizes[0] <= 8 and model.score(table[14000:], y[14000:]) > 0.9
     whole = MLPRegressor(max_iter=4).fit(table[:14000], y[:14000])
     assert model.set_params(max_iter=1).fit(table[:14000], y[:14000]).loss_curve_ == whole.loss_curve_
+
+
+def test_a_levels_mean_is_scikit_learns():
+    codes = np.arange(1200) % 150
+    table, y = pd.DataFrame({"shop": pd.Categorical(codes)}), X[codes, 0] + X[:, 1]
+    model = MLPRegressor(max_iter=1, valid_size=0, standardize=False).fit(table, y)
+    expected = TargetEncoder(smooth=10.0).fit(table, y).transform(table)
+    np.testing.assert_allclose(model.scaling_(table)[:, :1], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -53,21 +54,28 @@ class RawColumn:
 
     @cached_property
     def cells(self) -> Cells:
-        values = self.values
-        if isinstance(values, np.ndarray) or self.kind in (None, "category"):
-            array = values if isinstance(values, np.ndarray) else values.to_numpy()
-            rows = list(array) if array.dtype.kind in "mM" else array.tolist()
-        else:
-            rows = values.to_list()  # an array would lose a zone, and the last digits of a long code
-        places: dict[Any, int] = defaultdict(itertools.count().__next__)
         try:
-            index = np.fromiter(map(places.__getitem__, rows), np.intp, len(rows))
-            return Cells([plain(cell) for cell in places], index)
+            distinct, rows = self._factorized()
+            return Cells([plain(cell) for cell in distinct], rows)
         except TypeError as error:
             raise TypeError(
                 f"column {self.name!r} holds objects that cannot be read ({error}); "
                 "each argument must be a string, a date or a number"
             ) from None
+
+    def _factorized(self) -> tuple[Iterable[Any], np.ndarray]:
+        values = self.values
+        if isinstance(values, np.ndarray):
+            cells = list(values) if values.dtype.kind in "mM" else values.tolist()
+        elif (
+            values.implementation.is_pandas()
+        ):  # narwhals has no such method, and pandas' is ten times quicker
+            rows, distinct = values.to_native().factorize(use_na_sentinel=False)
+            return distinct.tolist(), rows
+        else:
+            cells = values.to_list()
+        places: dict[Any, int] = defaultdict(itertools.count().__next__)
+        return places, np.fromiter(map(places.__getitem__, cells), np.intp, len(cells))
 
 
 def frame_or_array(X: Any) -> nw.DataFrame[Any] | np.ndarray:

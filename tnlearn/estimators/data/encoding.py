@@ -8,14 +8,15 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from sklearn.preprocessing import OneHotEncoder, TargetEncoder
+from sklearn.preprocessing import OneHotEncoder
 from torch import Tensor
 
 from tnlearn.inputs.columns import FEW_LEVELS, Columns
 
 _PERIODS = (365.2425, 7.0, 1.0)  # days
 # Among many levels, one has an indicator if it has so many rows, or fewer if the levels predict the target.
-_COMMON, _COMMON_IF_USEFUL, _MOST_COMMON = 200, 25, 64
+_COMMON, _COMMON_IF_USEFUL = 200, 25
+_LEAST_SHARE = 0.01  # of the rows, besides
 _SMOOTHING = 10.0  # a level's mean target counts the mean of all rows as so many more of its own
 _FOLDS = 5
 _SIGNIFICANT = 2.0  # standard errors of a correlation
@@ -53,7 +54,7 @@ class Encoding:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(..., columns) to (..., inputs) in float64."""
-        numbers = x[..., self.numbers] if self.lookups else x
+        numbers = x[..., self.numbers] if len(self.numbers) < x.shape[-1] else x
         parts = [torch.where(numbers.isnan(), self.fills.to(x.device), numbers)]
         if self.flagged:
             parts.append(x[..., self.flagged].isnan())
@@ -61,8 +62,7 @@ class Encoding:
             angle = x[..., column] % period * (2 * math.pi / period)
             parts.append(torch.stack([angle.sin(), angle.cos()], -1).nan_to_num(0.0))
         for column, table in self.lookups:
-            places = x[..., column].nan_to_num(len(table) - 1).long()
-            parts.append(torch.embedding(table.to(x.device), places))
+            parts.append(looked_up(table.to(x.device), x[..., column]))
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
     def held_out_means(self, X: np.ndarray, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -73,6 +73,10 @@ class Encoding:
                 _places(X[rows, column], sizes[column]), sizes[column], targets[:, target]
             )
         return found
+
+
+def looked_up(table: Tensor, places: Tensor) -> Tensor:
+    return torch.embedding(table, places.nan_to_num(len(table) - 1).long())
 
 
 def fit_encoding(
@@ -98,10 +102,14 @@ def fit_encoding(
         useful = {}
         for target, values in enumerate(targets.T if size - 1 > FEW_LEVELS else ()):
             if np.ptp(values) and _predicts(own := _held_out_means(places, size, values), values):
-                useful[target] = _means(places, size, values)
+                useful[target] = _means(np.bincount(places, values, size), counts)
                 held_out.append(own)
         means += [(width + offset, place, target) for offset, target in enumerate(useful)]
-        least = 1 if size - 1 <= FEW_LEVELS else _COMMON_IF_USEFUL if useful else _COMMON
+        least = (
+            1
+            if size - 1 <= FEW_LEVELS
+            else max(_COMMON_IF_USEFUL if useful else _COMMON, _LEAST_SHARE * len(rows))
+        )
         table = np.column_stack([*useful.values(), _indicators(counts, least)])
         table[counts == 0] = table[-1]  # a level that no training row has is a gap
         lookups.append((place, torch.from_numpy(table)))
@@ -118,27 +126,30 @@ def _places(values: np.ndarray, size: int) -> np.ndarray:
     return np.where(np.isnan(values), size - 1, values).astype(np.intp)
 
 
-def _indicators(counts: np.ndarray, least: int) -> np.ndarray:
+def _indicators(counts: np.ndarray, least: float) -> np.ndarray:
     """(levels, indicators), for the levels with `least` rows or more. Without any, it is one column of zeros."""
-    chosen = np.argsort(-counts, kind="stable")[: min((counts >= least).sum(), _MOST_COMMON)]
+    chosen = np.flatnonzero(counts >= least)
     if not len(chosen):
         return np.zeros((len(counts), 1))
-    encoder = OneHotEncoder(categories=[np.sort(chosen)], handle_unknown="ignore", sparse_output=False)
+    encoder = OneHotEncoder(categories=[chosen], handle_unknown="ignore", sparse_output=False)
     return encoder.fit_transform(np.arange(len(counts))[:, None])
 
 
-def _means(places: np.ndarray, size: int, target: np.ndarray) -> np.ndarray:
-    encoder = TargetEncoder(categories=[np.arange(size)], target_type="continuous", smooth=_SMOOTHING)
-    return encoder.fit(places[:, None], target).encodings_[0]
+def _means(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The smoothed mean of each level, from its targets' sum and count, along the last axis.
+
+    These are the values of scikit-learn's `TargetEncoder`, which takes twenty times as long to check and code
+    the levels again, and whose folds are seeded differently in each version.
+    """
+    overall = sums.sum(-1, keepdims=True) / np.maximum(counts.sum(-1, keepdims=True), 1)
+    return (sums + _SMOOTHING * overall) / (counts + _SMOOTHING)
 
 
 def _held_out_means(places: np.ndarray, size: int, target: np.ndarray) -> np.ndarray:
-    # The encoder's own folds are seeded differently in each version of scikit-learn. Our rows are shuffled.
-    found, folds = np.zeros(len(places)), np.arange(len(places)) % _FOLDS
-    for fold in range(_FOLDS if len(places) > 1 else 0):
-        own = folds == fold
-        found[own] = _means(places[~own], size, target[~own])[places[own]]
-    return found
+    """For each row, its level's mean in the other folds. The rows are in a random order."""
+    keys = np.arange(len(places)) % _FOLDS * size + places
+    sums, counts = (np.bincount(keys, each, _FOLDS * size).reshape(_FOLDS, size) for each in (target, None))
+    return _means(sums.sum(0) - sums, counts.sum(0) - counts).ravel()[keys]
 
 
 def _predicts(means: np.ndarray, target: np.ndarray) -> bool:

@@ -95,6 +95,16 @@ class Scaling:
         z = compressed(z) if self.compress else z
         return z if self.lift is None else z.add_(self.lift.to(device))
 
+    def part(self, start: int, count: int) -> Scaling:
+        """The scaling of so many columns from `start`."""
+        own = slice(start, start + count)
+        lift, limits = (None if each is None else each[..., own] for each in (self.lift, self.limits))
+        if self.warped is None or self.warps is None:
+            return Scaling(self.mean[own], self.std[own], self.compress, lift, limits)
+        inside = (self.warped >= start) & (self.warped < start + count)
+        warps = self.warped[inside] - start, self.warps[:, inside]
+        return Scaling(self.mean[own], self.std[own], self.compress, lift, limits, *warps)
+
     def invert(self, z: Tensor) -> Tensor:
         """Undo the mean and the standard deviation."""
         return torch.addcmul(self.mean, z, self.std)

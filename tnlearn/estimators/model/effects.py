@@ -14,7 +14,7 @@ from tnlearn.runtime.router import backend
 
 _POINTS = 16  # values of each column
 _SAMPLE = 2048
-_ROWS, _FEW_ROWS, _BUDGET = 32, 4, 1 << 10  # a wide table has its budget of rows shared among its columns
+_ROWS, _FEW_ROWS, _BUDGET = 32, 4, 1 << 8  # a wide table has its budget of rows shared among its columns
 
 
 class Effect(NamedTuple):

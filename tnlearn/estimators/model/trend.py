@@ -13,8 +13,8 @@ from tnlearn.estimators.data.scaling import Scaling, decompressed
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.neuron import compile
 
-_REACH, _FADE = 2.0, (3.0, 5.0)  # from an input's mean, in units of its training range
-_PENALTIES = 10.0 ** torch.arange(-4.0, 6.0, 0.5, dtype=torch.float64)
+_REACH, _GONE = 2.0, 5.0  # from an input's mean, in units of its training range
+_PENALTIES = 10.0 ** torch.arange(-4.0, 6.0, 0.5, dtype=torch.float64, device="cpu")
 _REWEIGHTINGS = 4
 
 
@@ -32,12 +32,16 @@ def ridge(design: Tensor, targets: Tensor, weights: Tensor) -> Ridge:
     means, target_means = (shares * design).sum(0), (shares * targets).sum(0)
     roots = (shares * len(design)).sqrt()
     a, y = (design - means) * roots, (targets - target_means) * roots
-    u, s, vh = torch.linalg.svd(a, full_matrices=False)
-    kept, projected = s**2 / (s**2 + _PENALTIES[:, None]), u.T @ y
-    slack = (1 - shares - u.square() @ kept.T).clamp_min(1e-12).T[..., None]
-    errors = ((y - u @ (kept[..., None] * projected)) / slack).square().sum((1, 2))
+    tall = a.shape[0] >= a.shape[1]
+    axes = torch.linalg.eigh(a.T @ a).eigenvectors if tall else torch.linalg.svd(a, full_matrices=False).Vh.T
+    rotated = a @ axes  # its columns are orthogonal, so each penalty costs one division
+    squares = rotated.square()
+    inverses = 1 / (squares.sum(0)[:, None] + _PENALTIES)
+    slopes = inverses[..., None] * (rotated.T @ y)[:, None]  # (axes, penalties, targets)
+    slack = (1 - shares - squares @ inverses).clamp_min(1e-12)[..., None]
+    errors = ((y[:, None] - torch.tensordot(rotated, slopes, 1)) / slack).square().sum((0, 2))
     best = errors.argmin()
-    weight = (projected.T * (s / (s**2 + _PENALTIES[best]))) @ vh
+    weight = (axes @ slopes[:, best]).T.contiguous()
     return Ridge(weight, target_means - weight @ means, float(errors[best] / y.square().sum()))
 
 
@@ -83,8 +87,8 @@ class Trend(nn.Module):
     def _straight(self, x: Tensor) -> Tensor:
         lift, centre, span, unit = self._like(x, "lift", "centre", "span", "unit")
         distance = ((decompressed(x - lift) if self.compress else x) - centre).div_(span)
-        fade = ((_FADE[1] - distance.abs()) / (_FADE[1] - _FADE[0])).clamp(0, 1)
-        return distance.clamp(-_REACH, _REACH) * fade * unit
+        fade = distance.clamp(-_GONE, _GONE) - distance.clamp(_REACH - _GONE, _GONE - _REACH)
+        return (distance.clamp(-_REACH, _REACH) - fade).mul_(unit)
 
     def design(self, x: Tensor) -> Tensor:
         """What the weights multiply: the straightened inputs, and then with a neuron those and its terms, held."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.data.encoding import Encoding, fit_encoding
+from tnlearn.estimators.data.encoding import Encoding, fit_encoding, looked_up
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import ROBUST, Loss
 from tnlearn.estimators.data.robust import given_scaling, robust_moments, robust_scaling
@@ -17,11 +17,13 @@ from tnlearn.estimators.data.targets import summary
 from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.model.trend import Trend
 from tnlearn.inputs.columns import Columns
+from tnlearn.neuron import compile
 from tnlearn.runtime.router import backend
 
 _SAMPLE = 4096  # rows on which the scaling is chosen and the trend is fitted
 _WIDE = 512  # inputs; with more, a trend is fitted on a quarter of those rows, since its cost is cubic
 _ANY_CURVE = "x**2 + x**3"  # a network learns what these terms explain with no help
+_ROWS_PER_TERM = 16  # enough to compare fits by
 _GAIN, _EXACT = 0.05, 0.02  # shares of the targets' variance
 _ADRIFT = 4.4  # a scaled value of six deviations
 
@@ -41,11 +43,21 @@ class Encoded(NamedTuple):
         return x
 
     def scaled(self, scaling: Scaling) -> Tensor:
-        """(rows, inputs) in float32."""
-        table = torch.empty((len(self.rows), len(scaling.mean)), dtype=torch.float32)
-        for chunk in chunks(*table.shape):
-            table[chunk] = scaling(self.take(chunk))
-        return table
+        """(rows, inputs) in float32. A level's inputs are scaled once, and not again for each of its rows."""
+        numbers = replace(self.encoding, lookups=[])
+        start = len(numbers.sources)
+        of_numbers, lookups = scaling.part(0, start), []
+        for column, table in self.encoding.lookups:
+            lookups.append((column, scaling.part(start, table.shape[1])(table).float()))
+            start += table.shape[1]
+        inputs = torch.from_numpy(np.empty((len(self.rows), start), dtype=np.float32))
+        for chunk in chunks(len(self.rows), self.X.shape[1]):
+            x = torch.from_numpy(self.X[self.rows[chunk]])
+            levels = (looked_up(table, x[:, column]) for column, table in lookups)
+            torch.cat([of_numbers(numbers(x)).float(), *levels], 1, out=inputs[chunk])
+        for (place, *_), means in zip(self.encoding.means, () if self.means is None else self.means.T):
+            inputs[:, place] = scaling.part(place, 1)(torch.from_numpy(means)[:, None])[:, 0]
+        return inputs
 
 
 class Prepared(NamedTuple):
@@ -88,7 +100,7 @@ def prepare(
     x = rows.scaled(scaling)
     # A column that never varies must not matter later. One that varies outside the sample keeps its own unit.
     scaling = replace(scaling, std=torch.where((scaling.std == 0) & ~_varies(x), torch.inf, scaling.std))
-    x[:, scaling.std.isinf()] = 0
+    x[:, scaling.std.isinf().nonzero()[:, 0]] = 0
     if architecture.lifted and scaling.compress:
         scaling = replace(scaling, lift=1 - x.amin(0).double())
         x = rows.scaled(scaling)
@@ -113,6 +125,9 @@ def _for_neuron(
     expression = architecture.expressions[0]
     if architecture.portfolio or expression == "x":
         return scaled, None
+
+    rows = max(_SAMPLE // 4, _ROWS_PER_TERM * sample.shape[1] * (compile(expression).blocks + 1))
+    sample, targets, weights = sample[:rows], targets[:rows], weights[:rows]
 
     def error(scaling: Scaling, expression: str) -> float:
         x = scaling(sample)
