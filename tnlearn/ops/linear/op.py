@@ -176,7 +176,8 @@ def _takes_native_terms(basis: Basis, forced: str, x: Tensor, weight: Tensor) ->
     """Whether only the terms are native, and torch multiplies: with products, or in a family's wide layer."""
     if forced == "native":
         return not basis.is_sum or 0 in weight.shape
-    return x.is_cpu and not basis.is_elementary and expand.route(basis, x) == "native"
+    is_eager = x.is_cpu and not torch.compiler.is_compiling()
+    return is_eager and not basis.is_elementary and expand.route(basis, x) == "native"
 
 
 def _takes_reference(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:
