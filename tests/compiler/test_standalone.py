@@ -28,6 +28,11 @@ for dtype, tolerance in [(torch.float32, 3e-6), (torch.bfloat16, 2e-2)]:
           dtype, tolerance, x=(2, 35, 18), weight=(17, 54), bias=(17,))
 check(learning, lambda x, weight, inner: ((inner * x).erfc() @ weight[:, :3].T) ** 2 + x.tanh() @ weight[:, 3:].T,
       torch.float64, 1e-12, x=(70, 3), weight=(2, 6), inner=(1, 3))
+
+# A tensor that is still to be negated, and a gradient of zeros that has no memory.
+x, weight = torch.tensor([[1 + 2j]], device=sys.argv[1]).conj().imag, torch.eye(1, 3).to(sys.argv[1]).requires_grad_()
+(y := plain.linear(x, weight)).sgn().sum().backward()
+assert y.tolist() == [[-2]] and weight.grad.tolist() == [[0, 0, 0]], (y, weight.grad)
 """
 
 
