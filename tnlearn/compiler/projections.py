@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import count
 
-from tnlearn.compiler.ir import Node, make, transform, walk
+from tnlearn.compiler.ir import Node, learned_in, make, transform, walk
 
 
 def projections_in(term: Node) -> list[Node]:
@@ -52,7 +52,8 @@ def _degrees(term: Node) -> Counter[str]:
 def name_weights(terms: Sequence[Node]) -> tuple[Node, ...]:
     """`terms` with a name for each fresh weight, and a lone untied projection as the plain term that it is."""
     uses = Counter(node.name for term in terms for node in projections_in(term))
-    free = (name for n in count(1) if (name := f"w{n}") not in uses)
+    taken = {*uses, *(node.name for node in learned_in(terms))}
+    free = (name for n in count(1) if (name := f"w{n}") not in taken)
 
     def visit(node: Node, args: list[Node]) -> Node:
         if node.op == "project" and node.name.startswith("#"):
