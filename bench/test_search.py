@@ -7,6 +7,7 @@ import statistics
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 
 import tnlearn
 from bench.measure import seconds
@@ -105,6 +106,73 @@ def test_candidates_a_second(record, incumbent, quick, shape, wider):
         return {f"{shape[0]}x{shape[1]}" + ", with sin and exp" * wider: row}
 
     record("VecSymRegressor, 100,000 candidates (x: our rate over theirs)", measure)
+
+
+@pytest.mark.parametrize("wider", [False, True], ids=["arithmetic", "with sin and exp"])
+@pytest.mark.parametrize("features", [10, 1000])
+def test_a_coefficient_for_each_feature(record, device, features, wider):
+    """Ten features have an effect. The time is that of a whole fit."""
+    rng = np.random.default_rng(0)
+    X, weights = rng.uniform(-4, 4, (2000, features)), rng.normal(size=(3, 10))
+    y = X[:, :10] ** 2 @ weights[0] + X[:, :10] @ weights[1] + wider * 3 * np.sin(X[:, :10]) @ weights[2]
+    y += 0.1 * rng.normal(size=2000)
+    model = VecSymRegressor(operations=WIDER if wider else None, coefficients="per_feature", device=device)
+
+    def measure():
+        clone(model).set_params(max_generations=1).fit(X[:, :10], y)
+        took = seconds(lambda: model.fit(X, y), device)
+        row = {
+            "seconds": took,
+            "candidates/s": round(100_000 / took),
+            "terms": ", ".join(model.formula_.terms),
+        }
+        return {f"2000x{features}" + ", with sin and exp" * wider: row}
+
+    record("VecSymRegressor with a coefficient for each feature, 100,000 candidates", measure)
+
+
+def spline_network(seed):
+    """[2, 1, 1], trained on exp(sin(pi*x0) + x1**2); and its rows."""
+    torch.manual_seed(seed)
+    x = torch.rand(1000, 2) * 2 - 1
+    y = torch.exp(torch.sin(torch.pi * x[:, :1]) + x[:, 1:] ** 2)
+    model = tnlearn.TNMLP(
+        (2, 1, 1), "identity", ["silu(x) + bspline(x, 10)", "silu(x) + bspline(x, 10, 3, -4, 4)"]
+    )
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=300, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimizer.zero_grad()
+        (error := (model(x) - y).square().mean()).backward()
+        return error
+
+    optimizer.step(loss)
+    return model, x, y
+
+
+@CPU
+def test_formula(record):
+    """Against pykan's `auto_symbolic` and `symbolic_formula`, on its own network for the same rows."""
+
+    def pykan_seconds(x, y):
+        from kan import KAN
+
+        theirs = KAN([2, 1, 1], grid=5, k=3, seed=0, auto_save=False)
+        theirs.fit(
+            {"train_input": x, "train_label": y, "test_input": x, "test_label": y}, opt="LBFGS", steps=10
+        )
+        return seconds(lambda: (theirs.auto_symbolic(verbose=0), theirs.symbolic_formula()), "cpu")
+
+    def measure():
+        (model, x, y), found = spline_network(0), []
+        times = [seconds(lambda: found.extend(tnlearn.formula(model, x)), "cpu") for _ in range(4)]
+        row = {"first call": times[0], "seconds": statistics.median(times[1:]), "formula": str(found[0])}
+        if importlib.util.find_spec("kan"):
+            theirs = pykan_seconds(x, y)
+            row["pykan"] = f"{theirs / row['seconds']:.1f}x ({theirs / times[0]:.1f}x the first call)"
+        return {"exp(sin(pi*x0) + x1**2)": row}
+
+    record("The formula of a trained [2, 1, 1] spline network", measure)
 
 
 @pytest.mark.parametrize("rows", [1_000_000, pytest.param(10_000_000, marks=GPU)])

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tnlearn.neuron import CompiledNeuron, compile  # noqa: F401
     from tnlearn.runtime.router import backend  # noqa: F401
     from tnlearn.search import *  # noqa: F403
+    from tnlearn.search.edges import formula  # noqa: F401
 
 __version__ = "1.1.0"
 
@@ -30,6 +31,7 @@ _EXPORTS = {
     "modules.curves.plotting": "plot",
     "modules.curves.refitting": "refit",
     "estimators": "MLPRegressor MLPClassifier DataPreprocessor",
+    "search.edges": "formula",
     "search": "VecSymRegressor Regressor RLRegressor LLMSymRegressor PolyTensorRegressor",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -72,6 +72,7 @@ def test_the_form_is_the_one_that_pays_or_that_is_asked_for(searcher):
     shared = (X**2 + 2 * X).sum(1) + NOISE
     assert "@" in searcher.fit(X, shared).neuron and searcher.weights_ == {}
     assert "@" in searcher.fit(X, NOISE).neuron
+    assert isinstance(searcher, LLMSymRegressor) or searcher.formula_.terms == ("x",)
     assert "<w1" in searcher.set_params(coefficients="per_feature").fit(X, shared).neuron
     assert "@" in searcher.set_params(coefficients="shared").fit(X, Y).neuron
     with pytest.raises(ValueError, match="unknown coefficients"):

@@ -88,9 +88,10 @@ def test_degenerate_data_still_gives_a_neuron(searcher, case):
         "two rows": (X[:2], Y[:2]),
         "wide": (X.T, Y[:3]),
     }[case]
-    predicted = searcher.fit(inputs, y).predict(inputs)
-    assert np.mean((predicted - y) ** 2) <= y.var() * 1.000001 + 1e-30
-    assert tnlearn.compile(searcher.neuron).terms
+    for form in [{}, {"coefficients": "per_feature"}][: 1 + hasattr(searcher, "coefficients")]:
+        predicted = searcher.set_params(**form).fit(inputs, y).predict(inputs)
+        assert np.mean((predicted - y) ** 2) <= y.var() * 1.0001 + 1e-30  # digits are rounded
+        assert tnlearn.compile(searcher.neuron).terms
 
 
 def test_input_as_people_hold_it(searcher):

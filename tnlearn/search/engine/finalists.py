@@ -72,6 +72,14 @@ class Finalists:
             direction = directions[parents, :, added, None]
             rest -= direction * _dots(direction, rest)[:, None]
 
+    def prefer_x_to_noise(self) -> None:
+        """If no subset pays for itself, x alone wins: a network does better with it than with a term of chance."""
+        nothing = criterion(self.factor.total or 1, 0, self.data.effective_rows)
+        if X not in self.terms or min(self.fits.values(), default=nothing) <= nothing:
+            return
+        if self.factor.spreads[plain := self.terms.index(X)] > self.factor.noise[plain]:
+            self.fits[plain,] = nothing
+
     def front(self, alpha: float = 0.0) -> tuple[list[Formula], Formula]:
         """The best formula at each size that was explored, and the best of those. `alpha` is the ridge penalty."""
         best: dict[int, Formula] = {}

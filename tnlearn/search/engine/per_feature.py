@@ -1,5 +1,6 @@
 """Formulas with a coefficient for each feature: their exact fit, and whether they pay."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -19,6 +20,7 @@ Pair = tuple[Node, int]
 
 _PAIRS = 2048  # the most that weights are picked among
 _WORK = 1 << 33  # rows times pairs squared, past which they are picked on a sample
+_SHARE = 0.25
 _POLISHED = 32  # the most features of a formula whose inner constants are tuned on the rows
 
 
@@ -50,8 +52,8 @@ def fit_projections(
 
 
 def with_x(subsets: Iterable[Sequence[Node]], most: int) -> list[tuple[Node, ...]]:
-    """Each subset, and the same with x if there is room: the curves leave out features that are only straight."""
-    forms = (form for subset in subsets for form in (subset, [X, *subset]))
+    """The subsets, x alone, and each subset with x if there is room: the curves leave out features that are only straight."""
+    forms = (form for subset in ([], *subsets) for form in (subset, [X, *subset]))
     return [form for form in dict.fromkeys(tuple(in_order(form)) for form in forms) if 0 < len(form) <= most]
 
 
@@ -63,11 +65,25 @@ def score(formula: Formula | Projections, data: Data) -> float:
     return float(criterion(max(1 - formula.r2, EXACT), cost, rows))
 
 
-def front_of(formulas: Iterable[Projections | None], data: Data) -> tuple[list[Projections], Projections]:
-    """The best formula at each size, and the best of those."""
+def front_of(
+    formulas: Iterable[Projections | None], data: Data, curves: Curves
+) -> tuple[list[Projections], Projections]:
+    """The best formula at each size, and the best of those.
+
+    A layer gives a term a weight for every feature that can bend, however few use it here. So each term but x must also
+    earn the BIC's price of all those weights, or else explain a share of what is left.
+    """
+    rows = data.effective_rows
+    price = min(int(curves.bends.sum()) * math.log(rows + 1), -rows * math.log(1 - _SHARE))
+
+    def in_a_layer(formula: Projections) -> float:
+        return score(formula, data) + price * len(set(formula.nodes) - {X})
+
     best: dict[int, Projections] = {}
-    for formula in sorted(filter(None, formulas), key=partial(score, data=data)):
+    for formula in sorted(filter(None, formulas), key=in_a_layer):
         best.setdefault(len(formula.nodes), formula)
+    if not best:
+        raise ValueError("the formula is past the range of float64; scale X or y")
     return [best[size] for size in sorted(best)], next(iter(best.values()))
 
 

@@ -122,16 +122,17 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         terms, history = self._evolve(Design.shared(sample), leaders, rng)
         finalists = Finalists(terms, data)
         finalists.select(self.max_terms)
+        finalists.prefer_x_to_noise()
         return Found(*finalists.front(), history, {})
 
     def _search_per_feature(self, data: Data, curves: Curves, rng: np.random.Generator) -> Found:
         terms, history = self._evolve(curves.design, curves.best_subsets, rng)
         subsets = with_x(curves.best_subsets(terms, self.max_terms), self.max_terms)
-        front, best = front_of(fit_projections(subsets, data, curves, rng), data)
+        front, best = front_of(fit_projections(subsets, data, curves, rng), data, curves)
         if (design := polishing_design([best], curves)) and (polished := tune([best.nodes], design, rng, 1)):
             x = curves.x[best.used.any(0).tolist()]
             subsets = with_x([[cut_poles(term, x, {}) for term in polished[0]]], self.max_terms)
-            front, best = front_of([*front, *fit_projections(subsets, data, curves, rng)], data)
+            front, best = front_of([*front, *fit_projections(subsets, data, curves, rng)], data, curves)
         return Found(front, best, history, {})
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:

@@ -137,6 +137,7 @@ class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
         leaders, history = self._train(holdout, len(finalists.terms), rng)
         for subset in leaders:
             finalists.explore(len(subset), among=subset)
+        finalists.prefer_x_to_noise()
         front, winner = finalists.front(self.alpha)
         chosen = holdout.arrays(np.array([[finalists.terms.index(term) + 1] for term in winner.nodes]))
         return Found(front, winner, history, {"best_score_": float(holdout.r2(chosen)[0])})
@@ -147,8 +148,8 @@ class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
         factor = Factor(columns, len(basis) * len(features), curves.data, self._split(curves.data, rng))
         holdout = Holdout(factor, len(basis), self.alpha, Arrays.on(data.device))
         leaders, history = self._train(holdout, len(basis), rng)
-        subsets = with_x([[], *([basis[term] for term in subset] for subset in leaders)], self.max_terms)
-        front, winner = front_of(fit_projections(subsets, data, curves, rng, self.alpha), data)
+        subsets = with_x(([basis[term] for term in subset] for subset in leaders), self.max_terms)
+        front, winner = front_of(fit_projections(subsets, data, curves, rng, self.alpha), data, curves)
         # The reward saw only the features that bend most. The score is that of the winner's own weights.
         pairs = {term: np.flatnonzero(row).tolist() or [0] for term, row in zip(winner.nodes, winner.used)}
         factor = Factor(

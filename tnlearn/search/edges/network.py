@@ -1,0 +1,270 @@
+"""`formula`: a trained layer or network, written out."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch import Tensor, nn
+
+from tnlearn.compiler.backends.bytecode import Floats
+from tnlearn.compiler.ir import Node, X
+from tnlearn.errors import InputError
+from tnlearn.inputs.arrays import from_torch
+from tnlearn.inputs.parameters import number
+from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.mlp import TNMLP
+from tnlearn.modules.whole import prologue_of
+from tnlearn.runtime.router import backend
+from tnlearn.search.edges.shapes import POINTS, Part, Shape, find_shapes
+from tnlearn.search.edges.sums import Sum, Summand
+
+_ROWS, _EDGES = 4096, 1024
+_LEEWAY = 10  # times the tolerance, for an edge that matters little and for the whole formula
+
+
+@dataclass
+class Stage:
+    """A linear layer as the rows meet it.
+
+    Attributes:
+        inputs: (rows, in).
+        means: of each edge, (out, in).
+        effects: (out, in), the largest share of an output's variance that each edge's own variance makes.
+    """
+
+    layer: TNLinear | nn.Linear
+    inputs: Floats
+    means: Floats
+    effects: Floats
+
+
+@backend("torch")  # all of it is too small to be worth a compile
+def formula(
+    model: nn.Module, x: Any, names: Sequence[str] | None = None, tolerance: float = 1e-3
+) -> list[Any]:
+    """A SymPy expression for each output of a small trained layer or network.
+
+    Edges that do nothing on `x` are dropped, and a short formula is searched for all others in one batch. An
+    edge that none fits stays as an undefined function, such as `edge_0_2_1(x1)` for layer 0, output 2 and
+    input 1, and a warning says so.
+
+    Args:
+        model: a `TNLinear`, a `TNMLP`, or an `nn.Sequential` of those, `nn.Linear` and common activations.
+        x: (rows, inputs), the inputs on which the formula is to hold.
+        names: of the inputs. The default is a frame's columns, or x0, x1 and so on.
+        tolerance: the share of an output's variance that one edge's formula may get wrong. It also sets the digits.
+
+    Raises:
+        ValueError: if the whole formula is ten times further from the model than that, or the model has over 1024 edges.
+
+    >>> layer = TNLinear(2, 1, "x + sin(3*x)", bias=False)
+    >>> layer.weight.data = torch.tensor([[2.0, 0.0, 0.0, 0.5]])
+    >>> formula(layer, torch.rand(200, 2) * 4 - 2)
+    [2*x0 + 0.5*sin(3*x1)]
+    """
+    tolerance, steps = number("tolerance", tolerance, positive=True, below=1), list(_steps(model))
+    layers = [step for step in steps if isinstance(step, TNLinear | nn.Linear)]
+    if not 0 < (edges := sum(layer.in_features * layer.out_features for layer in layers)) <= _EDGES:
+        raise ValueError(f"a formula needs a model with 1 to {_EDGES} edges, and this one has {edges}")
+    rows, names = _read_rows(x, names, layers[0].in_features)
+    stages, outputs = _trace(steps, torch.from_numpy(rows).to(layers[0].weight))
+    shapes, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
+
+    nodes = [
+        Sum({sympy.Symbol(name, real=True): Summand(1.0, values)}) for name, values in zip(names, rows.T)
+    ]
+    numbered = enumerate(stages)
+    misses: dict[str, float] = {}
+    for step in steps:
+        if isinstance(step, TNLinear | nn.Linear):
+            place, stage = next(numbered)
+            nodes = _through_layer(nodes, stage, place, shapes[place], tolerance, precision, misses)
+        elif (function := _activation(step)) is not X:
+            slacks = (precision * min(float(node.values(len(rows)).std()), 1) for node in nodes)
+            nodes = [node.rounded(slack).through(function, len(rows)) for node, slack in zip(nodes, slacks)]
+    spreads = outputs.std(0) + 1e-5 * np.abs(outputs).max(0) + 1e-300
+    nodes = [node.rounded(precision * spread) for node, spread in zip(nodes, spreads)]
+
+    for place, (node, truth, spread) in enumerate(zip(nodes, outputs.T, spreads)):
+        if (
+            not (error := np.mean(np.square((node.values(len(rows)) - truth) / spread)))
+            <= _LEEWAY * tolerance
+        ):
+            raise ValueError(
+                f"no short formula fits output {place}: put together, those of its edges have an R² of "
+                f"{1 - error:.4g}. Train with a penalty that prunes edges, or change the tolerance."
+            )
+    forms = [node.to_sympy() for node in nodes]
+    if left := [name for name in misses if any(form.has(sympy.Function(name, real=True)) for form in forms)]:
+        listed = ", ".join(f"{name} (R² {1 - misses[name]:.4f} at best)" for name in left[:8])
+        warnings.warn(
+            f"no short formula fits {len(left)} of the edges, which stay undefined: {listed}", stacklevel=2
+        )
+    return forms
+
+
+def _steps(model: nn.Module) -> Iterator[nn.Module]:
+    """The linear layers and activations, in the order of a call."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    forward = type(model).forward
+    if forward is nn.Sequential.forward:
+        yield from (step for child in model for step in _steps(child))  # type: ignore[attr-defined]
+    elif isinstance(model, TNMLP) and forward is TNMLP.forward:
+        for layer, activation in zip(model.layers, [*model.activations, nn.Identity()]):
+            yield from (*_steps(layer), *_steps(activation))
+    elif not isinstance(model, nn.Dropout):
+        if not isinstance(model, TNLinear | nn.Linear):
+            _activation(model)
+        yield model
+
+
+def _activation(module: nn.Module) -> Node:
+    if (prologue := prologue_of(module)) is None or prologue.norm:
+        raise ValueError(
+            f"a formula cannot be read through {type(module).__name__}: the model must be a TNLinear, a TNMLP, "
+            "or an nn.Sequential of those, nn.Linear and common elementwise activations"
+        )
+    return prologue.activation
+
+
+def _read_rows(x: Any, names: Sequence[str] | None, inputs: int) -> tuple[Floats, list[str]]:
+    """A sample of the rows that has each input's extremes, and the inputs' names."""
+    rows = np.asarray(from_torch(x), dtype=np.float64)
+    if rows.ndim != 2 or rows.shape[1] != inputs or len(rows) < 2 or not np.isfinite(rows).all():
+        raise InputError(
+            f"x must be two or more rows of {inputs} finite numbers, and its shape is {rows.shape}"
+        )
+    labels = list(getattr(x, "columns", [])) if names is None else list(names)
+    if names is None and not (labels and all(isinstance(label, str) for label in labels)):
+        labels = [f"x{j}" for j in range(inputs)]
+    if not len(set(map(str, labels))) == len(labels) == inputs:
+        raise ValueError(f"names must be {inputs} different names, not {labels}")
+    if len(rows) > _ROWS:
+        rows = rows[
+            np.r_[
+                np.random.default_rng(0).choice(len(rows), _ROWS, replace=False),
+                rows.argmin(0),
+                rows.argmax(0),
+            ]
+        ]
+    return np.array(rows), list(map(str, labels))
+
+
+def _edges(layer: TNLinear | nn.Linear, points: Floats) -> Floats:
+    """(out, in, points), for (points, in)."""
+    with torch.no_grad():
+        at = torch.from_numpy(points).to(layer.weight)
+        curves = layer.edges(at) if isinstance(layer, TNLinear) else layer.weight[..., None] * at.T
+    return np.asarray(from_torch(curves), dtype=np.float64)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _trace(steps: Sequence[nn.Module], values: Tensor) -> tuple[list[Stage], Floats]:
+    """Each linear layer's stage, and the model's (rows, outputs)."""
+    values, met = values.clone().requires_grad_(), []
+    for step in steps:
+        inputs, values = values, step(values.clone())  # an activation may work in place
+        if isinstance(step, TNLinear | nn.Linear):
+            met.append((step, np.asarray(from_torch(inputs), dtype=np.float64), values))
+    outputs = np.asarray(from_torch(values), dtype=np.float64)
+    if not np.isfinite(outputs).all():
+        raise InputError("the model is not finite on x")
+    gains = [np.zeros(node.shape[1]) for _, _, node in met]
+    for output, variance in zip(values.T, outputs.var(0)):
+        slopes = torch.autograd.grad(output.sum(), [node for _, _, node in met], retain_graph=True)
+        for gain, slope in zip(gains, slopes):
+            np.maximum(gain, from_torch(slope.double().square().mean(0)) / (variance or np.inf), out=gain)
+    curves = (_edges(layer, inputs) for layer, inputs, _ in met)
+    stages = [
+        Stage(layer, inputs, edges.mean(2), edges.var(2) * gain[:, None])
+        for (layer, inputs, _), edges, gain in zip(met, curves, gains)
+    ]
+    return stages, outputs
+
+
+def _allowed(effect: float, tolerance: float) -> float:
+    """The share of its own variance that an edge's formula may get wrong."""
+    return tolerance / max(effect, 1 / _LEEWAY)
+
+
+def _search(stages: Sequence[Stage], tolerance: float) -> list[dict[tuple[int, int], Shape]]:
+    """For each layer, the shape of each edge that matters, in the units of its input."""
+    effects = np.sort(np.concatenate([stage.effects.ravel() for stage in stages]))
+    least = effects[effects.cumsum() > tolerance / 2].min(initial=np.inf)  # all below it do nothing together
+    curves, weights, edges = [], [], []
+    for place, stage in enumerate(stages):
+        low, high = stage.inputs.min(0), stage.inputs.max(0)
+        middles, radii = (high + low) / 2, (high - low) / 2
+        values = _edges(stage.layer, middles + radii * POINTS.numpy()[:, None])
+        for out, j in np.argwhere((stage.effects >= least) & (radii > 0)).tolist():
+            nearest = np.rint((stage.inputs[:, j] - low[j]) / (2 * radii[j]) * (len(POINTS) - 1)).astype(
+                np.intp
+            )
+            curves.append(values[out, j])
+            weights.append(np.bincount(nearest, minlength=len(POINTS)))
+            edges.append((place, out, j, middles[j], radii[j]))
+    shapes: list[dict[tuple[int, int], Shape]] = [{} for _ in stages]
+    if edges:
+        allowed = [_allowed(stages[place].effects[out, j], tolerance) for place, out, j, *_ in edges]
+        y, mass = (
+            torch.from_numpy(np.array(it, dtype=np.float64)).to(stages[0].layer.weight.device)
+            for it in (curves, weights)
+        )
+        for (place, out, j, middle, radius), shape in zip(
+            edges, find_shapes(y.nan_to_num(0, 0, 0), mass, allowed)
+        ):
+            parts = (Part(it.function, it.a / radius, it.b - it.a * middle / radius) for it in shape.parts)
+            shapes[place][out, j] = Shape(tuple(parts), shape.unexplained)
+    return shapes
+
+
+def _through_layer(
+    nodes: Sequence[Sum],
+    stage: Stage,
+    place: int,
+    shapes: dict[tuple[int, int], Shape],
+    tolerance: float,
+    precision: float,
+    misses: dict[str, float],
+) -> list[Sum]:
+    """The layer's outputs. Each edge's coefficients are fitted to the rows, which judge it. `misses` gains the rest."""
+    rows, layer = len(stage.inputs), stage.layer
+    curves = _edges(layer, np.column_stack([node.values(rows) for node in nodes]))
+    biases = np.zeros(layer.out_features) if layer.bias is None else from_torch(layer.bias)
+    outputs = []
+    for out, bias in enumerate(biases.tolist()):
+        edges = []
+        for j, node in enumerate(nodes):
+            if (out, j) not in shapes or not node.terms:
+                bias += float(stage.means[out, j])
+                continue
+            effect, curve = float(stage.effects[out, j]), curves[out, j]
+            parts = [
+                node.through_part(part, rows, precision / max(effect, 1) ** 0.5)
+                for part in shapes[out, j].parts
+            ]
+            edge, unexplained = _fitted(parts, curve)
+            if not unexplained <= _allowed(effect, tolerance):
+                misses[name := f"edge_{place}_{out}_{j}"] = unexplained
+                argument = node.rounded(precision * float(node.values(rows).std()))
+                edge = argument.wrapped(sympy.Function(name, real=True)(argument.to_sympy()), curve)
+            edges.append(edge)
+        outputs.append(Sum.of(edges, [1.0] * len(edges), bias))
+    return outputs
+
+
+def _fitted(parts: Sequence[Sum], curve: Floats) -> tuple[Sum, float]:
+    """The least-squares fit of `parts` and a constant, and the share of the variance that it leaves."""
+    columns = np.column_stack([part.values(len(curve)) for part in parts])
+    if not (np.isfinite(columns).all() and np.isfinite(curve).all()):
+        return Sum({}), 1.0
+    means, spreads = columns.mean(0), columns.std(0) + 1e-300
+    factors = np.linalg.lstsq((columns - means) / spreads, curve - curve.mean())[0] / spreads
+    edge = Sum.of(parts, factors.tolist(), float(curve.mean() - means @ factors))
+    return edge, float(np.var(edge.values(len(curve)) - curve) / (curve.var() or 1))
