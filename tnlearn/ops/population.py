@@ -1,7 +1,7 @@
 """The row sums of a whole population of programs: one Triton launch, one native call, or batched torch."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -95,12 +95,12 @@ def _is_common(operations: tuple[Operation, ...]) -> bool:
     return set(operations) <= set(COMMON)
 
 
-def _native_pays(programs: Programs) -> str | None:
+def _native_pays(programs: Programs) -> bool:
     """Loading takes 0.05 s, and compiling some seconds once. Plain arithmetic never earns that back."""
     if len(programs) < (_FEW if _is_common(programs.operations) else _MANY):
-        return None
+        return False
     is_costly = _costly_codes(programs.operations).take(programs.codes, mode="clip").any()
-    return "native" if is_costly and suits((), torch.float64) else None
+    return bool(is_costly) and suits((), torch.float64)
 
 
 @lru_cache(maxsize=64)
@@ -182,6 +182,8 @@ def host_row_sums(programs: Programs, x: Tensor) -> Tensor:
     return (native_row_sums if _route(programs, x) == "native" else torch_row_sums)(programs, x)
 
 
-def _route(programs: Programs, x: Tensor, **others: Callable[[], str]) -> str:
-    nodes = tuple(operation.node for operation in programs.operations)
-    return choose(forced_route(), x.device, nodes, **others, native=partial(_native_pays, programs))
+def _route(programs: Programs, x: Tensor, **others: Callable[[], str | None]) -> str:
+    forced, nodes = forced_route(), tuple(operation.node for operation in programs.operations)
+    if forced == "native" or _native_pays(programs):  # asking the router costs more than this test
+        others["native"] = lambda: "native"
+    return choose(forced, x.device, nodes, **others)

@@ -85,16 +85,17 @@ class Programs:
         calls, first = np.flatnonzero(arity), len(self.operations) + 1
         # Operand m of an instruction is the last value before it that stood m above its result on the stack.
         places = np.cumsum(1 - arity) * length + np.arange(length)
-        order, slots = np.argsort(places), np.arange(arity.max(initial=1))[:, None]
-        wanted = places[calls] + np.minimum(slots, arity[calls] - 1) * length
-        sources = order[np.searchsorted(places[order], wanted) - 1]
+        ordered, sources = np.sort(places), np.tile(calls - 1, (arity.max(initial=1), 1))
+        for slot, row in enumerate(sources[:-1]):  # the last operand stands just before it
+            inner = np.flatnonzero(arity[calls] > slot + 1)
+            row[inner] = ordered[np.searchsorted(ordered, places[calls[inner]] + slot * length) - 1] % length
 
-        levels, level = np.zeros(length, dtype=np.int64), 0
+        levels, level = np.zeros(length, dtype=np.int16), 0
         while level <= levels.max():  # each pass settles one more level
             levels[calls] = 1 + levels.take(sources).max(0)
             level += 1
-        keys = levels[calls] * first + codes[calls]
-        order, counts = np.argsort(keys), np.bincount(keys)
+        keys = levels[calls].astype(np.int64) * first + codes[calls]
+        order, counts = np.sort(keys << 32 | np.arange(len(keys))) & 0xFFFFFFFF, np.bincount(keys)
         steps = [(key % first, count) for key, count in enumerate(counts.tolist()) if count]
 
         used = np.bincount(codes, minlength=first + len(self.constants))[first:] > 0
