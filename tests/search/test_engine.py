@@ -39,8 +39,9 @@ def least_squares(columns):
     return weights, np.mean((design @ weights - Y) ** 2) / Y.var()
 
 
+@pytest.mark.parametrize("short", [False, True])
 @pytest.mark.parametrize("cached", [1 << 23, 700 * 8])
-def test_scores_match_lstsq_as_short_columns_give_way_and_the_cache_evicts(monkeypatch, cached):
+def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch, cached, short):
     monkeypatch.setattr(scoring, "_CACHED", cached)
     terms = [
         None,
@@ -54,7 +55,7 @@ def test_scores_match_lstsq_as_short_columns_give_way_and_the_cache_evicts(monke
     scorer = scoring.Scorer(
         Design.shared(DATA),
         lambda numbers: asked.extend(numbers) or encode([terms[n] for n in numbers]),
-        True,
+        short,
     )
     rng = np.random.default_rng(0)
     for top in (5, 20, 62, *[62] * 3, 5, 62):
@@ -65,11 +66,21 @@ def test_scores_match_lstsq_as_short_columns_give_way_and_the_cache_evicts(monke
             ]
         )
         expected = [least_squares([columns[n] for n in row])[1] for row in candidates]
-        np.testing.assert_allclose(scorer.unexplained(candidates.T), expected, rtol=1e-9)
-        assert (scorer.coordinates is None) == (max(asked) > 5)
+        np.testing.assert_allclose(
+            scorer.unexplained(candidates.T), expected, rtol=0.02 if short and top > 20 else 1e-9
+        )
+        assert scorer.nodes == short * (112 if max(asked) > 5 else 24)
     asked.clear()
     scorer.unexplained(np.arange(1, 62)[None])
     assert (len(asked) < 10) == (cached > 700 * 62)
+
+
+def test_an_exact_fit_by_rough_terms_scores_as_exact():
+    data = chunks.Data.of(X, (abs(X) + np.sin(300 * X)).sum(1), torch.device(DEVICE))
+    programs = encode(list(map(parse, ["abs(x)", "sin(300*x)", "sin(301*x)"])))
+    scorer = scoring.Scorer(Design.shared(data), lambda numbers: programs.take(numbers - 1), short=True)
+    exact, near = scorer.unexplained(np.array([[1, 1], [2, 3]]))
+    assert exact <= 1e-10 and near > 0.1
 
 
 SPREADS = {

@@ -230,4 +230,4 @@ def test_candidates_are_sets_and_are_counted_once(width):
         met |= set(map(tuple, candidates))
         assert evolution.seen.count == len(met | {()})
         evolution.step(10, 0.3)
-    assert evolution.scorer.coordinates is not None  # polynomials are never evaluated on the rows
+    assert evolution.scorer.nodes == 24  # polynomials are never evaluated on the rows

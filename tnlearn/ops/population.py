@@ -26,7 +26,7 @@ from tnlearn.runtime.router import choose, forced_route
 from tnlearn.runtime.tiles import cdiv
 
 _BLOCK_ROWS, _WARPS = 256, 2
-_FEW, _MANY = 32, 200  # programs that are worth the common native library, and one of their own
+_FEW, _MANY = 12, 200  # programs that are worth the common native library, and one of their own
 _SHARED_WORK = 1 << 17  # instructions times values, from which threads share them
 _COSTLY = {"sin", "cos", "tan", "exp", "log", "tanh", "sigmoid", "erf", "sinh", "cosh", "atan"}
 _SMALL = {"cpu": 1 << 10, "cuda": 1 << 16}  # the most values of x for which torch merges programs
