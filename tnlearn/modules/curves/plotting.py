@@ -51,7 +51,7 @@ def plot(model: nn.Module, x: Any, ax: Axes | None = None) -> Figure:
         steps = torch.linspace(0, 1, _POINTS, dtype=rows.dtype, device=rows.device)
         curves = layer.edges(torch.lerp(*rows.aminmax(dim=0), steps[:, None])).double().cpu().numpy()
         strengths = layer.edges(rows).double().std(-1, correction=0).nan_to_num(0, 0).cpu().numpy()
-        darkness = 0.08 + 0.92 * np.sqrt(strengths / (strengths.max() or 1))
+        darkness = 0.1 + 0.9 * (strengths / (strengths.max() or 1))
         starts, ends = across(layer.in_features), across(layer.out_features)
         for middle, (i, o) in zip(across(strengths.size), product(range(len(starts)), range(len(ends)))):
             heights = bottom + np.array([0, storey - _BOX, storey + _BOX, 2 * storey]) / 2
