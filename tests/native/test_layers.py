@@ -89,7 +89,7 @@ def test_the_kernels_for_registers_of_512_bits(monkeypatch):
     assert_same_function(tnlearn.compile(EXPRESSION).linear, by_hand, tensors(171, 19, 23))
 
 
-@pytest.mark.parametrize(("rows", "n_in", "n_out"), [(1, 1, 1), (70, 5, 3), (131, 18, 21)])
+@pytest.mark.parametrize(("rows", "n_in", "n_out"), [(1, 1, 1), (70, 5, 3), (131, 18, 37)])
 def test_families_and_learned_parameters(rows, n_in, n_out):
     neuron = tnlearn.compile(FAMILIES)
     starts = neuron.starting_values(n_in, dtype=torch.float64)

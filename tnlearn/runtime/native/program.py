@@ -79,7 +79,7 @@ class Program:
         self._layers = records.packed(layers)
         widest = (max(sizes) + 1) * self.tiling.pitch
         terms = max(layer.slots * layer.n_in for layer in layers) * self.tiling.pitch
-        across = self._padded(max(sizes[1:])) * self.tiling.rows if self._packed else 0
+        across = (self._padded(max(sizes[1:])) + 4) * self.tiling.rows if self._packed else 0
         areas = [self._packed, widest, widest, widest, widest, terms, across, saved, size]
         *starts, work = accumulate(map(self._padded, areas))
         self.record = records.Network(
