@@ -30,7 +30,9 @@ def three_terms(layer, x):
 
 
 def steps(module, x, **forwards):
-    return {name: training_step(forward, [x], list(module.parameters())) for name, forward in forwards.items()}
+    return {
+        name: training_step(forward, [x], list(module.parameters())) for name, forward in forwards.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -68,10 +70,15 @@ def test_spline(race, threads, grid, rows):
     from bench.test_families import spline
 
     torch.compiler.reset()
-    layer, x = TNLinear(32, 32, f"silu(x) + bspline(x, {grid})"), (2 * torch.rand(rows, 32) - 1).requires_grad_()
+    layer, x = (
+        TNLinear(32, 32, f"silu(x) + bspline(x, {grid})"),
+        (2 * torch.rand(rows, 32) - 1).requires_grad_(),
+    )
     compiled = torch.compile(lambda x: F.linear(spline(x, grid).flatten(1), layer.weight, layer.bias))
     inkan = pytest.importorskip("inkan").KANLayer(32, 32, grid)
-    contenders = steps(layer, x, **{"tnlearn": layer, "torch.compile": compiled}) | steps(inkan, x, inkan=inkan)
+    contenders = steps(layer, x, **{"tnlearn": layer, "torch.compile": compiled}) | steps(
+        inkan, x, inkan=inkan
+    )
     case = f"grid {grid}, {rows}x32x32, {threads}"
     race("Native splines", case, contenders, rounds=5, agree=["torch.compile"], memory=False)
 
@@ -90,9 +97,15 @@ def test_epoch(record, threads, neurons):
         for _ in range(3):
             for (name, epochs), found in times.items():
                 found.append(seconds(partial(fits[name][0], epochs), "cpu"))
-        ours, theirs = ((min(times[name, b]) - min(times[name, a])) / (b - a) for name, (_, a, b) in fits.items())
+        ours, theirs = (
+            (min(times[name, b]) - min(times[name, a])) / (b - a) for name, (_, a, b) in fits.items()
+        )
         kernels = {pool["architecture"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
-        row = {"tnlearn, ms": ours * 1e3, "scikit-learn": f"{theirs / ours:.1f}x", "OpenBLAS": ", ".join(kernels)}
+        row = {
+            "tnlearn, ms": ours * 1e3,
+            "scikit-learn": f"{theirs / ours:.1f}x",
+            "OpenBLAS": ", ".join(kernels),
+        }
         return {f"{neurons}, 16000x16, {threads}": row}
 
     record("An estimator's epoch", measure)
@@ -103,7 +116,13 @@ def test_predict(race, threads, rows):
     X, y = table(max(rows, 8000), 16)
     models = {"tnlearn": MLPRegressor("x", max_iter=10), "scikit-learn": sklearn_mlp(1, 128)}
     contenders = {name: partial(m.fit(X[:8000], y[:8000]).predict, X[:rows]) for name, m in models.items()}
-    race("An estimator's predict", f"{rows}x16, {threads}", contenders, rounds=3 if rows > 1 else 9, memory=False)
+    race(
+        "An estimator's predict",
+        f"{rows}x16, {threads}",
+        contenders,
+        rounds=3 if rows > 1 else 9,
+        memory=False,
+    )
 
 
 def test_compiling(record, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tnlearn.estimators.model import inference
+from tnlearn.estimators.model import native_prediction
 from tnlearn.ops import expand
 from tnlearn.ops.linear.op import LINEAR
 from tnlearn.ops.network import op
@@ -15,7 +15,7 @@ def _automatic(monkeypatch):
     def forget_plans():
         op._plans.clear()
         expand._on_cpu.cache_clear()
-        inference._native_sources.cache_clear()
+        native_prediction._known.clear()
         LINEAR.plans.cache_clear()
 
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

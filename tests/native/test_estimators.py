@@ -9,9 +9,10 @@ from tests.estimators.tables import classification, regression
 from tests.modules.contract import EXPRESSION
 from tnlearn import MLPClassifier, MLPRegressor
 from tnlearn.compiler.reading.parser import rule
+from tnlearn.estimators.model import inference
 from tnlearn.estimators.training import loop
 from tnlearn.modules.whole import as_network
-from tnlearn.runtime.native import epochs, library
+from tnlearn.runtime.native import blends, epochs, library
 from tnlearn.runtime.native.records import Rule
 
 X, Y = regression()
@@ -79,12 +80,31 @@ def test_a_small_fit_and_its_predictions_compile_nothing(monkeypatch, routes):
         assert model.predict(X).shape == (400,) and not any(routes)
 
 
+@pytest.mark.parametrize("neurons", ["x", "x + sin(x)", ["x", LEARNED]], ids=str)
+def test_predictions_of_a_raw_table_are_those_of_torch(neurons, monkeypatch, threads):
+    threads(2)
+    monkeypatch.setitem(inference.CHUNK, "cpu", 3100)
+    rng, calls, call = np.random.default_rng(0), [], blends.Blend.__call__
+    monkeypatch.setattr(blends.Blend, "__call__", lambda *args: calls.append(1) or call(*args))
+    plain = 3 * rng.normal(size=(1500, 3))
+    skewed = np.c_[plain, np.exp(plain[:, 0]), np.where(plain[:, 1] > 5, np.nan, plain[:, 1])]
+    for table in (plain, skewed):
+        model = MLPRegressor(neurons, max_iter=1).fit(table, np.sin(plain).sum(1))
+        table = np.asfortranarray(np.r_[table, 30 * table[:9], np.full_like(table[:1], np.nan)], np.float32)
+        before = len(calls)
+        native, expected = (tnlearn.backend(route)(model.predict)(table) for route in ("native", "torch"))
+        np.testing.assert_allclose(native, expected, rtol=1e-10, atol=1e-12)
+        assert len(calls) > before + 1
+
+
 def test_a_prediction_follows_a_change_to_the_network():
     model = MLPRegressor("x", max_iter=1).fit(X, Y)
     with tnlearn.backend("native"):
         before = model.predict(X)
         model.network_.layers[-1].bias.data += 1
-        assert (model.predict(X) > before).all()
+        assert ((after := model.predict(X)) > before).all()
+        model.network_.layers[-1].bias = torch.nn.Parameter(model.network_.layers[-1].bias + 1)
+        assert (model.predict(X) > after).all()
 
 
 def test_a_member_that_diverges_is_left_out():

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import weakref
+from collections import deque
 
 import pytest
 
@@ -30,6 +31,7 @@ def compiled(code, monkeypatch, tmp_path):
     """An empty cache, and the list of what is compiled from now on."""
     sources = []
     monkeypatch.setenv("TNLEARN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "_latest", deque(maxlen=0))
     monkeypatch.setattr(library, "_compile", lambda new: sources.extend(new) or dict.fromkeys(new, code))
     return sources
 

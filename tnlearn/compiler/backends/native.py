@@ -113,6 +113,7 @@ SHARED = {
     "forward": ("moves", "products", "prologue", "forward"),
     "backward": ("moves", "products", "prologue", "backward"),
     "expansion": ("moves", "expansion"),
+    "blend": ("moves", "blend"),
     "epoch": ("moves", "epoch"),
     "splines": ("moves", "splines"),
 }

@@ -52,6 +52,11 @@ class Encoding:
         cycles = [column for column, _ in self.cycles for _ in range(2)]
         return [*self.numbers, *self.flagged, *cycles, *(c for c, table in self.lookups for _ in table.T)]
 
+    @property
+    def only_fills(self) -> bool:
+        """Whether a table without gaps comes out as it went in."""
+        return not (self.flagged or self.cycles or self.lookups)
+
     def __call__(self, x: Tensor) -> Tensor:
         """(..., columns) to (..., inputs) in float64."""
         numbers = x[..., self.numbers] if len(self.numbers) < x.shape[-1] else x

@@ -12,6 +12,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch import Tensor
 
+from tnlearn.estimators.data.columnwise import Columnwise
+
 _CHUNK = 1 << 17  # elements
 KNEE, _LIMIT = 3.0, 10.0  # in standard deviations: tails grow as a logarithm from the one to the other
 
@@ -49,17 +51,16 @@ def plain_scaling(imputer: SimpleImputer, scaler: StandardScaler | MinMaxScaler)
     return np.c_[imputer.statistics_, zeros, scaler.scale_, scaler.min_].tolist()
 
 
-def compressed(z: Tensor) -> Tensor:
-    inner = z.clamp(-KNEE, KNEE)
-    tail = z.abs().sub_(KNEE - 1).clamp_(1, math.exp(_LIMIT - KNEE)).log_()  # log1p is slower
-    return inner.add_(tail.copysign_(inner))
+_TAIL = f"copysign(log(clamp(abs(z) - {KNEE - 1}, 1, {math.exp(_LIMIT - KNEE)})), z)"  # log1p is slower
+_STANDARD = Columnwise("(x - mean)/std + lift")
+_COMPRESSED = Columnwise(f"clamp(z, {-KNEE}, {KNEE}) + {_TAIL} + lift", z="(x - mean)/std")
 
-
-def decompressed(x: Tensor) -> Tensor:
-    """The inverse of `compressed`, up to its limit."""
-    inner = x.clamp(-KNEE, KNEE)
-    excess = x - inner
-    return torch.addcmul(inner, excess.sign(), excess.abs().exp() - 1)
+DECOMPRESSED = {
+    "inner": f"clamp(x - lift, {-KNEE}, {KNEE})",
+    "excess": "x - lift - inner",
+    "z": "inner + sign(excess)*(exp(abs(excess)) - 1)",
+}
+"""The parts of a `Columnwise` that give z, the standardised value, from a compressed x, up to the limit."""
 
 
 @dataclass(frozen=True)
@@ -83,17 +84,34 @@ class Scaling:
         zeros = torch.zeros(width, dtype=torch.float64)
         return cls(zeros, zeros + 1)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Scale (..., columns), on the device of `x`, to float64."""
+    @property
+    def is_standard(self) -> bool:
+        """Whether `shaped` changes nothing."""
+        return self.limits is None and self.warped is None
+
+    @property
+    def standardizing(self) -> Columnwise:
+        """All that comes after `shaped`, given the `settings`."""
+        return _COMPRESSED if self.compress else _STANDARD
+
+    @property
+    def settings(self) -> dict[str, Tensor]:
+        lift = torch.zeros_like(self.mean) if self.lift is None else self.lift
+        return {"mean": self.mean, "std": torch.where(self.std > 0, self.std, 1), "lift": lift}
+
+    def shaped(self, x: Tensor) -> Tensor:
+        """x within its limits and warped, in float64."""
         x, device = x.double(), x.device
         if self.limits is not None:
             x = x.clamp(*self.limits.to(device))
         if self.warped is not None and self.warps is not None:
             columns, (origin, unit) = self.warped.to(device), self.warps.to(device)
             x = x.index_copy(-1, columns, ((x.index_select(-1, columns) - origin) / unit).asinh())
-        z = (x - self.mean.to(device)).div_(torch.where(self.std > 0, self.std, 1).to(device))
-        z = compressed(z) if self.compress else z
-        return z if self.lift is None else z.add_(self.lift.to(device))
+        return x
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Scale (..., columns), on the device of `x`, to float64."""
+        return self.standardizing(self.shaped(x), self.settings)
 
     def part(self, start: int, count: int) -> Scaling:
         """The scaling of so many columns from `start`."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -11,20 +10,14 @@ import torch
 from torch import Tensor
 
 from tnlearn.estimators.data.features import Features
+from tnlearn.estimators.model.native_prediction import Members, native_prediction
 from tnlearn.estimators.model.stabilizers import term_values, values_and_slopes
-from tnlearn.modules.whole import as_network
 from tnlearn.neuron import CompiledNeuron
-from tnlearn.ops.network.native_route import is_native
-from tnlearn.ops.network.op import whole
-from tnlearn.runtime.native import library
-from tnlearn.runtime.native.program import sources_of
-from tnlearn.runtime.network import CompiledNetwork
 from tnlearn.runtime.router import backend, forced_route, without_compiling
 
 CHUNK = {"cpu": 1 << 18, "cuda": 1 << 25}  # elements of the widest layer of a chunk
 _LEAST_ROWS = 256
 _MANY_ROWS = 1 << 15  # of all members together; fewer are predicted sooner than anything could be compiled
-_CPU = torch.device("cpu")
 
 
 def _in_layers(network: Any, x: Tensor) -> Iterator[Tensor]:
@@ -37,33 +30,22 @@ def _in_layers(network: Any, x: Tensor) -> Iterator[Tensor]:
     yield x
 
 
-@lru_cache(maxsize=256)
-def _native_sources(network: CompiledNetwork, forced: str, sizes: tuple[int, ...]) -> list[str]:
-    """The texts that would run natively, or none."""
-    native = is_native(network, forced, _CPU, _LEAST_ROWS, sizes, torch.float64)
-    return list(sources_of(network.description, torch.float64).values()) if native else []
-
-
-def _runner(network: Any, device: torch.device, compiles: bool) -> Callable[[Tensor], Tensor]:
-    """A function from inputs to outputs. Unless it `compiles`, "auto" uses native code only if that is at hand."""
-    forced = forced_route()
-    found = device.type == "cpu" and as_network(network.layers, network.activations)
-    sources = _native_sources(found[0], forced, network.layer_sizes) if found else []
-    if not (found and sources and (compiles or forced == "native" or library.is_compiled(*sources))):
-        return lambda x: [*_in_layers(network, x)][-1]
-    compiled, parameters = (
-        found[0],
-        [t if t is None else t.detach().to(_CPU, torch.float64) for t in found[1]],
-    )
-
-    def run(x: Tensor) -> Tensor:
-        output = whole(compiled, "native", [x, *parameters])
-        return [*_in_layers(network, x)][-1] if output is None else output
-
-    return run
-
-
 @torch.inference_mode()
+def _in_torch(members: Members, trend: Any, x: Tensor, start: int) -> Tensor:
+    """The weighted sum for the scaled rows `x`, of which the first is row `start` of X."""
+    total = trend.forward(x).cpu().double() if trend else 0
+    for network, share in members:
+        *_, output = _in_layers(network, x)
+        output = output.cpu().double()
+        if not (finite := np.isfinite(output.numpy())).all():
+            row = int(finite.all(1).argmin())
+            raise ValueError(
+                f"row {start + row} of X has no finite prediction: {blame(network, x[row : row + 1])}"
+            )
+        total = total + share * output
+    return total  # type: ignore[return-value]
+
+
 def outputs(
     networks: Sequence[Any],
     weights: Sequence[float],
@@ -78,29 +60,35 @@ def outputs(
     A network of weight 0 does not run. A CPU computes in float64, so that a row's prediction does not depend
     on the rows beside it, nor on the route. Few rows compile nothing, unless the caller `compiles` anyway.
     """
-    rows = max(_LEAST_ROWS, CHUNK[device.type] // max(networks[0].layer_sizes))
-    compiles = compiles or len(X) * len(networks) >= _MANY_ROWS
-    members = [(own, _runner(own, device, compiles), share) for own, share in zip(networks, weights) if share]
-    trend, found = getattr(networks[0], "trend", None), None
-    with backend(forced_route() if compiles else without_compiling(device)):
-        for start in range(0, len(X), rows):
-            # A copy, since torch refuses some of NumPy's views.
-            x = features(torch.from_numpy(X[start : start + rows].copy()).to(device))
-            x = x.float() if x.is_cuda else x
-            total = trend.forward(x).cpu().double() if trend else 0
-            for network, run, share in members:
-                output = run(x).cpu().double()
-                if not (finite := np.isfinite(output.numpy())).all():
-                    row = int(finite.all(1).argmin())
-                    raise ValueError(
-                        f"row {start + row} of X has no finite prediction: {blame(network, x[row : row + 1])}"
-                    )
-                total = total + share * output
-            decoded = decode(total)  # type: ignore[arg-type]
-            if found is None:
-                found = np.empty((len(X), *decoded.shape[1:]), decoded.dtype)
-            found[start : start + rows] = decoded
-    assert found is not None
+    members = [(network, share) for network, share in zip(networks, weights) if share]
+    compiles = compiles or len(X) * len(members) >= _MANY_ROWS
+    native = native_prediction(members, features, compiles) if device.type == "cpu" else None
+    sizes = networks[0].layer_sizes
+    rows = max(_LEAST_ROWS, CHUNK[device.type] // max((sizes[0], sizes[-1]) if native else sizes))
+
+    def summed(start: int) -> Tensor:
+        chunk = X[start : start + rows]
+        total = native(chunk) if native else None
+        if native and total is not None and np.isfinite(total).all():
+            if native.is_whole:
+                return torch.from_numpy(total)
+            left: Members = []
+        else:
+            left, total = members, None  # torch also names the term that is not finite
+        x = features(
+            torch.from_numpy(chunk.copy()).to(device)
+        )  # a copy, since torch refuses some of NumPy's views
+        with backend(forced_route() if compiles else without_compiling(device)):
+            rest = _in_torch(left, getattr(networks[0], "trend", None), x.float() if x.is_cuda else x, start)
+        return rest if total is None else rest + torch.from_numpy(total)
+
+    first = decode(summed(0))
+    if len(X) <= rows:
+        return first
+    found = np.empty((len(X), *first.shape[1:]), first.dtype)
+    found[:rows] = first
+    for start in range(rows, len(X), rows):
+        found[start : start + rows] = decode(summed(start))
     return found
 
 

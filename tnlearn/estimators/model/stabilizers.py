@@ -45,7 +45,7 @@ class Bounded(PrologueModule):
 
     @property
     def prologue(self) -> Prologue | None:
-        inner = prologue_of(self.activation)
+        inner = prologue_of(self._modules["activation"])
         return inner and _bounded(inner, *self._steps(), self.lift)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -8,14 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tnlearn.estimators.data.columnwise import Columnwise
 from tnlearn.estimators.data.robust import edges
-from tnlearn.estimators.data.scaling import Scaling, decompressed
+from tnlearn.estimators.data.scaling import DECOMPRESSED, Scaling
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.neuron import compile
 
 _REACH, _GONE = 2.0, 5.0  # from an input's mean, in units of its training range
 _PENALTIES = 10.0 ** torch.arange(-4.0, 6.0, 0.5, dtype=torch.float64, device="cpu")
 _REWEIGHTINGS = 4
+
+_FADE = f"clamp(distance, {-_GONE}, {_GONE}) - clamp(distance, {_REACH - _GONE}, {_GONE - _REACH})"
+_STRAIGHT = f"(clamp(distance, {-_REACH}, {_REACH}) - ({_FADE}))*unit"
+_STRAIGHT_AS_GIVEN = Columnwise(_STRAIGHT, distance="(x - centre)/span")
+_STRAIGHT_FROM_TAILS = Columnwise(_STRAIGHT, **DECOMPRESSED, distance="(z - centre)/span")
+_DECOMPRESSED = Columnwise("z", **DECOMPRESSED)
 
 
 class Ridge(NamedTuple):
@@ -62,7 +69,7 @@ class Trend(nn.Module):
     def unfitted(cls, x: Tensor, scaling: Scaling, expression: str | None) -> Trend:
         """A trend that has its `design` for inputs such as `x`, of (rows, inputs), and no weights yet."""
         lift = torch.zeros_like(x[0]) if scaling.lift is None else scaling.lift
-        z = decompressed(x - lift) if scaling.compress else x
+        z = _DECOMPRESSED(x, {"lift": lift}) if scaling.compress else x
         low, high = torch.tensor([edges(values) for values in z.T.numpy()], dtype=x.dtype).T
         inside = (z >= low) & (z <= high)
         centre, span = (z * inside).sum(0) / inside.sum(0), torch.where(high > low, high - low, 1)
@@ -84,11 +91,16 @@ class Trend(nn.Module):
     def _like(self, x: Tensor, *names: str) -> list[Tensor]:
         return [getattr(self, name).to(x) for name in names]
 
+    @property
+    def straightening(self) -> Columnwise:
+        return _STRAIGHT_FROM_TAILS if self.compress else _STRAIGHT_AS_GIVEN
+
+    def tensors(self) -> list[Any]:
+        """Without a neuron the trend is a layer whose one term is `straightening`. These are its parameters."""
+        return [self._buffers[name] for name in ("weight", "bias", *self.straightening.settings)]
+
     def _straight(self, x: Tensor) -> Tensor:
-        lift, centre, span, unit = self._like(x, "lift", "centre", "span", "unit")
-        distance = ((decompressed(x - lift) if self.compress else x) - centre).div_(span)
-        fade = distance.clamp(-_GONE, _GONE) - distance.clamp(_REACH - _GONE, _GONE - _REACH)
-        return (distance.clamp(-_REACH, _REACH) - fade).mul_(unit)
+        return self.straightening(x, {name: getattr(self, name) for name in self.straightening.settings})
 
     def design(self, x: Tensor) -> Tensor:
         """What the weights multiply: the straightened inputs, and then with a neuron those and its terms, held."""

@@ -21,7 +21,7 @@ from tnlearn.estimators.training.optimizers import OPTIMIZERS, Optimizer
 from tnlearn.estimators.training.step import Step
 from tnlearn.runtime.router import backend, forced_route, without_compiling
 
-_FEW_STEPS, _LITTLE_WORK = 400, 1 << 30  # the latter in rows times weights
+_FEW_STEPS, _LITTLE_WORK = 50, 1 << 28  # the latter in rows times weights
 _PARALLEL = 1 << 21  # rows times weights in a step; below this a second thread gains nothing
 
 Group = dist.ProcessGroup | None

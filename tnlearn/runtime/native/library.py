@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,7 @@ _SHARE = 16000  # characters of source that are worth a process
 _TOOLCHAIN = ("build", "maths", "memory", "records", "vectors")
 _DIGEST = hashlib.sha256().digest_size
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+_latest: deque[Library | None] = deque(maxlen=64)  # these stay loaded a little longer than their last user
 
 
 class Library:
@@ -51,6 +53,7 @@ def load(*sources: str) -> list[Library]:
         _write(source, code)
     for source, code in codes.items():
         libraries[source] = _loaded[source] = Library(code)
+        _latest.append(libraries[source])
     return [_loaded[source] for source in sources]
 
 

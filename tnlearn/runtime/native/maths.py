@@ -99,6 +99,19 @@ def _except_for(rare: Lanes, usual: Lanes, name: str, *operands: Lanes) -> Lanes
     return usual.new(builder.load(result))
 
 
+def _unless_all(x: Lanes, argument: float, value: float, function: Callable[[Lanes], Lanes]) -> Lanes:
+    """function(x), which in float64 is skipped if every lane is `argument`, whose result is `value`.
+
+    The estimators take the logarithm of a feature's tails, and their exponential. Most rows have none.
+    """
+    if x.is_single:
+        return function(x)
+    result = cgutils.alloca_once_value(x.builder, x.like(value).value)
+    with x.builder.if_then((x != argument).any()):
+        x.builder.store(function(x).value, result)
+    return x.new(x.builder.load(result))
+
+
 # Signs, rounding and roots: one instruction each.
 
 
@@ -161,6 +174,10 @@ def _scaled(p: Lanes, n: Lanes) -> Lanes:
 
 @primitive
 def exp(x: Lanes) -> Lanes:
+    return _unless_all(x, 0, 1, _exp)
+
+
+def _exp(x: Lanes) -> Lanes:
     n, p = _reduced(_clamp(x, _pick(x, -105, -746), _pick(x, 89, 710)))
     return _scaled(p, n)
 
@@ -221,6 +238,10 @@ def _log_edges(x: Lanes, usual: Lanes) -> Lanes:
 
 @primitive
 def log(x: Lanes) -> Lanes:
+    return _unless_all(x, 1, 0, _log)
+
+
+def _log(x: Lanes) -> Lanes:
     (n, rest), (high, low) = _split_log(x), _parts(_LN2, x, 2)
     return _log_edges(x, fma(n, high, fma(n, low, rest)))
 

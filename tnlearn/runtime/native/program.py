@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +25,7 @@ def tiling_of(dtype: torch.dtype) -> Tiling:
     return Tiling(dtype.itemsize, 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32)
 
 
+@lru_cache(maxsize=1024)
 def _bases(layer: Description) -> tuple[Description, Description]:
     """The activation as a basis of one term, and the layer's own. They are compiled apart, and so only once."""
     return describe([layer.prologue.activation]), replace(layer, prologue=Prologue())

@@ -191,8 +191,35 @@ class Epoch(NamedTuple):
     levels: Numbers  # the loss's setting for each output
 
 
+class Share(NamedTuple):
+    """One network of a blend."""
+
+    network: int
+    parameters: int  # the address of its `Tensors`
+    work_at: int
+    share: float
+
+
+class Blend(NamedTuple):
+    """y is the weighted sum of networks' outputs for the scaled x."""
+
+    begun: int  # how many tiles the threads have taken
+    threads: int  # how many have joined
+    rows: int
+    x: Numbers
+    y: Numbers
+    work: Numbers
+    n_in: int
+    n_out: int
+    scale: int  # the address of the `expand` of a basis with one term
+    settings: Numbers  # its learned parameters
+    shares: int  # the address of `Share`s
+    networks: int
+    work_size: int  # of one thread
+
+
 @cache
-def _layout(kind: type) -> struct.Struct:
+def layout(kind: type) -> struct.Struct:
     return struct.Struct("".join("d" if field is float else "q" for field in kind.__annotations__.values()))
 
 
@@ -200,7 +227,7 @@ def packed(records: Iterable[Any]) -> "array[int]":
     """Records, one after another, in memory that starts at `address(...)`."""
     memory = array("q")
     for record in records:
-        memory.frombytes(_layout(record.__class__).pack(*record))
+        memory.frombytes(layout(record.__class__).pack(*record))
     return memory
 
 
