@@ -98,7 +98,9 @@ def matcher_of(tensors: list[Tensor]) -> Callable[..., bool]:
         places, distinct = [firsts[id(tensor)] for tensor in tensors], sorted(firsts.values())
         matches = matcher_of([tensors[i] for i in distinct])
         repeats = [(i, first) for i, first in enumerate(places) if i != first]
-        return lambda *others: all(others[i] is others[j] for i, j in repeats) and matches(*[others[i] for i in distinct])
+        return lambda *others: (
+            all(others[i] is others[j] for i, j in repeats) and matches(*[others[i] for i in distinct])
+        )
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

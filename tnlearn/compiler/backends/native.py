@@ -126,7 +126,7 @@ def shared_source(name: str, tiling: Tiling) -> str:
 
 
 def native_module(names: Iterable[str], title: str, tiling: Tiling, **context: object) -> str:
-    parts = [fill(f"native_{name}", tiling=tiling, **context) for name in ("header", *names)]
+    parts = [fill(f"native/{name}", tiling=tiling, **context) for name in ("header", *names)]
     return f"{docstring(title)}\n\n" + "\n\n".join(parts)
 
 
