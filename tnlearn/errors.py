@@ -4,7 +4,10 @@ _SHOWN = 40  # characters of a long line that an error shows on either side of t
 
 
 class ExpressionError(ValueError):
-    """An expression cannot be compiled. `span` is the place in `text`, as (start, end) offsets."""
+    """An expression cannot be compiled.
+
+    `cause` says what is wrong, `text` is the expression, and `span` is the place in it, as (start, end) offsets.
+    """
 
     def __init__(self, cause: str, text: str = "", span: tuple[int, int] = (0, 0)) -> None:
         super().__init__(cause, text, span)

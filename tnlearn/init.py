@@ -22,10 +22,15 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def linear_start_(module: Model, gain: float = 1.0) -> Model:
-    """Start each layer as a linear one: the term `x` as in its `torch.nn` twin, times `gain`, and the others at zero.
+    """Start each layer as a linear one: the term `x` gets weights as in its `torch.nn` twin, and the others zeros.
 
-    In a product only the last factor is zero, and one that is squared or tied is small, so that all can learn.
-    A neuron without `x` starts as the closest that its terms come to it. Biases stay as they are.
+    In a product of projections only the last factor is zero, so that it has a gradient. A factor that is squared
+    or shared would have none at zero, and starts small. A neuron without `x` starts as the mix of its terms that
+    comes closest to `x`. Biases stay as they are.
+
+    Args:
+        module: a layer or a model. It is changed in place, and returned.
+        gain: a factor on the weights of the linear map.
 
     Raises:
         ValueError: if a layer's terms cannot come near `x`, as `x**2` cannot. Nothing is then changed.
@@ -51,11 +56,13 @@ def linear_start_(module: Model, gain: float = 1.0) -> Model:
 def preserve_variance_(module: Model, x: Any = None, gain: float = 1.0) -> Model:
     """Draw the weights so that each layer's outputs have a mean square of about `gain**2`, and zero its biases.
 
-    Each term has an equal part in that. A family is one term.
+    Each term gives an equal part of that mean square. A family counts as one term.
 
     Args:
+        module: a layer or a model. It is changed in place, and returned.
         x: an input of `module`, or a tuple of its arguments. Linear and convolution layers are then scaled in
             turn, for the inputs that reach them. Without it, every layer's input is taken to be standard normal.
+        gain: the root mean square that the outputs should have.
 
     Raises:
         ValueError: if a term is not finite on those inputs.
@@ -97,8 +104,13 @@ def siren_(module: Model, w0: float = 30.0) -> Model:
     """The start of Sitzmann et al., "Implicit Neural Representations with Periodic Activation Functions" (2020).
 
     The sines may be the terms of the layers, such as `sin(30*x)`, or an activation `torch.sin` between plain
-    layers. Their arguments start within sqrt(6 / inputs) for each weight. If the first layer's term is `x`, it
-    takes the coordinates, in [-1, 1], and its frequencies start within `w0 / inputs`.
+    layers. A layer's weights start uniform within sqrt(6 / inputs), divided by the factor inside the next sine.
+
+    Args:
+        module: a layer or a model, whose layers are in the order in which they run. It is changed in place, and
+            returned.
+        w0: if the first layer's term is `x`, it takes the coordinates, in [-1, 1], and its frequencies start
+            within `w0 / inputs`. Raise it for finer detail.
 
     >>> from tnlearn import TNMLP
     >>> siren = siren_(TNMLP((2, 64, 64, 1), "identity", ["x", "sin(30*x)", "sin(30*x)"]))

@@ -30,15 +30,16 @@ Inner = Mapping[str, Tensor] | torch.nn.ParameterDict
 
 
 class CompiledNeuron:
-    """The terms of an expression, and the kernels that compute them. `tnlearn.compile` makes one.
+    """The terms of an expression, and the kernels that compute them. Make one with `tnlearn.compile`.
 
     Attributes:
-        terms: the canonical terms in written order. A family is one term. Each compiles back to itself, unless
-            it shares a weight or has a learned parameter.
-        expression: the terms joined by " + ", then the declarations. A neuron pickles as this text.
+        terms: the text of each term in its standard form, in written order. A family such as `bspline(x)` is one
+            term. Each compiles back to itself, unless it shares a weight or has a learned parameter.
+        expression: the terms joined by " + ", then the learned parameters' declarations. A neuron pickles as this.
         blocks: how many blocks of weights a layer holds, side by side. A family has one for each member.
-        learned: the names of the parameters inside the terms.
-        has_products: whether the neuron is more than a sum of terms that each have weights of their own.
+        learned: the names of the parameters inside the terms, such as the "a" of "sin(a*x); a=2".
+        has_products: whether it has products of projections such as `<w1, x>*<w2, x>`, a weight that terms share,
+            or a term without a weight. If not, a layer is a plain sum of terms.
     """
 
     def __init__(self, nodes: tuple[Node, ...]) -> None:
@@ -72,7 +73,7 @@ class CompiledNeuron:
         return native.source(self.description, tiling_of(torch.float32))
 
     def source_of(self, kind: str) -> str:
-        """The Triton kernels of one kind of layer, "linear", "conv", "recurrent" or "expand", and their helpers.
+        """The Triton source for one `kind` of layer: "linear", "conv", "recurrent" or "expand" (the terms alone).
 
         The linear ones end with a function `linear(x, weight, bias)` that has autograd. Saved as a file, they
         run without tnlearn. With a family or a learned parameter, convolutions and recurrent layers use "expand".
@@ -88,7 +89,10 @@ class CompiledNeuron:
     def starting_values(
         self, features: int, device: torch.device | str | None = None, dtype: torch.dtype | None = None
     ) -> dict[str, Tensor]:
-        """A new tensor for each learned parameter: (features,) if it was declared, and (n, features) for a family's.
+        """A new tensor for each learned parameter, by name, for a layer whose input has so many `features`.
+
+        One that was declared after ";" is (features,), and one of a family with `learn=True` is (n, features).
+        `device` and `dtype` are those of the tensors.
 
         >>> compile("x + sin(a*x); a=2").starting_values(3)
         {'a': tensor([2., 2., 2.])}
@@ -102,7 +106,7 @@ class CompiledNeuron:
         return values
 
     def expand(self, x: Tensor, inner: Inner | None = None) -> Tensor:
-        """The terms side by side: (..., width) to (..., blocks * width).
+        """The value of each term at `x`, side by side: (..., width) to (..., blocks * width).
 
         With products of projections, they are the functions that the blocks of weights multiply.
         `inner` has the learned parameters, as a layer's does. Without it they are at their starting values.
@@ -119,7 +123,13 @@ class CompiledNeuron:
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, inner: Inner | None = None
     ) -> Tensor:
-        """(..., in) to (..., out), for a weight of (out, blocks * in), a bias of (out,), and `inner` as in `expand`.
+        """What `TNLinear` computes, as a function: sum_k W_k f_k(x) + b, of (..., out).
+
+        Args:
+            x: (..., in).
+            weight: (out, blocks * in), the terms' blocks side by side.
+            bias: (out,), or None.
+            inner: the learned parameters by name, as in a layer's `inner`. None is their starting values.
 
         >>> compile("x + x**2").linear(torch.tensor([3.0]), torch.tensor([[1.0, 10.0]]))
         tensor([93.])
@@ -127,7 +137,7 @@ class CompiledNeuron:
         return linear(self.basis, x, weight, bias, self.parameters(inner, x) if self.learned else ())
 
     def parameters(self, inner: Inner | None, x: Tensor, axis: int = -1) -> list[Tensor]:
-        """The learned parameters in the order of `learned`, checked against the features of `x` along `axis`."""
+        """The tensors of `inner` in the order of `learned`, checked against the features of `x` along `axis`."""
         if not self.learned:
             return []
         if not isinstance(x, Tensor) or x.dim() == 0 or x.dtype not in DTYPES:
@@ -166,7 +176,14 @@ class CompiledNeuron:
     ) -> dict[str, Resources]:
         """Registers, spills, shared memory and PTX of each kernel of a linear layer's forward and backward.
 
-        `gpu` is an architecture or a card, such as "sm_80" or "H100". None needs to be present.
+        Args:
+            gpu: an architecture or a card to compile for, such as "sm_80" or "H100". No GPU needs to be present.
+            in_features, out_features, dtype: those of the layer.
+            rows: the size of the batch.
+            route: "fused" or "expand".
+
+        Returns:
+            A `Resources` for each kernel's name, with `registers`, `spills`, `shared`, `tensor_cores` and `ptx`.
         """
         if (
             route not in ("fused", "expand")
@@ -190,9 +207,13 @@ class CompiledNeuron:
 
 
 def compile(expression: str | Sequence[str] | CompiledNeuron) -> CompiledNeuron:
-    """Compile an expression in x, or a list in which each entry is one term.
+    """The neuron of an expression. It is read by a grammar, and never run as Python.
 
-    Expressions with the same terms give the same object.
+    Expressions with the same terms give the same object. Kernels are built later, when a layer first needs them.
+
+    Args:
+        expression: a formula in x, such as "x + sin(x)"; a list in which each entry is one term; or a
+            `CompiledNeuron`, which is returned as it is.
 
     >>> compile("2@x + 4@x**3 + torch.sin(x)").terms
     ('x', 'x**3', 'sin(x)')

@@ -49,6 +49,7 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
         self.feature_range = feature_range
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn the means, scales and levels from X, a frame, an array or a list of rows. `y` is ignored."""
         scalers = {"standard": StandardScaler(), "minmax": MinMaxScaler(tuple(self.feature_range))}
         scaler = scalers[choice("num_scaler", self.num_scaler, scalers)]
         raws = raw_columns(frame_or_array(X))
@@ -69,6 +70,7 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> np.ndarray:
+        """X as an array of (rows, outputs): the scaled numbers, then a column of 0 and 1 for each level."""
         check_is_fitted(self)
         raws = raw_columns(frame_or_array(X))
         by_name: dict[str | int, RawColumn] = {raw.name: raw for raw in raws if isinstance(raw.name, str)}
@@ -88,6 +90,7 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
         return np.hstack([numbers, *(places[:, None] == np.arange(len(c.levels)) for places, c in levels)])
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The name of each output, such as "town_north". `input_features` replaces the names of X's columns."""
         check_is_fitted(self)
         shown = [name if isinstance(name, str) else f"x{name}" for name in self._names]
         given = dict(zip(self._names, shown if input_features is None else input_features, strict=True))

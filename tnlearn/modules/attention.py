@@ -47,10 +47,16 @@ class _Attention(TaskModule):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, in the query's shape, and the weights: (batch, L, S), or (batch, heads, L, S).
+        """The output, in the query's shape, and the attention weights, (batch, L, S).
 
-        `key_padding_mask` is (batch, S), and `attn_mask` is (L, S) or (batch * heads, L, S). True hides a
-        key, and a float is added to its score. `need_weights=False` is faster, and returns None for them.
+        Args:
+            query: (L, batch, embed_dim); (batch, L, embed_dim) with `batch_first`; or (L, embed_dim).
+            key, value: the same, with the length S, and `kdim` and `vdim` features.
+            key_padding_mask: (batch, S). True hides a key, and a float is added to its score.
+            need_weights: False is faster, and returns None for the weights.
+            attn_mask: (L, S) or (batch * heads, L, S), read as `key_padding_mask` is.
+            average_attn_weights: False returns each head's weights, (batch, heads, L, S), and not their mean.
+            is_causal: hide the keys after each query. It needs no `attn_mask`; one that is given must be causal.
         """
         if isinstance(query, Proxy):
             options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
@@ -82,7 +88,11 @@ class _Attention(TaskModule):
         attn_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        """Each head's weights, (batch, heads, L, S), with no dropout. `key` is by default the query."""
+        """Each head's attention weights, (batch, heads, L, S), with no dropout.
+
+        `query`, `key`, `key_padding_mask`, `attn_mask` and `is_causal` are as in `forward`. The default `key` is
+        the query.
+        """
         q, k = self._heads(query, query if key is None else key)
         maps = _weights(q, k, self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal))
         return maps if query.dim() == 3 else maps[0]
@@ -177,11 +187,16 @@ class PlainAttention(_Attention, nn.MultiheadAttention):
 class TNMultiheadAttention(NeuronModule, _Attention):
     """`nn.MultiheadAttention` whose query, key, value and output projections are task-based.
 
-    The arguments, the call and the parameters' names are torch's; each weight is K times as wide.
+    The call and the parameters' names are torch's. With K terms, each weight is K times as wide.
     Sequences are (length, batch, features), (batch, length, features) with `batch_first`, or unbatched.
-    `is_causal=True` needs no mask, and a query that may see no key attends to nothing.
+    `is_causal=True` needs no mask. If every key is hidden from a query, its weights are zero, not NaN.
     The query, key and value share the learned parameters in `inner`. If `kdim` or `vdim` is not `embed_dim`,
     the key's are in `k_inner` and the value's in `v_inner`.
+
+    Args:
+        embed_dim, num_heads: the features of the query and the output, and the heads that divide them.
+        dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype: as in the twin.
+        symbolic_expression: the terms, as text such as "x + sin(x)" or as a `CompiledNeuron`.
 
     >>> x = torch.randn(10, 4, 16)
     >>> output, weights = TNMultiheadAttention(16, 2, symbolic_expression="x + sin(x)")(x, x, x)

@@ -65,6 +65,7 @@ class NeuronModule(TaskModule):
 
     @property
     def symbolic_expression(self) -> str:
+        """The layer's expression, in its standard form."""
         return self.neuron.expression
 
     @property

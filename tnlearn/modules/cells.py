@@ -37,7 +37,10 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        """The next state, (batch, hidden_size) or (hidden_size,); for an LSTM, the pair (h, c)."""
+        """The next state, from `input`, (batch, input_size), and the state `hx`, which is zeros by default.
+
+        A state is (batch, hidden_size); for an LSTM, it is a pair of those, (h, c). All may lack the batch axis.
+        """
         if isinstance(input, Proxy):
             return fx_call(self, input, hx)
         self._check_input(input, (1, 2), "(batch, {0}) or ({0},)")

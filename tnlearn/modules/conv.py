@@ -189,6 +189,7 @@ class _Conv(_ConvNd):
             raise ValueError(f"padding must be 'same', 'valid' or integers, not {padding!r}")
 
     def forward(self, input: Tensor) -> Tensor:
+        """`input` is (batch, in_channels, *size), and the output (batch, out_channels, *new size); or unbatched."""
         if isinstance(input, Proxy):
             return fx_call(self, input)
         return self._convolve(input, *self._prepared(input))
@@ -239,7 +240,10 @@ class _ConvTranspose(_ConvNd):
             )
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        """`output_size`, the output's spatial size or its whole shape, takes the place of `output_padding`."""
+        """`input` is (batch, in_channels, *size), and the output (batch, out_channels, *new size); or unbatched.
+
+        `output_size`, the output's spatial size or its whole shape, takes the place of `output_padding`.
+        """
         if isinstance(input, Proxy):
             return fx_call(self, input, output_size)
         return self._convolve(input, *self._prepared(input, output_size))
@@ -271,6 +275,7 @@ class TNConv1d(_Conv):
     """`nn.Conv1d` with task-based neurons: (batch, in_channels, L) to (batch, out_channels, L').
 
     `weight` is (out_channels, K * in_channels / groups, kernel_size), the terms' blocks side by side.
+    Its arguments are those of `TNConv2d`.
 
     >>> TNConv1d(16, 33, 3, stride=2, symbolic_expression="x + sin(x)")(torch.randn(20, 16, 50)).shape
     torch.Size([20, 33, 24])
@@ -284,6 +289,13 @@ class TNConv2d(_Conv):
 
     `weight` is (out_channels, K * in_channels / groups, *kernel_size), the terms' blocks side by side.
 
+    Args:
+        in_channels, out_channels: the channels of the input, and of the output.
+        kernel_size, stride, dilation: an integer, or one for each spatial axis.
+        padding: the same, or "valid", or "same", which also works with a stride. Zeros pad f(x), not x.
+        symbolic_expression: the K terms, as text such as "x + sin(x)" or as a `CompiledNeuron`.
+        groups, padding_mode, bias, device, dtype: as in torch, but in another order, so give them by name.
+
     >>> TNConv2d(3, 8, 3, 2, "same", "x + x**2")(torch.randn(4, 3, 15, 16)).shape
     torch.Size([4, 8, 8, 8])
     """
@@ -295,6 +307,7 @@ class TNConv3d(_Conv):
     """`nn.Conv3d` with task-based neurons: (batch, in_channels, D, H, W) to (batch, out_channels, D', H', W').
 
     `weight` is (out_channels, K * in_channels / groups, *kernel_size), the terms' blocks side by side.
+    Its arguments are those of `TNConv2d`.
 
     >>> TNConv3d(2, 4, 3, symbolic_expression="x + cos(x)")(torch.randn(2, 5, 6, 7)).shape
     torch.Size([4, 3, 4, 5])
@@ -307,6 +320,7 @@ class TNConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[mis
     """`nn.ConvTranspose1d` with task-based neurons: (batch, in_channels, L) to (batch, out_channels, L').
 
     `weight` is (K * in_channels, out_channels / groups, kernel_size), one term's block after another.
+    Its arguments are those of `TNConvTranspose2d`.
 
     >>> TNConvTranspose1d(16, 33, 3, stride=2, symbolic_expression="x**2")(torch.randn(20, 16, 50)).shape
     torch.Size([20, 33, 101])
@@ -320,6 +334,13 @@ class TNConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[mis
 
     `weight` is (K * in_channels, out_channels / groups, *kernel_size), one term's block after another.
 
+    Args:
+        in_channels, out_channels: the channels of the input, and of the output.
+        kernel_size, stride, padding, output_padding, dilation: an integer, or one for each spatial axis.
+        symbolic_expression: the K terms, as text such as "x + sin(x)" or as a `CompiledNeuron`.
+        groups, bias, device, dtype: as in torch. They follow `symbolic_expression`, so give them by name.
+        padding_mode: only "zeros".
+
     >>> layer = TNConvTranspose2d(8, 3, 3, 2, 1, symbolic_expression="x + sin(x)")
     >>> layer(torch.randn(4, 8, 6, 6), output_size=(12, 12)).shape
     torch.Size([4, 3, 12, 12])
@@ -332,6 +353,7 @@ class TNConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[mis
     """`nn.ConvTranspose3d` with task-based neurons: (batch, in_channels, D, H, W) to (batch, out_channels, ...).
 
     `weight` is (K * in_channels, out_channels / groups, *kernel_size), one term's block after another.
+    Its arguments are those of `TNConvTranspose2d`.
 
     >>> TNConvTranspose3d(4, 2, 2, 2, symbolic_expression="x**2 + cos(x)")(torch.randn(1, 4, 3, 4, 5)).shape
     torch.Size([1, 2, 6, 8, 10])

@@ -48,8 +48,18 @@ class GMLPBlock(nn.Module):
 class TNGMLP(TaskModule):
     """A classifier of series, from (batch, n_vars, seq_len) to logits of (batch, n_classes).
 
-    It is the gMLP of Liu et al., "Pay Attention to MLPs" (2021), with every projection a `TNLinear`: into
-    `d_model`, through `n_layers` blocks of width `d_model * ff_mult`, and out from the mean over time.
+    It is the gMLP of Liu et al., "Pay Attention to MLPs" (2021), with every projection a `TNLinear`. It projects
+    each time step, runs the gated blocks, and classifies the mean over time.
+
+    Args:
+        n_vars, seq_len: the variables of a series, and its steps. The length is fixed.
+        n_classes: the number of logits.
+        d_model: the features of a step, between blocks.
+        ff_mult: how many times wider a step is inside a block. `d_model * ff_mult` must be even.
+        n_layers: the number of blocks.
+        dropout: the probability of dropping a value of a block's output, in training.
+        symbolic_expression: the terms of every projection, as text such as "x + x**2" or as a `CompiledNeuron`.
+        device, dtype: those of the parameters.
 
     >>> TNGMLP(3, 50, 5, d_model=16, symbolic_expression="x + sin(x)")(torch.randn(8, 3, 50)).shape
     torch.Size([8, 5])
@@ -88,6 +98,7 @@ class TNGMLP(TaskModule):
         self.final_norm, self.head = norm(d_model), linear(d_model, n_classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits, (batch, n_classes), for `x` of (batch, n_vars, seq_len). Both may lack the batch axis."""
         if isinstance(x, Proxy):
             return fx_call(self, x)
         if x.dim() not in (2, 3) or x.shape[-2:] != (self.n_vars, self.seq_len):
@@ -99,5 +110,5 @@ class TNGMLP(TaskModule):
         return self.input_proj.route(x.mT)
 
     def forward_probs(self, x: Tensor) -> Tensor:
-        """The probability of each class, (batch, n_classes)."""
+        """The probability of each class, (batch, n_classes), for `x` of (batch, n_vars, seq_len)."""
         return self(x).softmax(-1)

@@ -28,6 +28,14 @@ class TNMessagePassing(TaskModule):
     if no edge leads to it, and becomes `update_mlp([h, aggregate])`. With "attention" the aggregate is a mean,
     weighted by the softmax of `score_mlp([h_sender, h_receiver])` over the node's incoming edges.
 
+    Args:
+        dim_node, dim_out: the features of a node, before and after.
+        dim_hidden: the features of a message, and the hidden width of each of the networks.
+        activation: that of the networks: a name, a function or a module, as in `TNMLP`.
+        aggregation: "sum", "mean", "max" or "attention".
+        symbolic_expression: the terms of every layer, as text such as "x + sin(x)" or as a `CompiledNeuron`.
+        device, dtype: those of the parameters.
+
     >>> layer = TNMessagePassing(4, 16, 2, aggregation="mean", symbolic_expression="x + sin(x)")
     >>> layer(torch.randn(3, 4), torch.tensor([[0, 1, 1], [1, 0, 2]])).shape
     torch.Size([3, 2])
@@ -59,7 +67,13 @@ class TNMessagePassing(TaskModule):
         self.score_mlp = mlp(2 * dim_node, 1) if aggregation == "attention" else None
 
     def forward(self, h: Tensor, edge_index: Tensor) -> Tensor:
-        """`edge_index` is (2, edges): senders above receivers. A link both ways is two edges."""
+        """The nodes' new states, (nodes, dim_out).
+
+        Args:
+            h: the nodes' states, (nodes, dim_node).
+            edge_index: (2, edges), with the senders in row 0 and the receivers in row 1. For a link both ways,
+                give two edges.
+        """
         if isinstance(h, Proxy):
             return fx_call(self, h, edge_index)
         if h.dim() != 2 or h.shape[1] != self.dim_node:

@@ -66,12 +66,13 @@ class _Linear(EdgeModule):
         self._choose_class()
 
     def term_weights(self) -> tuple[Tensor, ...]:
-        """Each (out_features, in_features) block, as a view of `weight`: a term's, or a member's of a family."""
+        """A view of `weight` for each term, or member of a family, as (out_features, in_features)."""
         return tuple(
             self.weight.narrow(1, k * self.in_features, self.in_features) for k in range(self.neuron.blocks)
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        """`input` is (..., in_features), and the output is (..., out_features)."""
         if isinstance(input, Proxy):
             return fx_call(self, input)
         neuron, weight = self.neuron, self.weight
@@ -112,11 +113,20 @@ class _Linear(EdgeModule):
 
 
 class TNLinear(_Linear, nn.Linear, ABC):
-    """y = sum_k W_k f_k(x) + b, from (..., in_features) to (..., out_features).
+    """`nn.Linear` with task-based neurons: y = sum_k W_k f_k(x) + b, from (..., in_features) to (..., out_features).
 
-    `weight` is (out_features, K * in_features), the terms' blocks side by side. It and `bias` start
-    uniform within 1 / sqrt(in_features), but a neuron with families or products starts near a linear layer.
-    `inner` has the parameters that the terms learn. With the expression "x" this is `nn.Linear`.
+    Args:
+        in_features, out_features: the size of the last axis of the input, and of the output.
+        symbolic_expression: the terms f_k, as text such as "x + sin(x)" or as a `CompiledNeuron`. With "x" this
+            is `nn.Linear`.
+        bias, device, dtype: as in `nn.Linear`.
+
+    Attributes:
+        weight: (out_features, K * in_features), a block for each of the K terms, side by side. It starts uniform
+            within 1 / sqrt(in_features); with families or products, the layer starts near a linear one.
+        bias: (out_features,), or None.
+        inner: the parameters inside the terms, by name, such as the "a" of "sin(a*x); a=2".
+        neuron: the compiled expression.
 
     >>> TNLinear(20, 30, "x + sin(x)")(torch.randn(128, 20)).shape
     torch.Size([128, 30])

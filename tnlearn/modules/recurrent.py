@@ -177,7 +177,14 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             nn.RNNBase.flatten_parameters(as_cudnn_sees_it)
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
-        """The last layer's output at every step, and every layer's final state, shaped as the twin's."""
+        """The last layer's output at every step, and every layer's final state. D is the number of directions.
+
+        Args:
+            input: (steps, batch, input_size), (batch, steps, input_size) with `batch_first`, (steps, input_size),
+                or a `PackedSequence`. The output has the same form, with D * hidden_size features.
+            hx: the first state, zeros by default. A state is (D * num_layers, batch, hidden_size); for an LSTM,
+                it is a pair of those, (h, c).
+        """
         if isinstance(input, Proxy):
             return fx_call(self, input, hx)
         count = self.num_layers * (1 + self.bidirectional)
@@ -302,8 +309,9 @@ class TNRNN(TNRNNBase):
     Args:
         input_size, hidden_size: the number of features of the input, and of the state.
         num_layers, nonlinearity, bias, batch_first, dropout, bidirectional, device, dtype: as in `nn.RNN`.
-        symbolic_expression: the terms f_k.
-        basis_on: "both", or "input" to expand only the first layer's input and run torch's own kernel.
+        symbolic_expression: the terms f_k, as text such as "x + sin(x)" or as a `CompiledNeuron`.
+        basis_on: "both" applies the terms to the input and the state of every layer. "input" applies them only to
+            the first layer's input, and runs torch's own kernel.
 
     Shape:
         The input is (steps, batch, input_size), (steps, input_size) or a `PackedSequence`. With D directions,

@@ -29,12 +29,17 @@ _forced = _Forced()
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force a route for this thread: "fused", "expand", "native" or "torch"; "auto" lets each call choose.
+    """A `with` block in which every layer that this thread calls takes one route.
 
-    A backward pass follows its forward pass. A forced route raises if it cannot run.
+    A backward pass takes the route of its forward pass. A call raises `BackendError` if the route cannot run.
 
+    Args:
+        name: "fused" (Triton kernels that never store the terms), "expand" (a Triton kernel stores the terms, and
+            torch multiplies), "native" (machine code for a CPU), "torch", or "auto" to let each call choose.
+
+    >>> from tnlearn import TNLinear
     >>> with backend("torch"):
-    ...     forced_route()
+    ...     TNLinear(4, 2, "x + sin(x)").route(torch.randn(8, 4))
     'torch'
     """
     before, _forced.route = _forced.route, _known(name, "backend")

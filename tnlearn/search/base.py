@@ -174,7 +174,7 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         return classes[(y if len(classes) > 2 else y > 0.5).astype(np.intp)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² on these rows, or the accuracy if y held labels."""
+        """R² of the predictions for X against y, or for class labels the accuracy. `sample_weight` weighs the rows."""
         metric = accuracy_score if hasattr(self, "classes_") else r2_score
         return float(metric(from_torch(y), self.predict(X), sample_weight=from_torch(sample_weight)))
 

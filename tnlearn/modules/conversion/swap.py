@@ -68,6 +68,8 @@ def convert(
     as they were. Make the optimizer afterwards. A warning names the layers that are left alone, and says why.
 
     Args:
+        model: any torch module.
+        expression: the new layers' terms, such as "x + sin(x)". It must have the term `x`.
         include, exclude: the layers to take, and to leave. Each is a pattern such as "encoder.*.fc1", a list
             of them, or a function of the name. A pattern that fits a module fits all the layers in it.
         example: an input on which to check that the outputs stay: a tensor, a tuple of arguments, or a dict

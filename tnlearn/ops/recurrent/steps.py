@@ -59,11 +59,11 @@ class SteppedRecurrence(NamedTuple):
             states, order = self._states(starts, direction, y), _order(reverse=direction == 1)
             for cut, batch in self._chunks(sizes, y)[order]:
                 stored = cut(gates.select(-3, direction)).transpose(1, 2)
-                chunk, last = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
+                chunk, last_gate = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
                 if cell.splits_last:  # the input's part of that gate is kept apart
-                    chunk[:, -1], last = bias[direction, -1], widen(stored[:, -1])
+                    chunk[:, -1], last_gate = bias[direction, -1], widen(stored[:, -1])
                 hs, cs = [states[0][:batch]], [states[-1][:batch]]
-                self._advance(order, chunk, last, weight, hs, cs, keep=kept is not None)
+                self._advance(order, chunk, last_gate, weight, hs, cs, keep=kept is not None)
                 torch.stack(hs[1:][order], out=cut(self._own(y, direction)))
                 if kept is not None:
                     stored.copy_(chunk)
@@ -75,7 +75,7 @@ class SteppedRecurrence(NamedTuple):
             _store(states, direction, finals)
 
     def _advance(
-        self, order: slice, chunk: Tensor, last: Any, weight: Tensor, hs: Any, cs: Any, keep: bool
+        self, order: slice, chunk: Tensor, last_gate: Any, weight: Tensor, hs: Any, cs: Any, keep: bool
     ) -> None:
         """Append each step's h and c. `chunk`, (steps, G, batch, H), has the input's sums."""
         inputs, product = chunk.unbind()[order], self._product(weight, chunk.shape[2])
@@ -86,7 +86,7 @@ class SteppedRecurrence(NamedTuple):
         else:
             places = itertools.repeat((sums := torch.empty_like(inputs[0]), sums.unbind()))
         h, c, step = hs[0], cs[0], CELL_CODE[self.scan.cell.mode].step
-        for p, (sums, gates), (p_last,) in zip(inputs, places, _steps(order, last)):
+        for p, (sums, gates), (p_last,) in zip(inputs, places, _steps(order, last_gate)):
             product(p, h, sums)
             h, c = step(gates, h, c if p_last is None else p_last)
             hs.append(h)
@@ -116,7 +116,7 @@ class SteppedRecurrence(NamedTuple):
             _store(states, direction, dstarts)
 
     def _back(self, order: slice, dsums: Tensor, weight: Tensor, dh: Tensor, dc: Tensor, *saved: Any) -> Any:
-        """Fill `dsums`, (steps, batch, G * H), and update `dh` and `dc`. Returns the gradient of `last`."""
+        """Fill `dsums`, (steps, batch, G * H), and update `dh` and `dc`. Returns the gradient of `last_gate`."""
         (dys, gates, hs), cell, dh_before = saved[:3], self.scan.cell, dh
         out, (product, dsums) = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, dsums)
         factors, by_gate = out.unbind(2), out.transpose(1, 2)
