@@ -135,3 +135,10 @@ def test_plot_draws_each_curve_and_strong_edges_dark():
 def test_what_cannot_be_plotted(model, cause):
     with pytest.raises(ValueError, match=cause):
         tnlearn.plot(model, torch.randn(3, 4))
+
+
+def test_refit_keeps_learned_parameters_frozen():
+    layer = TNLinear(2, 3, "x + sin(a*x + b); a=2, b=0")
+    layer.inner["a"].requires_grad_(False)
+    new = refit(layer, "x + x**2 + sin(a*x + b); a=2, b=0", torch.randn(50, 2))
+    assert {name: each.requires_grad for name, each in new.inner.items()} == {"a": False, "b": True}

@@ -50,7 +50,7 @@ def _refitted(old: EdgeModule, neuron: CompiledNeuron, rows: Tensor) -> EdgeModu
     restart_learned(neuron, new.inner)
     for name, parameter in new.inner.items():
         if name in old.inner and old.inner[name].shape == parameter.shape:
-            parameter.copy_(old.inner[name])
+            parameter.copy_(old.inner[name]).requires_grad_(old.inner[name].requires_grad)
     weights = torch.zeros_like(new._edge_weights(), dtype=torch.float64)
     offsets = weights.new_zeros(weights.shape[1:])
     # A convolution pads its terms with zeros, so a constant of one edge cannot move into the bias.
