@@ -2,6 +2,7 @@
 
 import datetime as dt
 import io
+import uuid
 from decimal import Decimal
 
 import numpy as np
@@ -63,6 +64,26 @@ def test_durations_and_decimals_are_numbers(frame):
     np.testing.assert_array_equal(Columns.of(table)[1], [[120, 1.25], [NAN, NAN]])
 
 
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (pd.cut([1, 9, NAN], [0, 5, 9]), [0, 1, NAN]),
+        ([uuid.UUID(int=2), uuid.UUID(int=1), None], [1, 0, NAN]),
+        (pd.PeriodIndex(["1970-01-03", "1970-02-01", None], freq="D"), [2, 31, NAN]),
+        (pd.to_timedelta([1.5, -60, None], unit="s"), [1.5, -60, NAN]),
+        (pd.to_timedelta([1, 2, None], unit="D"), [86_400, 172_800, NAN]),
+        ([dt.time(0, 1), dt.time(10, 0, 5), None], [60, 36_005, NAN]),
+        (["1970/01/03", "1970/02/01 12:00", None], [2, 31.5, NAN]),
+        (["\N{MINUS SIGN}1.5", "2", "#DIV/0!"], [-1.5, 2, NAN]),
+    ],
+)
+def test_other_cells_are_read_and_survive_a_csv(cells, expected):
+    table = pd.DataFrame({"c": cells, "row": range(3)})
+    columns, numbers = Columns.of(table)
+    np.testing.assert_array_equal(numbers[:, 0], expected)
+    np.testing.assert_array_equal(columns.read(pd.read_csv(io.StringIO(table.to_csv(index=False)))), numbers)
+
+
 def test_masked_cells_are_gaps():
     np.testing.assert_array_equal(Columns.of(np.ma.masked_equal([[1, -9]], -9))[1], [[1, NAN]])
 
@@ -84,7 +105,18 @@ def test_another_word_among_numbers_is_a_gap_and_is_named():
 
 
 @pytest.mark.parametrize(
-    "cells", [["1,250"], ["<5"], ["$3"] * 90, ["12 kg"], list("abcd")], ids=lambda c: c[0]
+    "cells",
+    [
+        ["1,250"],
+        ["<5"],
+        ["$3"] * 90,
+        ["(4.5)"] * 40,
+        ["1\xa0250"] * 40,
+        ["1.250,5"] * 40,
+        ["12 kg"],
+        list("abcd"),
+    ],
+    ids=lambda c: c[0],
 )
 def test_ambiguous_numbers_are_refused_by_name(cells):
     with pytest.raises(ValueError, match="column 'depth'"):
@@ -102,6 +134,7 @@ def test_a_few_codes_with_a_label_among_them_are_a_category():
         (1.0, "-inf", "infinity, in column 'c'"),
         (1.0, "1,5", "column 'c' looks like numbers"),
         (1.0, "2024-01-01", "column 'c' holds numbers"),
+        ("2024-01-01", "01/03/2024", "column 'c' looks like numbers or dates"),
         ("2024-01-01", 20240101, "column 'c' holds dates"),
         ("2024-01-01T00:00Z", "2024-01-01", "column 'c' holds zoned dates"),
     ],

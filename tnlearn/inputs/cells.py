@@ -3,8 +3,10 @@
 import re
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -13,8 +15,10 @@ Plain = bool | int | float | str | None
 
 _WHOLE = re.compile(r"[-+]?\d{1,30}")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_FORMATTED = re.compile(r"[<>~]?\s?[-+]?[$€£]?\s?[-+]?\d+([, ]\d{3})*([.,]\d+)?\s?[%$€£]?")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
+_DURATION = re.compile(r"(?:(-?\d{1,9}) days?,? ?\+?)?(?:(\d\d?):(\d\d):(\d\d(?:\.\d+)?))?")
+_INTERVAL = re.compile(r"[(\[][-\w.]+, [-\w.]+[)\]]")
+_FORMATTED = re.compile(r"[<>~(]?\s?[-+]?[$€£]?\s?[-+]?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[%$€£]?\)?")
 _GAP_WORDS = {
     "?",
     "-",
@@ -23,18 +27,18 @@ _GAP_WORDS = {
     "na",
     "n/a",
     "n.a.",
-    "#n/a",
     "<na>",
     "nan",
     "nat",
     "null",
     "none",
     "missing",
+    *("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),  # a spreadsheet's errors
 }
 
 
 def plain(cell: Any) -> Plain:
-    """A cell as a built-in value. A date becomes its ISO text, and a duration its seconds."""
+    """A cell as a built-in value. A date or a period becomes its ISO text, and a duration its seconds."""
     if isinstance(cell, str):
         return str.__str__(cell)  # not a subclass
     if isinstance(cell, np.datetime64 | np.timedelta64):
@@ -53,27 +57,38 @@ def plain(cell: Any) -> Plain:
         return cell.total_seconds()
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
-    raise TypeError(f"each argument must be a string, a date or a number, not {type(cell).__name__}")
+    if type(cell).__name__ == "Period":
+        return plain(cell.start_time)
+    if isinstance(cell, Enum | UUID | tuple) or type(cell).__name__ == "Interval":  # as `pandas.cut` gives
+        return str(cell)
+    raise TypeError(f"one is of type {type(cell).__name__}")
 
 
 def meaning(cell: Plain) -> Plain | datetime:
     """The number or the moment that a text spells, or else the text without its margins.
 
-    So 3, 3.0 and " 3" are equal, as are True and "true", and a blank is a gap.
+    So 3, 3.0 and " 3" are equal, as are True and "true", and a blank is a gap. A duration or a time of day
+    is its seconds.
     """
     if not isinstance(cell, str):
         return cell
     text = cell.strip()
-    if _NUMBER.fullmatch(text):
-        return int(text) if _WHOLE.fullmatch(text) else float(text)
+    if not text:
+        return None
+    if _NUMBER.fullmatch(number := text.replace("\N{MINUS SIGN}", "-")):
+        return int(number) if _WHOLE.fullmatch(number) else float(number)
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if _DATE.match(text):
         try:
-            return datetime.fromisoformat(text)
+            return datetime.fromisoformat(text.replace("/", "-"))
         except ValueError:
             return text
-    return text or None
+    if duration := _DURATION.fullmatch(text):
+        return sum(float(part or 0) * unit for part, unit in zip(duration.groups(), (86_400, 3_600, 60, 1)))
+    if _INTERVAL.fullmatch(text):  # pandas writes whole ends as floats if the column has a gap
+        return re.sub(r"\.0\b", "", text)
+    return text
 
 
 def is_gap(value: Plain | datetime) -> bool:

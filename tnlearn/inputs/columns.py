@@ -60,7 +60,7 @@ class Column:
         for place, value in enumerate(map(meaning, cells)):
             if is_gap(value):
                 continue
-            if is_formatted(value):
+            if is_formatted(value) or (self.kind != "number" and _has_digits(value)):
                 raise ValueError(_ambiguous(self.name, value))
             if isinstance(value, str):
                 words.append(value)
@@ -75,6 +75,10 @@ class Column:
                 f"column {self.name!r} holds {self.kind}s, so {words} are read as gaps", stacklevel=2
             )
         return values
+
+
+def _has_digits(value: Any) -> bool:
+    return isinstance(value, str) and any(map(str.isdigit, value))
 
 
 def _kind_of(value: Any) -> str:
@@ -97,7 +101,7 @@ def _kind_of_cells(raw: RawColumn) -> str:
     padded = any(isinstance(cell, str) and re.fullmatch(r"0\d+", cell) for cell in cells)
     if padded and not any(isinstance(value, float) for value in values):
         return "category"  # codes, such as "02139"
-    plain_words = len(words) <= _FEW_WORDS and not any(re.search(r"\d", str(word)) for word in words)
+    plain_words = len(words) <= _FEW_WORDS and not any(map(_has_digits, words))
     if plain_words and (mostly or (kinds == kind).sum() > FEW_LEVELS):
         return kind
     numeric = (kinds == kind) | np.array([is_formatted(value) for value in values])
@@ -159,7 +163,11 @@ class Columns:
             raise ValueError(f"X has {table.shape[1]} features, but {len(self.each)} were fitted")
         if self.all_numbers and _is_numeric(table) and not np.isinf(table).any():
             return np.asarray(table, dtype=np.float32 if table.dtype == np.float32 else np.float64)  # type: ignore[union-attr]
-        return self.read_raw(raw_columns(table))
+        raws = raw_columns(table)
+        for column, raw in zip(self.each, raws):
+            if isinstance(column.name, str) and isinstance(raw.name, str) and raw.name != column.name:
+                raise ValueError(f"X has the column {raw.name!r} where {column.name!r} was fitted")
+        return self.read_raw(raws)
 
     def read_raw(self, raws: Sequence[RawColumn]) -> np.ndarray:
         numbers = np.empty((len(raws), len(raws[0].values)))
