@@ -230,9 +230,11 @@ class BaseMLP(BaseEstimator):
     def _labelled(
         self, X: np.ndarray, y: Any, sample_weight: Any, suffix: str
     ) -> tuple[np.ndarray, np.ndarray]:
-        y = self._checked_y(check_array(from_torch(y), ensure_2d=False, dtype=None, input_name="y" + suffix))
+        y = check_array(from_torch(y), ensure_2d=False, dtype=None, input_name="y" + suffix)
+        if y.dtype.kind in "mM" and np.isnat(y).any():  # as a number it would be -9.2e18
+            raise ValueError(f"Input y{suffix} contains NaT")
         check_consistent_length(X, y)
-        return y, read_weights(sample_weight, len(X), "sample_weight" + suffix)
+        return self._checked_y(y), read_weights(sample_weight, len(X), "sample_weight" + suffix)
 
     def _adopt(
         self, model: FittedModel, feature_names: Any, memory: Memory | None, just_loaded: bool

@@ -149,7 +149,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             raise ValueError(f"y_val has labels that y lacks: {sorted(new)[:10]}")
         if self.class_weight is None:
             return weights
-        factors = compute_sample_weight(self.class_weight, y)
+        counted = np.arange(own) if self.class_weight == "balanced" else None  # not those of y_val
+        factors = compute_sample_weight(self.class_weight, y, indices=counted)
         weights = weights * factors
         if not (np.isfinite(factors).all() and factors.min() >= 0 and weights[:own].any()):
             raise ValueError("class_weight must be finite, not negative, and not 0 for every row")
