@@ -33,6 +33,27 @@ def test_sentinels_do_not_flatten_the_other_values(cells, value, neurons):
     assert held_out_score(spoiled, Y, neurons) > 0.93
 
 
+@pytest.mark.parametrize(
+    ("codes", "sentinels"),
+    [([0, 1], [99999]), ([0, 1], [-999]), ([1, 2, 3], [998, 999]), ([5e3, 7e3], [-1e300])],
+)
+def test_sentinels_do_not_flatten_a_few_codes(codes, sentinels):
+    column = np.resize(codes, 1200).astype(float)
+    y = 3 * column / column.std() + X[:, 0]
+    column[:12] = np.resize(sentinels, 12)
+    assert held_out_score(np.c_[column, X], y, max_iter=10) > 0.93
+
+
+@pytest.mark.parametrize("linear", [True, False])
+def test_far_values_that_the_target_follows_are_told_apart(linear):
+    far = X[:, 3] > 1.2
+    column = np.where(far, 15000 + 3000 * X[:, 0], X[:, 0])
+    y = column if linear else np.where(far, 3, 1) * X[:, 0]
+    assert held_out_score(np.c_[column, X[:, 1]], y, max_iter=40 if linear else 300) > (
+        0.99 if linear else 0.9
+    )
+
+
 @pytest.mark.parametrize("column", [np.exp(3 * X[:, 0]), 7 - np.exp(3 * X[:, 0]), np.sinh(4 * X[:, 0])])
 def test_heavy_tails_do_not_either(column):
     assert held_out_score(np.c_[column, X[:, 1:]], Y) > 0.95
@@ -125,6 +146,25 @@ def model():
 def test_a_raw_frame_is_learned(model):
     assert model.score(FRAME[800:], TARGET[800:]) > 0.95 and model.n_features_in_ == 6
     assert held_out_score(FRAME, np.where(TARGET > 3, "high", "low"), cls=MLPClassifier) > 0.88
+
+
+def test_scaling_refuses_columns_in_another_order(model):
+    with pytest.raises(ValueError, match="column 'noise' where 'cost"):
+        model.scaling_(FRAME[["noise", "cost $_a$", *FRAME.columns[2:]]])
+
+
+def test_a_gap_among_durations_in_y_is_refused():
+    with pytest.raises(ValueError, match="y contains NaT"):
+        MLPRegressor().fit(X[:3], pd.to_timedelta([1, None, 2], unit="h"))
+
+
+def test_balanced_weights_do_not_count_validation_rows():
+    y, own = (X[:, 0] > 1).astype(int), {"X_val": X[:200], "y_val": np.ones(200, int)}
+    curves = [
+        MLPClassifier(max_iter=1, class_weight=weights).fit(X, y, **own).loss_curve_
+        for weights in ("balanced", dict(enumerate(1 / np.bincount(y))))
+    ]
+    np.testing.assert_allclose(*curves, rtol=1e-5)
 
 
 def test_polars_gives_the_same_model(model):

@@ -56,6 +56,14 @@ def test_a_robust_loss_ignores_wild_targets(name):
     assert MLPRegressor(loss_function=name, max_iter=25).fit(X, wild).score(X, Y) > 0.97
 
 
+def test_a_far_quantile_of_a_heavy_tail_is_reached():
+    x, noise = np.random.default_rng(0).normal(size=(2, 6000))
+    y, levels = np.exp(x + 2 * noise), np.array([0.99, 0.9])
+    model = MLPRegressor(max_iter=20, quantile=levels).fit(x[:2000, None], y[:2000])
+    below = (y[2000:, None] <= model.predict(x[2000:, None])).mean(0)
+    assert (np.abs(below - levels) < [0.01, 0.03]).all()
+
+
 def test_poisson_finds_the_rate():
     rate = 500 * np.exp(X[:, 0] / 2 - X[:, 1] ** 2)
     model = MLPRegressor(loss_function="poisson", max_iter=25).fit(X, RNG.poisson(rate))

@@ -10,7 +10,7 @@ from torch import Tensor
 from tnlearn.estimators.data.encoding import Encoding, fit_encoding, looked_up
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import ROBUST, Loss
-from tnlearn.estimators.data.robust import given_scaling, robust_moments, robust_scaling
+from tnlearn.estimators.data.robust import given_scaling, quantiles, robust_moments, robust_scaling
 from tnlearn.estimators.data.scaling import Scaling, chunks, moments
 from tnlearn.estimators.data.split import Part
 from tnlearn.estimators.data.targets import summary
@@ -108,6 +108,8 @@ def prepare(
         inputs = scaling(sample[:few])
         trend = Trend.unfitted(inputs, scaling, expression)
         trend.fit(inputs, y[:few].double(), weights[:few], robust=loss.name in ROBUST)
+        if loss.quantiles:  # a network would take thousands of steps to get from the median to a far tail
+            trend.get_buffer("bias").add_(quantiles(y[:few] - trend(inputs), weights[:few], loss.quantiles))
     return Prepared(Features(columns, rows.encoding, scaling), trend, x)
 
 
