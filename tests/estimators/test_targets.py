@@ -162,6 +162,13 @@ def test_going_on_in_other_units_is_refused_by_name(table, y, named, tmp_path):
         MLPRegressor().load(tmp_path / "model.pth").fit(table, y)
 
 
+def test_going_on_with_targets_in_a_larger_unit_is_refused():
+    table = np.random.default_rng(0).normal(size=(200, 2))
+    model = MLPRegressor(max_iter=1, warm_start=True).fit(table, table[:, 0])
+    with pytest.raises(ValueError, match="the values of y are far"):
+        model.fit(table, table[:, 0] / 1000)
+
+
 def test_a_column_that_starts_to_vary_is_learned():
     model = MLPRegressor(max_iter=15, warm_start=True).fit(X * [0, 1, 1, 1], X[:, 1])
     assert model.fit(X, X[:, 1] + X[:, 0]).score(X, X[:, 1] + X[:, 0]) > 0.95

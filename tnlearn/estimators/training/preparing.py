@@ -25,6 +25,7 @@ _WIDE = 512  # inputs; with more, a trend is fitted on a quarter of those rows, 
 _ANY_CURVE = "x**2 + x**3"  # a network learns what these terms explain with no help
 _ROWS_PER_TERM = 16  # enough to compare fits by
 _GAIN, _EXACT = 0.05, 0.02  # shares of the targets' variance
+_DWARFS, _ENOUGH = 20.0, 30  # a ratio of deviations, and the rows to measure it on
 _ADRIFT = 4.4  # a scaled value of six deviations
 
 
@@ -169,6 +170,15 @@ def prepare_again(
     return Prepared(replace(features, scaling=scaling), trend, rows.scaled(scaling))
 
 
+@backend("torch")
+def _dwarfs(trend: Trend | None, x: Tensor, y: Tensor) -> bool:
+    """Whether the trend varies far more over the rows `x` than their targets do, which then have another unit."""
+    if trend is None or len(x) < _ENOUGH:
+        return False
+    spread = y[: len(x)].std(0)
+    return bool(((spread > 0) & (trend(x).std(0) > _DWARFS * spread)).any())
+
+
 def check_not_adrift(prepared: Prepared, y: Tensor) -> None:
     """Refuse to go on with rows that the kept scaling would press into its tails, or into a point."""
     features, x = prepared.features, prepared.x[:_SAMPLE]
@@ -184,7 +194,7 @@ def check_not_adrift(prepared: Prepared, y: Tensor) -> None:
         adrift |= spread > 0
     places = sorted({features.encoding.sources[place] for place in adrift.nonzero()[:, 0]})
     names = [f"feature {features.columns.each[place].name!r}" for place in places[:5]]
-    if y.is_floating_point() and y.abs().median() > 6:
+    if y.is_floating_point() and (y.abs().median() > 6 or (not names and _dwarfs(prepared.trend, x, y))):
         names.append("y")
     if names:
         raise ValueError(
