@@ -73,6 +73,7 @@ def test_durations_and_decimals_are_numbers(frame):
         (pd.to_timedelta([1.5, -60, None], unit="s"), [1.5, -60, NAN]),
         (pd.to_timedelta([1, 2, None], unit="D"), [86_400, 172_800, NAN]),
         ([dt.time(0, 1), dt.time(10, 0, 5), None], [60, 36_005, NAN]),
+        (pd.Series([dt.timedelta(-1, 5), dt.timedelta(0, 0.5), None], dtype=object), [-86_395, 0.5, NAN]),
         (["1970/01/03", "1970/02/01 12:00", None], [2, 31.5, NAN]),
         (["\N{MINUS SIGN}1.5", "2", "#DIV/0!"], [-1.5, 2, NAN]),
     ],
@@ -114,6 +115,7 @@ def test_another_word_among_numbers_is_a_gap_and_is_named():
         ["1\xa0250"] * 40,
         ["1.250,5"] * 40,
         ["12 kg"],
+        ["3 days"],
         list("abcd"),
     ],
     ids=lambda c: c[0],
@@ -132,6 +134,7 @@ def test_a_few_codes_with_a_label_among_them_are_a_category():
     [
         (1.0, np.inf, "infinity, in column 'c'"),
         (1.0, "-inf", "infinity, in column 'c'"),
+        (1.0, "3 days", "column 'c' looks like numbers"),
         (1.0, "1,5", "column 'c' looks like numbers"),
         (1.0, "2024-01-01", "column 'c' holds numbers"),
         ("2024-01-01", "01/03/2024", "column 'c' looks like numbers or dates"),

@@ -12,11 +12,12 @@ import numpy as np
 
 Plain = bool | int | float | str | None
 """A cell as a model file holds it. None is a gap."""
+Meaning = Plain | datetime | timedelta
 
 _WHOLE = re.compile(r"[-+]?\d{1,30}")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
-_DURATION = re.compile(r"(?:(-?\d{1,9}) days?,? ?\+?)?(?:(\d\d?):(\d\d):(\d\d(?:\.\d+)?))?")
+_DURATION = re.compile(r"(?:(-?\d{1,8}) days?,? ?\+?)?(?:(\d\d?):(\d\d):(\d\d(?:\.\d+)?))?")
 _INTERVAL = re.compile(r"[(\[][-\w.]+, [-\w.]+[)\]]")
 _FORMATTED = re.compile(r"[<>~(]?\s?[-+]?[$€£]?\s?[-+]?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[%$€£]?\)?")
 _GAP_WORDS = {
@@ -38,7 +39,7 @@ _GAP_WORDS = {
 
 
 def plain(cell: Any) -> Plain:
-    """A cell as a built-in value. A date or a period becomes its ISO text, and a duration its seconds."""
+    """A cell as a built-in value. A date, a period or a duration becomes its text."""
     if isinstance(cell, str):
         return str.__str__(cell)  # not a subclass
     if isinstance(cell, np.datetime64 | np.timedelta64):
@@ -53,22 +54,21 @@ def plain(cell: Any) -> Plain:
         return float(cell) if cell == cell else None
     if isinstance(cell, date | time):
         return cell.isoformat()
-    if isinstance(cell, timedelta):
-        return cell.total_seconds()
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
     if type(cell).__name__ == "Period":
         return plain(cell.start_time)
-    if isinstance(cell, Enum | UUID | tuple) or type(cell).__name__ == "Interval":  # as `pandas.cut` gives
+    if (
+        isinstance(cell, timedelta | Enum | UUID | tuple) or type(cell).__name__ == "Interval"
+    ):  # as `pandas.cut` gives
         return str(cell)
     raise TypeError(f"one is of type {type(cell).__name__}")
 
 
-def meaning(cell: Plain) -> Plain | datetime:
-    """The number or the moment that a text spells, or else the text without its margins.
+def meaning(cell: Plain) -> Meaning:
+    """The number, moment or duration that a text spells, or else the text without its margins.
 
-    So 3, 3.0 and " 3" are equal, as are True and "true", and a blank is a gap. A duration or a time of day
-    is its seconds.
+    So 3, 3.0 and " 3" are equal, as are True and "true", and a blank is a gap. A time of day is a duration.
     """
     if not isinstance(cell, str):
         return cell
@@ -85,18 +85,19 @@ def meaning(cell: Plain) -> Plain | datetime:
         except ValueError:
             return text
     if duration := _DURATION.fullmatch(text):
-        return sum(float(part or 0) * unit for part, unit in zip(duration.groups(), (86_400, 3_600, 60, 1)))
+        whole_days, hours, minutes, seconds = map(float, duration.groups("0"))
+        return timedelta(whole_days, hours=hours, minutes=minutes, seconds=seconds)
     if _INTERVAL.fullmatch(text):  # pandas writes whole ends as floats if the column has a gap
         return re.sub(r"\.0\b", "", text)
     return text
 
 
-def is_gap(value: Plain | datetime) -> bool:
+def is_gap(value: Meaning) -> bool:
     """Whether a cell's meaning says "no value" among numbers or dates."""
     return value is None or (isinstance(value, str) and value.lower() in _GAP_WORDS)
 
 
-def is_formatted(value: Plain | datetime) -> bool:
+def is_formatted(value: Meaning) -> bool:
     """Whether a cell's meaning is a number written for people, such as "1,250" or "$3", which is ambiguous."""
     return isinstance(value, str) and bool(_FORMATTED.fullmatch(value))
 

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -24,18 +24,21 @@ _FEW_WORDS = 3  # so many different words among numbers stand for gaps
 class Column:
     """A column's name or position, its kind, and the levels of a category.
 
-    The kinds are "number", "date", "zoned date" and "category".
+    The kinds are "number", "date", "zoned date" and "category". Numbers that are `timed` are seconds.
     """
 
     name: str | int
     kind: str
     levels: tuple[Plain, ...] = ()
+    timed: bool = False
 
     @classmethod
     def of(cls, raw: RawColumn, kind: str | None = None) -> Column:
         """The column that `raw` is an example of. Its levels are sorted, and a gap is not one of them."""
         kind = kind or raw.kind or _kind_of_cells(raw)
-        return cls(raw.name, kind, _levels(raw.cells.distinct) if kind == "category" else ())
+        if kind == "category":
+            return cls(raw.name, kind, _levels(raw.cells.distinct))
+        return cls(raw.name, kind, timed=kind == "number" and raw.is_timed)
 
     def read(self, raw: RawColumn) -> np.ndarray:
         """A number for each row: the value, a date's days since 1970, or a level's place. A gap is NaN."""
@@ -60,6 +63,10 @@ class Column:
         for place, value in enumerate(map(meaning, cells)):
             if is_gap(value):
                 continue
+            if isinstance(value, timedelta):
+                if not self.timed:
+                    raise ValueError(_ambiguous(self.name, cells[place]))
+                value = value.total_seconds()
             if is_formatted(value) or (self.kind != "number" and _has_digits(value)):
                 raise ValueError(_ambiguous(self.name, value))
             if isinstance(value, str):
@@ -177,7 +184,7 @@ class Columns:
 
     def plain(self) -> list[tuple[Any, ...]]:
         """Built-in values alone, for a file or a pickle."""
-        return [(column.name, column.kind, column.levels) for column in self.each]
+        return [(column.name, column.kind, column.levels, column.timed) for column in self.each]
 
     @classmethod
     def from_plain(cls, fields: list[tuple[Any, ...]]) -> Columns:

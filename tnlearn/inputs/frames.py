@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from tnlearn.inputs.arrays import from_torch
-from tnlearn.inputs.cells import Plain, plain
+from tnlearn.inputs.cells import Plain, meaning, plain
 
 
 class Cells(NamedTuple):
@@ -40,6 +41,14 @@ class RawColumn:
             self.kind = "zoned date" if getattr(dtype, "time_zone", None) else "date"
         elif dtype in (nw.Categorical, nw.Enum):
             self.kind = "category"
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it holds durations, and no plain numbers."""
+        if self.kind == "number":
+            return not isinstance(self.values, np.ndarray) and self.values.dtype == nw.Duration
+        types = {type(meaning(cell)) for cell in self.cells.distinct}
+        return timedelta in types and not types & {int, float}
 
     def numbers(self) -> np.ndarray:
         """Numbers, durations in seconds, or dates in days, with NaN for a gap."""
