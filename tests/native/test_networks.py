@@ -115,3 +115,10 @@ def test_checkpoints_and_hooks_on_saved_tensors():
         strided = model(x)
     for y in (strided, checkpoint(model, x, use_reentrant=False)):
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], want)
+
+
+def test_a_transformers_feed_forward_is_one_node():
+    layer = tnlearn.TNTransformerEncoderLayer(4, 2, 6, 0.0, "relu", symbolic_expression=EXPRESSION)
+    x = torch.randn(5, 3, 4, requires_grad=True)
+    assert is_whole(layer._ff_block(x), x)
+    assert_near(layer._ff_block(x), layer.linear2(layer.linear1(x).relu()))

@@ -1,19 +1,27 @@
 """The path from a layer to the CUDA driver. Stand-ins take the place of the GPU."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tests.support import DEVICE, assert_near
 from tnlearn import TNLinear
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.options import configure
+from tnlearn.runtime.private_triton import specialisation
 
 COMPILER = shutil.which("gcc") or shutil.which("clang")
 
@@ -45,6 +53,36 @@ def test_blackwells_switch_is_set_only_during_a_compile(capability, switch, monk
         assert function._do_compile() == switch and "DISABLE_MMA_V5" not in os.environ
 
 
+def test_blackwells_switch_stays_until_the_last_of_several_compiles_ends(monkeypatch):
+    monkeypatch.delenv("DISABLE_MMA_V5", raising=False)
+    both, first_is_done = threading.Barrier(2, timeout=60), threading.Event()
+
+    class Function:
+        def _do_compile(self, waits):
+            both.wait()
+            return waits and first_is_done.wait(60) and os.environ.get("DISABLE_MMA_V5")
+
+    configure(function := Function(), 100, 4, 1)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = (pool.submit(function._do_compile, waits) for waits in (False, True))
+        first.result()
+        first_is_done.set()
+    assert second.result() == "1" and "DISABLE_MMA_V5" not in os.environ
+
+
+def test_numbers_share_a_kernel_exactly_where_triton_would_use_one():
+    def kernel(x_ptr, rows, stride, sizes, WIDTH: tl.constexpr): ...
+
+    function = JITFunction(kernel, do_not_specialize=["rows"])
+    binder = create_function_from_signature(
+        function.signature, function.params, CUDABackend(GPUTarget("cuda", 90, 32))
+    )
+    values = (0, 1, 2, 16, 17, 48, (1 << 31) - 1, 1 << 31, (1 << 31) + 1)
+    every = list(itertools.product(values, values, [(n,) for n in values], (16, 32)))
+    ours, theirs = [specialisation(function, n) for n in every], [repr(binder(None, *n)[1]) for n in every]
+    assert len(set(zip(ours, theirs))) == len(set(ours)) == len(set(theirs))
+
+
 def test_a_kernel_is_reused_only_for_the_same_types_alignments_and_device(monkeypatch):
     compiles, runs = [], []
 
@@ -54,7 +92,9 @@ def test_a_kernel_is_reused_only_for_the_same_types_alignments_and_device(monkey
 
     monkeypatch.setattr("tnlearn.runtime.launcher.current_device", lambda: -1)
     monkeypatch.setattr("tnlearn.runtime.launcher.current_stream", lambda _: "stream")
-    launcher = Launcher(SimpleNamespace(launch=launch), "kernel", (5, 2), 7, True, warps=8)
+    launcher = Launcher(
+        SimpleNamespace(launch=launch, ready=lambda *_: {}), "kernel", (5, 2), 7, True, warps=8
+    )
     a, b = torch.zeros(8), torch.zeros(8)
     for tensors in [(a, b, None), (a, b, b), (a[1:], b, None), (a, b[1:], None), (a, b.half(), None)]:
         launcher(*tensors)

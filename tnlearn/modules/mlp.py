@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
-from tnlearn.modules.whole import FunctionModule, as_network
+from tnlearn.modules.whole import FunctionModule, as_network, run_whole
 from tnlearn.neuron import CompiledNeuron
-from tnlearn.ops.network.op import whole
-from tnlearn.runtime.router import forced_route
 
 Activation = str | Callable[[Tensor], Tensor]
 Expression = str | CompiledNeuron
@@ -62,8 +60,9 @@ def _each(value: Any, count: int, what: str) -> list[Any]:
 class TNMLP(TaskModule):
     """`TNLinear` layers with an activation between them, and none after the last.
 
-    It maps (..., layer_sizes[0]) to (..., layer_sizes[-1]). On the native route all its layers run as one
-    operation, unless one has a hook or a parametrization, or an activation is not one of torch's common ones.
+    It maps (..., layer_sizes[0]) to (..., layer_sizes[-1]). On the native route, and on a Triton route that is
+    forced, all its layers run as one operation, unless one has a hook or a parametrization, or an activation is
+    not one of torch's common ones.
 
     Args:
         layer_sizes: every width, from the input's to the output's.
@@ -97,12 +96,25 @@ class TNMLP(TaskModule):
         activations = map(activation_module, _each(activation, len(sizes) - 2, "activation"))
         self.activations = nn.ModuleList(activations).to(device=device, dtype=dtype)
 
+    @property
+    def source(self) -> str:
+        """The Triton modules that the network runs on the "fused" route, one after another. It needs no GPU.
+
+        The first is the forward pass of a narrow network. Then come each layer's kernels, with its activation.
+
+        >>> "def network_forward(" in TNMLP((2, 32, 32, 1), "tanh", "x + x**2").source
+        True
+        """
+        layers: Any = self.layers
+        if (found := as_network(layers, self.activations)) is None:
+            own = (layer.neuron.source_of("linear") for layer in layers if isinstance(layer, TNLinear))
+            return "\n\n".join(dict.fromkeys(own))
+        return found[0].all_sources()
+
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Tensor) and input.is_cpu and not torch.compiler.is_compiling():
-            modules: Any = self._modules  # an attribute costs a microsecond
-            found = as_network(modules["layers"], modules["activations"])
-            if found and (output := whole(found[0], forced_route(), [input, *found[1]])) is not None:
-                return output
+        modules: Any = self._modules  # an attribute costs a microsecond
+        if (output := run_whole(modules["layers"], modules["activations"], input)) is not None:
+            return output
         for layer, activation in zip(self.layers, self.activations):
             input = activation(layer(input))
         return self.layers[-1](input)

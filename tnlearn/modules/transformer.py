@@ -11,6 +11,7 @@ from tnlearn.modules.base import NeuronModule, TaskModule
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.starts import starts_as_twin
 from tnlearn.modules.tracing import as_one_fx_call
+from tnlearn.modules.whole import feed_forward
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.runtime.router import allows_torch, forced_route
 
@@ -50,6 +51,9 @@ class _TransformerLayer(TaskModule):
     def symbolic_expression(self) -> str:
         return self.linear1.symbolic_expression
 
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return feed_forward(self.linear1, self.activation, self.dropout, self.linear2, x)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # In a copy, torch's decoder layer would replace an activation such as nn.GELU() with ReLU.
         nn.Module.__setstate__(self, state)
@@ -83,10 +87,10 @@ class TNTransformerEncoderLayer(_TransformerLayer, nn.TransformerEncoderLayer):
 
     def _ff_block(self, x: Tensor) -> Tensor:
         if not x.is_nested:
-            return super()._ff_block(x)
+            return self.dropout2(self._feed_forward(x))
         # nn.TransformerEncoder turns padded sequences into a nested tensor, which lacks most functions.
         sequences = x.unbind()
-        rows = super()._ff_block(torch.cat(sequences))
+        rows = self.dropout2(self._feed_forward(torch.cat(sequences)))
         return torch.nested.as_nested_tensor(list(rows.split([len(s) for s in sequences])), layout=x.layout)
 
 
@@ -101,6 +105,9 @@ class TNTransformerDecoderLayer(_TransformerLayer, nn.TransformerDecoderLayer):
     """
 
     forward = as_one_fx_call(nn.TransformerDecoderLayer.forward)
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        return self.dropout3(self._feed_forward(x))
 
 
 class TNTransformerEncoder(TaskModule, nn.TransformerEncoder):

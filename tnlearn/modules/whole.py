@@ -12,10 +12,11 @@ from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.tracing import foreign_hooks
-from tnlearn.ops.network.op import apply_prologue
+from tnlearn.ops.network.op import apply_prologue, may_be_whole, whole
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.network import CompiledNetwork, network_of
 from tnlearn.runtime.private_torch import has_global_hooks
+from tnlearn.runtime.router import forced_route
 
 _NONE = Prologue()
 
@@ -79,18 +80,24 @@ def _prologue(name: str, *settings: Any) -> Prologue | None:
 
 def prologue_of(activation: Any) -> Prologue | None:
     """The prologue that does what a call of `activation` does, or None if there is none."""
+    if not isinstance(activation, nn.Module):
+        return _function_prologue(activation)
     forward = type(activation).forward
     if _is_changed(activation):
         return None
     if isinstance(activation, PrologueModule):
         return activation.prologue
     if forward is FunctionModule.forward:
-        name = next((name for function, name in _FUNCTIONS.items() if function is activation.function), None)
-        return _prologue(name) if name else None
+        return _function_prologue(activation.function)
     if forward not in _MODULES:
         return None
     name, *settings = _MODULES[forward]
     return _prologue(name, *map(vars(activation).get, settings))
+
+
+def _function_prologue(function: Any) -> Prologue | None:
+    name = next((name for known, name in _FUNCTIONS.items() if known is function), None)
+    return _prologue(name) if name else None
 
 
 def _is_changed(module: nn.Module) -> bool:
@@ -131,3 +138,23 @@ def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[Compi
         stages.append((prologue, neuron.basis))
         tensors += (own["weight"], own["bias"], inner)
     return network_of(tuple(stages)), tensors
+
+
+def run_whole(layers: Iterable[Any], activations: Iterable[Any], x: Any) -> Tensor | None:
+    """What the modules give for `x`, from one operation; or None if the caller must call them one by one."""
+    if may_be_whole(x, forced := forced_route()) and (found := as_network(layers, activations)):
+        return whole(found[0], forced, [x, *found[1]])
+    return None
+
+
+def feed_forward(first: Any, activation: Any, dropout: Any, second: Any, x: Tensor) -> Tensor:
+    """second(dropout(activation(first(x)))), as one operation if the dropout does nothing."""
+    may_fold = not torch.compiler.is_compiling() and _is_idle(dropout)
+    y = run_whole((first, second), (activation,), x) if may_fold else None
+    return second(dropout(activation(first(x)))) if y is None else y
+
+
+def _is_idle(dropout: Any) -> bool:
+    if type(dropout) not in (nn.Dropout, nn.Identity) or _is_changed(dropout):
+        return False
+    return type(dropout) is nn.Identity or not dropout.training or dropout.p == 0

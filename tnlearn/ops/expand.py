@@ -20,6 +20,10 @@ from tnlearn.runtime.private_torch import constant_when_traced
 from tnlearn.runtime.router import DTYPES, choose, forced_route
 
 
+def _tile(basis: Basis, width: int) -> tiles.Tile:
+    return tiles.whole_rows(width) if basis.description.prologue.norm else tiles.expand(width, basis.learns)
+
+
 @lru_cache(maxsize=1024)
 def launchers(basis: Basis, rows: int, width: int, fast: bool) -> tuple[Launcher, Launcher]:
     """`expand(x, e)` and `contract(x, g, dx, e)`, where x's memory is (rows, width) and e's is (rows, K, width).
@@ -27,7 +31,7 @@ def launchers(basis: Basis, rows: int, width: int, fast: bool) -> tuple[Launcher
     The first fills the expansion `e`. The second fills `dx` from `g`, the gradient of the expansion; and it
     also fills `e`, which may be None or `g` itself. With learned parameters, use `TritonExpansion`.
     """
-    tile, unit = tiles.expand(width, basis.learns), math.gcd(width, 16)
+    tile, unit = _tile(basis, width), math.gcd(width, 16)
     grid = (tiles.cdiv(rows, tile.rows) * tiles.cdiv(width, tile.cols),)
     numbers = (rows, width // unit, unit, fast, tile.rows, tile.cols)
     return (
@@ -42,7 +46,7 @@ class TritonExpansion:
     def __init__(self, basis: Basis, rows: int, width: int, itemsize: int, fast: bool) -> None:
         self.expand, self.contract = launchers(basis, rows, width, fast)
         if basis.learns:
-            count = tiles.cdiv(rows, tiles.expand(width, True).rows)
+            count = tiles.cdiv(rows, _tile(basis, width).rows)
             self.parts = Parts(basis, itemsize, count, basis.description.learned_rows[-1] * width)
 
     def forward(self, x: Tensor, inner: Tensor | None, e: Tensor) -> None:

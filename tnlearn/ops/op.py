@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
+from tnlearn.runtime.ahead import compile_ahead, this_thread
 from tnlearn.runtime.basis import Basis, basis_named
 from tnlearn.runtime.private_torch import (
     count_dispatch_modes,
@@ -119,6 +120,14 @@ def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Te
     return weight, bias
 
 
+def computed_in(x: Tensor, parameters: Sequence[Tensor]) -> torch.dtype | None:
+    """The type that `match_parameters` gives all these weights and biases, or None if they get no one type."""
+    dtypes, kind = {tensor.dtype for tensor in (x, *parameters)}, x.device.type
+    if torch.is_autocast_enabled(kind) and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(kind)
+    return x.dtype if len(dtypes) == 1 else None
+
+
 class Op:
     """A subclass gives `reference`, `forward` and `backward`; an instance is called as `op(call, *tensors)`.
 
@@ -189,10 +198,22 @@ class Op:
             return self._operator(call.basis.expression, call.route, list(call.options), *tensors)
         if (plain := addressable(tensors)) is None:
             return self.reference(call, *tensors)
-        plan = self.plan(call, *plain)
+        known, plan = this_thread.new_kernels, self.plan(call, *plain)
+        if this_thread.new_kernels != known:
+            compile_ahead(
+                plain[0].device, partial(self._both_passes, call, plan, plain, torch.is_grad_enabled())
+            )
         if not torch.is_grad_enabled():
             return self.forward(plan, *plain)
         return self._apply((self, call, plan), *plain)
+
+    def _both_passes(self, call: Call, plan: Any, tensors: Sequence[Any], trains: bool) -> None:
+        outputs, needs = self.forward(plan, *tensors), [t is not None and t.requires_grad for t in tensors]
+        shown = len(outputs) - self.hidden(call)
+        if trains and any(needs):
+            # Most losses read only the first output.
+            grads: Any = [outputs[0], *[None] * (shown - 1)] if self.takes_none else outputs[:shown]
+            self.backward(plan, needs, grads, *tensors, *outputs[shown:])
 
     def _call(self, expression: str, route: str, options: Sequence[int]) -> Call:
         return Call(self.named(expression), route, tuple(options))

@@ -18,6 +18,7 @@ from tnlearn.compiler.backends.bytecode import (
 )
 from tnlearn.compiler.ir import walk
 from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.loader import load
 from tnlearn.runtime.native import library, threads
 from tnlearn.runtime.native.program import tiling_of
@@ -55,7 +56,7 @@ def launch(kernels: Kernels, programs: Programs, x: Tensor) -> Tensor:
     codes, offsets, values = (torch.from_numpy(array).to(x.device) for array in arrays)
     grid = (len(programs) * cdiv(rows, _BLOCK_ROWS),)
     tensors = (x.contiguous(), sums, codes, offsets, values.to(x.dtype))
-    kernels.launch("row_sums", grid, *tensors, len(programs), rows, features, _BLOCK_ROWS, warps=_WARPS)
+    Launcher(kernels, "row_sums", grid, len(programs), rows, features, _BLOCK_ROWS, warps=_WARPS)(*tensors)
     return sums
 
 

@@ -1,13 +1,20 @@
 """Sums over rows. Programs write partial sums, which are added in a fixed order, so runs repeat bit for bit."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from tnlearn.compiler.backends.triton import render
+from tnlearn.locks import compiled_once
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
 
 _LARGE = 1 << 21  # elements; below this, a quicker sum is not worth a second launch
+_MOST_SUMS = 16  # in one launch
 
 
 class Parts:
@@ -24,6 +31,46 @@ class Parts:
 
     def empty(self, like: Tensor) -> Tensor:
         return like.new_empty(self.shape, dtype=self.dtype)
+
+    def finish(self, later: "list[Sum] | None", parts: Tensor, dw: Tensor, db: Tensor | None) -> None:
+        """`add` now, or leave that to `Totals` if there is a list `later`."""
+        if later is None:
+            self.add(parts, dw, db)
+        else:
+            later.append((self, parts, dw, db))
+
+
+Sum = tuple[Parts, Tensor, Tensor, Tensor | None]
+"""A sum that is still to be made: its `Parts`, and the arguments of their `add`."""
+
+
+class _TotalKernels(Kernels):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    @compiled_once
+    def source(self) -> str:
+        return render(["totals"], f"The Triton kernel that adds up {self.count} sums.", count=self.count)
+
+
+total_kernels = lru_cache(maxsize=_MOST_SUMS)(_TotalKernels)
+
+
+class Totals:
+    """Makes the sums of several layers in one launch. Each gets the result that it would get alone."""
+
+    def __init__(self) -> None:
+        self._launchers: dict[tuple[Parts, ...], Launcher] = {}
+
+    def __call__(self, sums: Sequence[Sum]) -> None:
+        for start in range(0, len(sums), _MOST_SUMS):
+            some: Any = sums[start : start + _MOST_SUMS]
+            key = tuple([found[0] for found in some])
+            if key not in self._launchers:
+                grid = (max(parts.add.grid[0] for parts in key), 1, len(key))
+                numbers = [number for parts in key for number in parts.add.numbers[1:]]
+                self._launchers[key] = Launcher(total_kernels(len(key)), "sum_all_parts", grid, *numbers)
+            self._launchers[key](*[tensor for found in some for tensor in found[1:]])
 
 
 class ColumnSums:

@@ -1,5 +1,6 @@
 """A generated Triton module at run time, and the launch of one of its kernels."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -7,20 +8,35 @@ import numpy as np
 import torch
 
 from tnlearn.locks import compiled_once
+from tnlearn.runtime.ahead import Deferred, as_pointers, this_thread
 from tnlearn.runtime.gpus import Gpu, gpu_of, interpreting
 from tnlearn.runtime.loader import load
 from tnlearn.runtime.options import configure
-from tnlearn.runtime.private_triton import unregister
+from tnlearn.runtime.private_triton import DirectLaunch, specialisation, unregister
 
 
 class Kernels:
-    """A Triton module. Launchers reach the GPU only through `gpu` and `launch`, so they can be recorded."""
+    """A Triton module. Launchers reach the GPU only through its methods, so they can be recorded."""
 
     source: str
 
     @compiled_once
     def triton(self) -> ModuleType:
-        return load(self.source, _prepare)
+        return load(self.source, _finish)
+
+    @compiled_once
+    def _ready(self) -> dict[tuple[Any, ...], dict[tuple[Any, ...], DirectLaunch]]:
+        return {}
+
+    def ready(
+        self, kernel: str, numbers: tuple[Any, ...], options: dict[str, Any]
+    ) -> dict[Any, DirectLaunch]:
+        """Where `Launcher`s keep a kernel's compiles. Those share it whose numbers are all alike to Triton."""
+        if interpreting():
+            return {}
+        key = kernel, specialisation(getattr(self.triton, kernel), numbers), *options.items()
+        this_thread.new_kernels += key not in self._ready
+        return self._ready.setdefault(key, {})
 
     def gpu(self, device: torch.device) -> Gpu:
         return gpu_of(device)
@@ -41,6 +57,11 @@ class Kernels:
         """
         if 0 in grid:
             return None
+        if this_thread.deferred is not None:
+            this_thread.deferred.append(
+                Deferred(self, kernel, grid, as_pointers(args), warps, stages, together)
+            )
+            return None
         function, first = getattr(self.triton, kernel), args[0]
         if interpreting():
             with np.errstate(all="ignore"):  # the interpreter computes masked lanes too
@@ -50,8 +71,21 @@ class Kernels:
         with torch.cuda.device(first.get_device()):
             return function[grid](*args, launch_cooperative_grid=together, **options)
 
+    def prepare(self, launch: Deferred, device: torch.device) -> Callable[[], None]:
+        """A function that any thread may call, to compile the kernel of a `launch` on `device`."""
+        function = getattr(self.triton, launch.kernel)
+        options = configure(function, gpu_of(device).capability, launch.warps, launch.stages)
 
-def _prepare(module: ModuleType) -> None:
+        def warm_up() -> None:
+            with torch.cuda.device(-1 if device.index is None else device.index):
+                function.warmup(
+                    *launch.args, grid=launch.grid, launch_cooperative_grid=launch.together, **options
+                )
+
+        return warm_up
+
+
+def _finish(module: ModuleType) -> None:
     unregister(module)
     if interpreting():
         from tnlearn.runtime.offline.interpreter import complete

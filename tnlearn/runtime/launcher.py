@@ -6,13 +6,14 @@ from torch import Tensor
 
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.private_torch import current_device, current_stream
-from tnlearn.runtime.private_triton import DirectLaunch, direct_launch
+from tnlearn.runtime.private_triton import direct_launch
 
 
 class Launcher:
     """A kernel with its grid and its numbers. A call gives the tensors, which are its first parameters.
 
-    Triton takes longer to find a compiled kernel than a small layer takes to run. So this remembers it.
+    Triton takes longer to find a compiled kernel than a small layer takes to run. So this remembers it, also
+    for the launchers of other row counts.
     """
 
     def __init__(
@@ -22,7 +23,7 @@ class Launcher:
         self.kernels, self.kernel, self.grid = kernels, kernel, grid
         self.numbers, self.options = numbers, options
         self._whole_grid = (*grid, 1, 1)[:3]
-        self._compiled: dict[tuple[Any, ...], DirectLaunch] = {}
+        self._compiled = kernels.ready(kernel, numbers, options)
 
     def __call__(self, first: Tensor, *rest: Tensor | None) -> None:
         device, address = first.get_device(), first.data_ptr()

@@ -30,6 +30,23 @@ def direct_launch(kernel: Any) -> DirectLaunch:
     return DirectLaunch(kernel.run, (kernel.function, kernel.packed_metadata, None, None, None), kernel)
 
 
+def specialisation(function: Any, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that Triton compiles `function` anew for, among the `numbers` that are its last arguments.
+
+    No public call gives a kernel's parameters. Triton specialises inside a tuple, whatever it is told.
+    """
+    pairs = zip(function.params[len(function.params) - len(numbers) :], numbers)
+    return tuple(n if param.is_constexpr else _kind(n, not param.do_not_specialize) for param, n in pairs)
+
+
+def _kind(number: Any, is_specialised: bool) -> Any:
+    if isinstance(number, tuple):
+        return tuple(_kind(each, True) for each in number)
+    if type(number) is not int or not 0 <= number < 1 << 63:
+        return number
+    return number < 1 << 31, is_specialised and number == 1, is_specialised and number % 16 == 0
+
+
 def avoid_mma_v5(function: Any) -> None:
     """Compile `function` without Blackwell's tcgen05, where a chain of four products can exhaust tensor memory.
 
@@ -39,15 +56,20 @@ def avoid_mma_v5(function: Any) -> None:
     function._do_compile = _without_mma_v5()(partial(type(function)._do_compile, function))
 
 
+_MMA_V5_USERS: list[bool] = []  # for each compile that is running: whether the switch is ours to remove
+
+
 @contextlib.contextmanager
 def _without_mma_v5() -> Iterator[None]:
+    """The first compile to start sets the switch, and the last to end removes it, so they may run side by side."""
     with COMPILING:
-        added = "DISABLE_MMA_V5" not in os.environ
+        _MMA_V5_USERS.append(_MMA_V5_USERS[0] if _MMA_V5_USERS else "DISABLE_MMA_V5" not in os.environ)
         os.environ.setdefault("DISABLE_MMA_V5", "1")
-        try:
-            yield
-        finally:
-            if added:
+    try:
+        yield
+    finally:
+        with COMPILING:
+            if _MMA_V5_USERS.pop() and not _MMA_V5_USERS:
                 del os.environ["DISABLE_MMA_V5"]
 
 

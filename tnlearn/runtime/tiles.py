@@ -11,6 +11,8 @@ WARPS, SHARED_WARPS = 16, 12
 One that also writes the input gradient takes more registers, so fewer fit at once.
 """
 
+WIDEST_ROW = 1024
+
 
 class Tile(NamedTuple):
     rows: int
@@ -55,3 +57,9 @@ def expand(width: int, sums_rows: bool = False) -> Tile:
     while cols > 64 and -width % cols > width // 8:  # too much of the last block would be idle
         cols //= 2
     return Tile(1024 // cols, cols, 0, 4, 1)
+
+
+def whole_rows(width: int) -> Tile:
+    """The tile of a pass that normalises rows, of at most WIDEST_ROW numbers."""
+    cols = cover(width, WIDEST_ROW, least=1)
+    return Tile(WIDEST_ROW // cols, cols, 0, 4, 1)

@@ -3,20 +3,23 @@
 import gc
 import os
 import sys
+import threading
 import warnings
+from collections import Counter
 from unittest import mock
 
 import driver
 import torch
+import triton
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 driver.install(*sys.argv[1:3])
 
 import tnlearn as tn  # noqa: E402
-from tnlearn.runtime import gpus  # noqa: E402
+from tnlearn.runtime import ahead, gpus  # noqa: E402
 from tnlearn.runtime.launcher import Launcher  # noqa: E402
 
 E = {"symbolic_expression": "x + x**2"}
@@ -41,6 +44,9 @@ CASES = [  # the route, a kernel that must run, and a layer with its inputs. A n
     ("fused", "products_forward", lambda: (tn.TNLinear(16, 16, "<a, x>*<b, x>").half(), x(5, 16))),
     ("fused", "linear_grad_input", lambda: (learning("fourier(a*x, 3, learn=True); a=1", 16), x(5, 16))),
     ("expand", "expand_backward", lambda: (learning("bspline(x + b); b=0", 16), x(5, 16))),
+    ("fused", "network_forward", lambda: (tn.TNMLP((16, 16, 16), **HALF), x(5, 16))),
+    ("fused", "sum_all_parts", lambda: (tn.TNMLP((16, 16, 16), **HALF), x(5, 16))),
+    ("expand", "expand_backward", lambda: (tn.TNMLP((16, 16, 16), **HALF), x(5, 16))),
     ("fused", "conv_grad_weight", lambda: (tn.TNConv1d(16, 16, 2, **HALF), x(2, 16, 9))),
     ("fused", "depthwise_grad_weight", lambda: (tn.TNConv1d(4, 4, 2, groups=4, **HALF), x(2, 4, 9))),
     ("expand", "conv_expand", lambda: (tn.TNConv1d(1, 1, 2, **E), x(1, 1, 1 << 21).float())),
@@ -57,6 +63,13 @@ GRADIENTS = [
 ]
 
 
+compiles = []  # each kernel's name, and whether it was compiled in a thread of its own
+
+
+def on_compile(fn, **details):
+    compiles.append((fn.name.split(".")[-1], threading.current_thread() is not threading.main_thread()))
+
+
 def check_without_a_compiler():
     with mock.patch.dict(os.environ, PATH=""), warnings.catch_warnings(record=True) as said:
         os.environ.pop("CC", None)
@@ -70,6 +83,8 @@ def check_without_a_compiler():
 
 def checked_call(self, *tensors, call=Launcher.__call__):
     """Launch three times: as the layer would, by Triton's own way, and from the launcher's memory alone."""
+    if ahead.this_thread.deferred is not None:
+        return call(self, *tensors)
     start = len(driver.launches)
     call(self, *tensors)
     self.kernels.launch(self.kernel, self.grid, *tensors, *self.numbers, **self.options)
@@ -82,15 +97,39 @@ def checked_call(self, *tensors, call=Launcher.__call__):
 
 def check_case(route, kernel, make):
     driver.launches.clear()
+    compiles.clear()
     layer, *inputs = make()
     with tn.backend(route):
         y = tree_leaves(layer(*inputs))[0]
         for gradient in GRADIENTS:
             y.backward(gradient(y), retain_graph=True)
+    # The kernel of the edges is its operation's only one. Every other was compiled ahead, and was then needed.
+    assert all(is_ahead or name == "gather_ends" for name, is_ahead in compiles), compiles
+    ran = {launch.code: launch.kernel for launch in driver.launches}
+    assert not Counter(name for name, _ in compiles) - Counter(ran.values()), (compiles, ran)
     assert kernel in {launch.kernel for launch in driver.launches}, (kernel, driver.launches)
     for launch in driver.launches:
         assert launch.pointers and all(launch.pointers) and launch.stream == driver.STREAM, launch
     return driver.launches[:]
+
+
+def check_that_a_new_row_count_takes_the_quick_launch(route, kernel, make):
+    """`check_case` has compiled this layer, for one row more. The launches must still be Triton's own."""
+    layer, x, *rest = make()
+    if isinstance(x, PackedSequence):
+        x = pack_sequence([x.data[:2], x.data[2:4]])
+    else:  # one step less for a recurrent layer, whose batch decides its tile; one image more if there is only one
+        x = torch.cat([x, x]) if len(x) == 1 else x[:-1]
+
+    def step():
+        with tn.backend(route):
+            y = tree_leaves(layer(x, *rest))[0]
+        y.backward(torch.ones_like(y), retain_graph=True)
+
+    with mock.patch.object(JITFunction, "run", side_effect=AssertionError(f"{kernel}: a slow launch")):
+        step()
+    with mock.patch.object(Launcher, "__call__", checked_call):
+        step()
 
 
 def check_that_a_kernel_outlives_its_place_in_tritons_cache():
@@ -111,8 +150,11 @@ warnings.filterwarnings("error", module="triton")
 check_without_a_compiler()
 # CPU tensors now pass for an H100's. The kernels ask Triton itself whether it interprets.
 gpus.interpreting, gpus._INTERPRETED = lambda: True, gpus.GPUS["sm_90"]
+triton.knobs.runtime.jit_post_compile_hook = on_compile
 with mock.patch.object(Launcher, "__call__", checked_call):
     launches = [launch for case in CASES for launch in check_case(*case)]
 assert any(launch.together for launch in launches)
+for case in CASES:
+    check_that_a_new_row_count_takes_the_quick_launch(*case)
 check_that_a_kernel_outlives_its_place_in_tritons_cache()
 print("launched:", *sorted({launch.kernel for launch in launches}))

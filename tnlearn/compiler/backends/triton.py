@@ -9,6 +9,7 @@ from tnlearn.compiler.description import UNWEIGHTED, Description
 from tnlearn.compiler.ir import ZERO, Node, X, var
 from tnlearn.compiler.loops import hoisted, is_family, loop_of
 from tnlearn.compiler.lower import at_zero, gradient, missing
+from tnlearn.compiler.network import Network, Prologue, composed
 from tnlearn.compiler.reading.printer import show
 
 GROUP = 4
@@ -55,7 +56,8 @@ class Members:
         self.own = [description.learned_rows[i] for i in description.learned_by(k)]
         self.is_recurrent = any(name is not after for name, (_, after) in loop.state.items())
         self.argument = terms.code([k], values=False, gradients=True, prefix=f"t{k}_")[0]
-        self.start = f"state{k} = family{k}_start(x, {terms.declared}FAST)  # {self.text}"
+        self.name = f"{terms.tag}family{k}"
+        self.start = f"state{k} = {self.name}_start(x, {terms.declared}FAST)  # {self.text}"
         self.state = as_tuple([Code([], name.name) for name in loop.state]).value
         starts, afters = zip(*loop.state.values())
         self.starts = as_tuple(spell(starts, "triton"))
@@ -65,7 +67,7 @@ class Members:
 
     def step(self, step: str, cols: str, width: str) -> str:
         own = f"inner_ptr, {cols}, {width}, " * bool(self.own)
-        return f"f, slopes, state{self.k} = family{self.k}_step(state{self.k}, {step}, x, {own}FAST)"
+        return f"f, slopes, state{self.k} = {self.name}_step(state{self.k}, {step}, x, {own}FAST)"
 
     def member(self, step: str, j: int, first: int) -> str:
         """The number of member j of `step`, where the family's first member has the number `first`."""
@@ -124,22 +126,29 @@ def can_share_pass(description: Description) -> bool:
 
 
 class Terms:
-    """The `basis` of a template. `all`, `groups` and `uses` have the terms that are not `families`."""
+    """The `basis` of a template. `all`, `groups` and `uses` have the terms that are not `families`.
 
-    def __init__(self, description: Description) -> None:
-        nodes = description.terms
+    `tag` starts the names of its helpers, in a module with several layers.
+    """
+
+    def __init__(self, description: Description, tag: str = "") -> None:
+        nodes, activation, self.tag = description.terms, description.prologue.activation, tag
         self.description, self.size = description, description.offsets[-1]
         self.prefix = kernel_prefix(description)
         self.learned = description.learned_rows[-1]
         self.declared = "".join(f"{name.name}, " for name in description.declared)
         self._code: dict[tuple[Any, ...], list[Term]] = {}
-        self._at_zero = [None if is_family(node) else at_zero(node) for node in nodes]
+        # Past an edge, the input and its normalisation are 0, but the activation of that need not be.
+        self._at_zero = [None if is_family(node) else at_zero(composed(node, activation)) for node in nodes]
+        self.activation = spell([activation], "triton")[0]
+        self.activation_gradient = spell([gradient(activation, var("g"))], "triton")[0]
         self.families = {k: Members(self, k) for k, node in enumerate(nodes) if is_family(node)}
         self.all = (
             [k for k in range(len(nodes)) if k not in self.families] if self.families else range(len(nodes))
         )
         self.groups = [self.all[start : start + GROUP] for start in range(0, len(self.all), GROUP)]
         self.uses = [use for use in description.uses if use.term not in self.families]
+        self.term_groups = [self.uses[start : start + GROUP] for start in range(0, len(self.uses), GROUP)]
         self.weight_groups, self.can_share_pass = weight_groups(description), can_share_pass(description)
         self.formula = spell([description.formula], "triton", like="p0", prefix="u")[0]
         self.slopes = spell(description.slopes, "triton", like="g", prefix="u")
@@ -176,6 +185,19 @@ class Terms:
         learned, text = {name: code.value for name, code in codes.items()}, show(self.description.terms[k])
         return Term(k, self.description.offsets[k], text, value, slope, learned, self._at_zero[k])
 
+    def prologue(self, cols: str, width: str, axis: int) -> list[str]:
+        """Keep the tile x, whose rows lie along `axis`, as z, and make x what the terms read."""
+        call = f"x = {self.tag}prologue(z, {self._row(cols, width, axis)}FAST)"
+        return ["z = x", call] if self.description.prologue != Prologue() else []
+
+    def prologue_backward(self, cols: str, width: str, axis: int) -> list[str]:
+        """Turn dx into the gradient of z."""
+        call = f"dx = {self.tag}prologue_backward(z, dx, {self._row(cols, width, axis)}FAST)"
+        return [call] if self.description.prologue != Prologue() else []
+
+    def _row(self, cols: str, width: str, axis: int) -> str:
+        return f"{cols} < {width}, {width}, {axis}, " if self.description.prologue.norm else ""
+
     def load_declared(self, cols: str, width: str, like: str = "x") -> list[str]:
         rows = range(len(self.description.declared))
         return [f"a{i} = load_learned(inner_ptr, {i}, {cols}, {width}, {like})" for i in rows]
@@ -194,7 +216,9 @@ def render(kinds: Iterable[str], title: str, standalone: bool = False, **context
     A `standalone` one ends with a launcher of the linear kernels.
     """
     kernels = "\n\n".join(fill(name, GROUP=GROUP, **context) for name in kinds)
-    helpers = fill("common") + ("\n\n" + fill("families", **context) if "basis" in context else "")
+    bases = [context["basis"]] if "basis" in context else dict.fromkeys(context.get("layers", ()))
+    own = [fill(name, basis=basis).strip() for basis in bases for name in ("families", "prologue")]
+    helpers = "\n\n\n".join(filter(None, [fill("common").strip(), *own]))
     header = f"{docstring(title)}\n\n" + "import numpy as np\nimport torch\n" * standalone
     header += "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
     launcher = [fill("standalone", **context)] if standalone else []
@@ -205,8 +229,26 @@ def source(description: Description, only: str | None = None) -> str:
     """The Triton kernels of every layer; or `only` those of one of the `KINDS`."""
     if lacking := missing(description.terms, "triton"):
         return docstring(f"No kernels: Triton has no {', '.join(lacking)}. See .torch_source.") + "\n"
-    kinds: Sequence[str] = KINDS if description.is_elementary else KINDS[:2]
+    has_prologue = description.prologue != Prologue()
+    kinds: Sequence[str] = KINDS if description.is_elementary and not has_prologue else KINDS[:2]
     if only is not None:  # the other layers go through the expansion
         kinds = (only if only in kinds else "expand",)
-    title = f"Triton kernels for the basis {listed(description.terms)}."
-    return render(kinds, title, standalone=only == "linear", basis=Terms(description))
+    title = f"Triton kernels for {_named(description)}."
+    return render(kinds, title, standalone=only == "linear" and not has_prologue, basis=Terms(description))
+
+
+def network_source(network: Network) -> str:
+    """The kernel of a network's forward pass. The first layer reads memory, and alike later ones share their code."""
+    later: dict[Description, Terms] = {}
+    for i, description in enumerate(network[1:], start=1):
+        if description not in later:
+            later[description] = Terms(description, f"layer{i}_")
+    layers = [Terms(network[0], "layer0_"), *map(later.get, network[1:])]
+    title = f"The forward pass of a network. Its layers have {'; then '.join(map(_named, network))}."
+    return render(["network"], title, layers=layers)
+
+
+def _named(description: Description) -> str:
+    activation, norm, _ = description.prologue
+    steps = [f"{norm} normalisation"] * bool(norm) + [show(activation)] * (activation is not X)
+    return f"the basis {listed(description.terms)}" + f" after {' and '.join(steps)}" * bool(steps)

@@ -15,6 +15,7 @@ from tnlearn.locks import compiled_once
 from tnlearn.ops.op import addressable, needs_plain_torch
 from tnlearn.runtime import tiles
 from tnlearn.runtime.kernels import Kernels
+from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.private_torch import count_dispatch_modes
 from tnlearn.runtime.router import choose, forced_route
 
@@ -63,7 +64,7 @@ def launch(kernels: Kernels, table: Tensor, ends: Tensor) -> Tensor:
     (count, edges), width = ends.shape, table.shape[1] // len(ends)
     out, tile = table.new_empty((edges, width)), tiles.expand(width)
     grid = (tiles.cdiv(edges, tile.rows) * tiles.cdiv(width, tile.cols),)
-    kernels.launch("gather_ends", grid, table.contiguous(), ends, out, edges, count, width, *tile[:2])
+    Launcher(kernels, "gather_ends", grid, edges, count, width, *tile[:2])(table.contiguous(), ends, out)
     return out
 
 

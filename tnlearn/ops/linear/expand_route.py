@@ -54,6 +54,7 @@ class ExpandedLinear:
         weight: Tensor,
         inner: Tensor | None = None,
         *kept: Tensor,
+        later: object = None,  # the products give whole sums
     ) -> Grads:
         x, dy, e = x.contiguous(), as_matrix(dy.contiguous()), weight.new_empty(self.e_shape)
         dx = dw = dinner = None

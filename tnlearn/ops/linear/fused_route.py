@@ -9,18 +9,23 @@ from tnlearn.compiler.backends.triton import kernel_prefix, weight_groups
 from tnlearn.ops.linear import tuning
 from tnlearn.ops.linear.tuning import LinearShape
 from tnlearn.ops.op import Grads
-from tnlearn.ops.sums import Parts
+from tnlearn.ops.sums import Parts, Sum
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import Tile, cdiv, steps
 
 
 class FusedLinear:
-    """The `LinearPasses` of one layer, over inputs whose axes before the last are `batch`."""
+    """The `LinearPasses` of one layer, over inputs whose axes before the last are `batch`.
+
+    `grads` is the type of the weight's and the bias's gradients, if it is not that of the weight.
+    """
 
     route = "fused"
 
-    def __init__(self, basis: Basis, shape: LinearShape, batch: torch.Size) -> None:
+    def __init__(
+        self, basis: Basis, shape: LinearShape, batch: torch.Size, grads: torch.dtype | None = None
+    ) -> None:
         description, rows, n_in, n_out = basis.description, batch.numel(), shape.n_in, shape.n_out
         y, dx, dw = tuning.tiles(description, shape)
         self.shared = tuning.shares_pass(description, shape, dw)
@@ -43,7 +48,7 @@ class FusedLinear:
         if basis.learns:  # by whether the weight's pass sums them
             size, counts = description.learned_rows[-1] * n_in, {False: cdiv(rows, dx.rows), True: count}
             self.inner_parts = {shared: Parts(basis, shape.itemsize, n, size) for shared, n in counts.items()}
-        self.y_shape, self.n_out = (*batch, n_out), n_out
+        self.y_shape, self.n_out, self.grads = (*batch, n_out), n_out, grads
         self.kept_shapes = [(*batch, 1 if p in description.unweighted else n_out) for p in description.kept]
 
     def forward(
@@ -70,7 +75,9 @@ class FusedLinear:
         weight: Tensor,
         inner: Tensor | None = None,
         *kept: Tensor,
+        later: list[Sum] | None = None,
     ) -> Grads:
+        """With a list `later`, the parameters' gradients are empty until the sums that are added to it are made."""
         x, weight = x.contiguous(), weight.contiguous()
         inputs = [
             x,
@@ -87,12 +94,15 @@ class FusedLinear:
         if of_weights:
             parts = self.parts.empty(x)
             self.grad_weight(*inputs, *(outputs if shared else [None] * len(outputs)), parts)
-            dw, db = torch.empty_like(weight), weight.new_empty(self.n_out) if needs[2] else None
-            self.parts.add(parts, dw, db)
+            dw = (
+                torch.empty_like(weight) if self.grads is None else torch.empty_like(weight, dtype=self.grads)
+            )
+            db = dw.new_empty(self.n_out) if needs[2] else None
+            self.parts.finish(later, parts, dw, db)
         if of_terms and not shared:
             self.grad_input(*inputs, *outputs)
         if inner is None:
             return outputs[0], dw if needs[1] else None, db
         if needs[3] and outputs[1] is not None:
-            self.inner_parts[shared].add(outputs[1], dinner := inner.new_empty(inner.shape), None)
+            self.inner_parts[shared].finish(later, outputs[1], dinner := inner.new_empty(inner.shape), None)
         return outputs[0], dw if needs[1] else None, db, dinner

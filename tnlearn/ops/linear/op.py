@@ -13,7 +13,7 @@ from tnlearn.ops.linear import tuning
 from tnlearn.ops.linear.expand_route import ExpandedLinear
 from tnlearn.ops.linear.fused_route import FusedLinear
 from tnlearn.ops.linear.native_route import NativeLinear, takes_native
-from tnlearn.ops.linear.projections import project
+from tnlearn.ops.linear.projections import project, reference
 from tnlearn.ops.linear.torch_route import TorchLinear
 from tnlearn.ops.linear.tuning import LinearShape
 from tnlearn.ops.network.native_route import is_native
@@ -71,17 +71,6 @@ def choose_route(basis: Basis, forced: str, device: torch.device, shape: LinearS
     return choose(forced, device, basis.nodes, triton=lambda: tuning.route(basis.description, shape, rows))
 
 
-def reference(
-    basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, learned: Sequence[Tensor] = ()
-) -> Tensor:
-    """The layer in differentiable torch."""
-    if basis.is_sum:
-        return F.linear(expand.torch_expand(basis, x, weight.dtype, learned), weight, bias)
-    return project(
-        basis, [cast(term, weight.dtype) for term in expand.torch_terms(basis, x, learned)], weight, bias
-    )
-
-
 class Linear(WeightedOp):
     """Its tensors are x, the weight, the bias and `inner`. Its one option says whether projections are kept."""
 
@@ -129,7 +118,7 @@ def linear(
     forced = forced_route()
     if basis.is_identity and allows_torch(forced):
         return F.linear(x, weight, bias)
-    if getattr(x, "is_cpu", False) and forced != "torch" and not torch.compiler.is_compiling():
+    if getattr(x, "is_cpu", False) and forced in ("auto", "native") and not torch.compiler.is_compiling():
         y = whole(lone_layer(basis), forced, (x, weight, bias, basis.join_learned(learned)))
         if y is not None:
             return y

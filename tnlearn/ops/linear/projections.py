@@ -6,8 +6,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.compiler.description import UNWEIGHTED
+from tnlearn.ops import expand
 from tnlearn.ops.op import cast
 from tnlearn.runtime.basis import Basis
+
+
+def reference(
+    basis: Basis, x: Tensor, weight: Tensor, bias: Tensor | None, learned: Sequence[Tensor] = ()
+) -> Tensor:
+    """The layer in differentiable torch."""
+    if basis.is_sum:
+        return F.linear(expand.torch_expand(basis, x, weight.dtype, learned), weight, bias)
+    return project(
+        basis, [cast(term, weight.dtype) for term in expand.torch_terms(basis, x, learned)], weight, bias
+    )
 
 
 def project(

@@ -8,6 +8,7 @@ from tnlearn.compiler.backends.triton import GROUP, can_share_pass
 from tnlearn.compiler.description import Description
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import Node, var, walk
+from tnlearn.compiler.loops import is_family, loop_of
 from tnlearn.compiler.lower import gradient, lower
 from tnlearn.runtime.gpus import Gpu
 from tnlearn.runtime.tiles import Tile, cover, fit
@@ -56,11 +57,18 @@ def _may_spill(description: Description, shape: LinearShape) -> bool:
 
     These limits, and that of `shares_pass`, are where offline compiles for sm_90 began to spill.
     """
-    if len(description.uses) > 2 * GROUP:
-        return True
-    if len(description.terms) > GROUP and shape.n_in > 32:
-        return True
-    return _work(description.terms) > 64
+    return is_heavy(description) or (len(description.terms) > GROUP and shape.n_in > 32)
+
+
+def is_heavy(description: Description) -> bool:
+    """Whether the terms are too many or too costly for registers, at any width."""
+    return len(description.uses) > 2 * GROUP or _work(_functions(description)) > 64
+
+
+def _functions(description: Description) -> tuple[Node, ...]:
+    """What a kernel computes and differentiates for each element, outside the loops of families."""
+    terms = [loop_of(term).argument if is_family(term) else term for term in description.terms]
+    return (*terms, description.prologue.activation)
 
 
 @lru_cache(maxsize=256)
@@ -80,13 +88,27 @@ def tiles(description: Description, shape: LinearShape) -> tuple[Tile, Tile, Til
         chosen = _with_products(shape, len(description.slopes), len(description.kept))
     else:
         chosen = forward(shape), grad_input(shape), grad_weight(shape)
-    return chosen if description.is_elementary else _with_state(*chosen)
+    chosen = chosen if description.is_elementary else _with_state(*chosen)
+    return _with_rows(shape, *chosen, description.is_elementary) if description.prologue.norm else chosen
+
+
+def widest_row(description: Description, shape: LinearShape) -> int:
+    """The widest rows that a tile may hold whole, to normalise them or to pass them on to another layer.
+
+    Wider ones spilled in offline compiles.
+    """
+    if is_heavy(description) or len(description.slopes) > GROUP:
+        return 0
+    is_plain = description.is_sum and description.is_elementary and len(description.terms) <= GROUP
+    if shape.itemsize == 8:
+        return 16
+    return 64 if is_plain and shape.gpu.capability == 90 else 32
 
 
 def shares_pass(description: Description, shape: LinearShape, tile: Tile) -> bool:
     """Whether the weight-gradient kernel, with `tile`, also writes the input gradient."""
     fits = can_share_pass(description) and shape.n_out <= tile.outs and shape.fast
-    return fits and _work(description.terms) <= 32
+    return fits and _work(_functions(description)) <= 32
 
 
 def forward(shape: LinearShape) -> Tile:
@@ -163,6 +185,18 @@ def _with_state(y: Tile, dx: Tile, dw: Tile) -> tuple[Tile, Tile, Tile]:
         y._replace(rows=64, cols=16, warps=4),
         dx._replace(cols=16),
         dw._replace(rows=16, outs=min(dw.outs, 32), warps=dw.cols // 16),
+    )
+
+
+def _with_rows(
+    shape: LinearShape, y: Tile, dx: Tile, dw: Tile, is_elementary: bool
+) -> tuple[Tile, Tile, Tile]:
+    """Each tile is as wide as the input. That of the weight's gradient is already."""
+    cols = cover(shape.n_in, 64)
+    return (
+        y._replace(rows=64, cols=cols, outs=min(y.outs, 64), warps=4),
+        dx._replace(cols=cols, outs=min(dx.outs, 32)),
+        dw if is_elementary else dw._replace(outs=16),
     )
 
 

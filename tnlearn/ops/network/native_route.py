@@ -46,15 +46,8 @@ def native_passes(
     x, *parameters = tensors
     assert x is not None
     same = all(t is None or (t.dtype is x.dtype and t.is_cpu) for t in tensors)
-    if not same or x.dim() == 0 or x.dtype not in (torch.float32, torch.float64):
+    if not same or x.dtype not in (torch.float32, torch.float64) or (sizes := network.sizes(tensors)) is None:
         return None
-    sizes, shapes = [x.shape[-1]], [t if t is None else t.shape for t in parameters]
-    for (_, basis), weight, bias, inner in zip(network.layers, shapes[::3], shapes[1::3], shapes[2::3]):
-        learned, n_in, n_out = basis.description.learned_rows[-1], sizes[-1], weight[0] if weight else 0
-        fits = weight == (n_out, basis.blocks * n_in) and bias in (None, (n_out,))
-        if not fits or inner != ((learned, n_in) if learned else None):
-            return None
-        sizes.append(n_out)
     if not is_native(network, forced, x.device, math.prod(x.shape[:-1]), sizes, x.dtype):
         return None
     return NativePasses(

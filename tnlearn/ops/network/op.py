@@ -12,30 +12,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tnlearn.compiler.backends import BACKENDS
 from tnlearn.compiler.ir import X
 from tnlearn.compiler.network import Prologue
-from tnlearn.ops.expand import torch_expand
+from tnlearn.ops.linear.projections import reference as linear_reference
+from tnlearn.ops.network import tuning
+from tnlearn.ops.network.fused_route import triton_passes
 from tnlearn.ops.network.native_route import native_passes
-from tnlearn.ops.op import Grads, addressable, needs_plain_torch, reference_backward
+from tnlearn.ops.op import Grads, addressable, cast, needs_plain_torch, reference_backward, widen
+from tnlearn.runtime.ahead import compile_ahead, this_thread
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.network import CompiledNetwork
 from tnlearn.runtime.private_torch import count_dispatch_modes, is_transforming, matcher_of, unchecked_apply
+from tnlearn.runtime.router import is_fast
 
 
 class NetworkPasses(Protocol):
     """A network's two passes on one route, for one shape of input.
 
-    `tensors` are x and the parameters that are not None, all contiguous. The forward pass fills `saved`, a vector
-    of that many numbers, if backward may run.
+    `tensors` are x and the parameters that are not None, all contiguous. If backward may run, the forward pass
+    is given a list `kept`, and adds to it what backward needs besides.
     """
 
     route: str
-    saved: int
 
-    def forward(self, tensors: Sequence[Tensor], saved: Tensor | None = None) -> Tensor: ...
+    def forward(self, tensors: Sequence[Tensor], kept: list[Tensor] | None = None) -> Tensor: ...
 
     def backward(
-        self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], saved: Tensor | None = None
+        self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], *kept: Tensor
     ) -> Grads: ...
 
 
@@ -50,19 +54,24 @@ def apply_prologue(prologue: Prologue, x: Tensor) -> Tensor:
     return x if prologue.activation is X else basis_of((prologue.activation,)).torch.terms(x)[0]
 
 
-def reference(network: CompiledNetwork, present: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
-    """The network in differentiable torch."""
-    given = iter(tensors)
-    x, *parameters = (next(given) if there else None for there in present)
+def reference(
+    network: CompiledNetwork, present: Sequence[bool], dtype: torch.dtype, *tensors: Tensor
+) -> list[Tensor]:
+    """The network in differentiable torch, with products in `dtype`."""
+    x, given = tensors[0], iter(tensors[1:])
+    parameters: list[Any] = [next(given) if there else None for there in present[1:]]
     for (prologue, basis), weight, bias, inner in zip(network.layers, *(parameters[i::3] for i in range(3))):
-        assert x is not None and weight is not None
-        terms = torch_expand(basis, apply_prologue(prologue, x), weight.dtype, basis.split_learned(inner))
-        x = F.linear(terms, weight, bias)
-    return [x]  # type: ignore[list-item]
+        x, bias = apply_prologue(prologue, widen(x)), None if bias is None else cast(bias, dtype)
+        x = linear_reference(basis, x, cast(weight, dtype), bias, basis.split_learned(inner))
+    return [x]
 
 
 class _Plan(NamedTuple):
     matches: Callable[..., bool]  # whether other tensors, in the present state of torch, have this plan too
+    precision: (
+        Callable[[], Any] | None
+    )  # reads a setting that `matches` does not see, if the passes depend on one
+    setting: Any  # what that gave
     passes: NetworkPasses | None  # None where the network runs layer by layer
     reference: Callable[..., Sequence[Tensor]]
     is_dense: bool
@@ -74,17 +83,40 @@ _MOST_KEYS, _MOST_PLANS = 1024, 8
 
 
 def _plan(network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: list[Tensor]) -> _Plan:
-    plain = addressable(given)
-    readable = plain is not None and all(a is b for a, b in zip(plain, given))
-    hidden = count_dispatch_modes() or torch.is_autocast_enabled("cpu")
-    passes = native_passes(network, forced, tensors) if readable and not hidden else None
+    plain, x, dtype, known = addressable(given), given[0], given[0].dtype, this_thread.new_kernels
+    passes: Any = None
+    precision: Callable[[], Any] | None = None
+    if plain is not None and all(a is b for a, b in zip(plain, given)) and not count_dispatch_modes():
+        if x.is_cpu and forced not in BACKENDS["triton"].routes:
+            passes = None if torch.is_autocast_enabled("cpu") else native_passes(network, forced, tensors)
+        elif passes := triton_passes(network, forced, tensors):
+            dtype, precision = passes.dtype, _precision(x.device.type, passes.dtype)
+    if this_thread.new_kernels != known:
+        compile_ahead(x.device, partial(_both_passes, passes, given, torch.is_grad_enabled()))
     return _Plan(
         matcher_of(given),
+        precision,
+        precision and precision(),
         passes,
-        partial(reference, network, [tensor is not None for tensor in tensors]),
+        partial(reference, network, [tensor is not None for tensor in tensors], dtype),
         all(tensor.is_contiguous() for tensor in given),
         any(tensor.requires_grad for tensor in given),
     )
+
+
+def _precision(kind: str, dtype: torch.dtype) -> Callable[[], Any] | None:
+    if torch.is_autocast_enabled(kind):
+        return lambda: (torch.get_autocast_dtype(kind), is_fast(dtype))
+    return partial(is_fast, dtype) if dtype == torch.float32 else None
+
+
+def _both_passes(passes: NetworkPasses, given: list[Tensor], trains: bool) -> None:
+    tensors, needs = [tensor.contiguous() for tensor in given], [tensor.requires_grad for tensor in given]
+    kept: list[Tensor] = []
+    if trains and any(needs):
+        passes.backward(needs, passes.forward(tensors, kept), tensors, *kept)
+    else:
+        passes.forward(tensors)
 
 
 def plan_of(
@@ -101,7 +133,7 @@ def plan_of(
         return None
     key = network, forced, x.shape, len(given)
     for plan in _plans.get(key, ()):
-        if plan.matches(*given):
+        if plan.matches(*given) and (plan.precision is None or plan.precision() == plan.setting):
             return plan
     if needs_plain_torch(*given) or any(tensor.layout != torch.strided for tensor in given):
         return None
@@ -110,6 +142,13 @@ def plan_of(
     plan = _plan(network, forced, tensors, given)
     _plans[key] = [plan, *_plans.get(key, ())][:_MOST_PLANS]
     return plan
+
+
+def may_be_whole(x: Any, forced: str) -> bool:
+    """A quick test, before a caller gathers the arguments of `whole`."""
+    if not isinstance(x, Tensor) or forced == "torch" or torch.compiler.is_compiling():
+        return False
+    return x.is_cpu or (x.is_cuda and (forced != "auto" or tuning.AUTOMATIC))
 
 
 def whole(network: CompiledNetwork, forced: str, tensors: Sequence[Any]) -> Tensor | None:
@@ -128,23 +167,25 @@ def whole(network: CompiledNetwork, forced: str, tensors: Sequence[Any]) -> Tens
 class TNNetwork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Any, *tensors: Tensor) -> Tensor:
-        ctx.plan, passes = plan, plan.passes
-        saved = tensors[0].new_empty(passes.saved) if passes.saved else None
-        ctx.save_for_backward(*tensors, saved)
-        return passes.forward(tensors, saved)
+        ctx.plan = plan
+        kept: list[Tensor] = []
+        y = plan.passes.forward(tensors, kept)
+        ctx.save_for_backward(*tensors, *kept)
+        return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        plan, needs, (*tensors, saved) = ctx.plan, ctx.needs_input_grad[1:], ctx.saved_tensors
+        plan, needs, saved = ctx.plan, ctx.needs_input_grad[1:], ctx.saved_tensors
+        tensors, kept = saved[: len(needs)], saved[len(needs) :]
         # A hook may have unpacked the saved tensors as anything.
         unchanged = plan.is_dense and plan.matches(*tensors)
-        plain = addressable([*grads, saved] if unchanged else [*grads, saved, *tensors])
+        plain = addressable(grads + kept if unchanged else grads + kept + tensors)
         if plain is None or torch.is_grad_enabled() or is_transforming():
             return None, *reference_backward(plan.reference, needs, grads, tensors)
-        dy, saved = plain[0].contiguous(), None if saved is None else plain[1].contiguous()
+        dy, *dense = map(Tensor.contiguous, plain)
         if not unchanged:
-            tensors = [tensor.contiguous() for tensor in plain[2:]]
-        return None, *plan.passes.backward(needs, dy, tensors, saved)
+            dense, tensors = dense[: len(kept)], dense[len(kept) :]
+        return None, *plan.passes.backward(needs, dy, tensors, *dense)
 
 
 _apply = unchecked_apply(TNNetwork)

@@ -43,9 +43,11 @@ class NativePasses:
         self._forward_job = struct.Struct(f"16x5q8x3q{layers}").pack
         self._backward_job = struct.Struct(f"16x9q{layers}q{layers}").pack
 
-    def forward(self, tensors: Sequence[Tensor], saved: Tensor | None = None) -> Tensor:
+    def forward(self, tensors: Sequence[Tensor], kept: list[Tensor] | None = None) -> Tensor:
         y = tensors[0].new_empty(*self._y)
-        fields = _address(y), 0 if saved is None else _address(saved), *map(_address, tensors)
+        if kept is not None and self.saved:
+            kept.append(y.new_empty(self.saved))
+        fields = _address(y), _address(kept[0]) if kept else 0, *map(_address, tensors)
         self._run(self._forward, self._forward_job, fields)
         return y
 

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from tnlearn.errors import BackendError
+from tnlearn.runtime.ahead import as_pointers
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.gpus import Gpu
 from tnlearn.runtime.kernels import Kernels
-from tnlearn.runtime.offline.child import Launch, Pointer
+from tnlearn.runtime.offline.child import Launch
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Recorder(Basis):
         self.target = gpu
         self.launches: list[Launch] = []
 
+    def ready(self, kernel: str, numbers: tuple[Any, ...], options: dict[str, Any]) -> dict[Any, Any]:
+        return {}
+
     def gpu(self, device: torch.device) -> Gpu:
         return self.target
 
@@ -51,7 +55,7 @@ class Recorder(Basis):
         stages: int = 1,
         together: bool = False,
     ) -> None:
-        plain = tuple(Pointer(str(a.dtype), a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in args)
+        plain = as_pointers(args)
         self.launches.append(Launch(self.source, self.target.capability, kernel, grid, plain, warps, stages))
 
 

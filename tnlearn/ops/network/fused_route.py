@@ -1,0 +1,129 @@
+"""A network on the Triton routes: each layer's kernels have its prologue in them."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlearn.ops.linear.expand_route import ExpandedLinear
+from tnlearn.ops.linear.fused_route import FusedLinear
+from tnlearn.ops.linear.tuning import LinearShape
+from tnlearn.ops.network import tuning
+from tnlearn.ops.op import Grads, computed_in
+from tnlearn.ops.sums import Sum, Totals
+from tnlearn.runtime.gpus import Gpu, gpu_of
+from tnlearn.runtime.launcher import Launcher
+from tnlearn.runtime.network import CompiledNetwork
+from tnlearn.runtime.router import DTYPES, choose, is_fast
+from tnlearn.runtime.tiles import cdiv
+
+
+class TritonNetwork:
+    """The `NetworkPasses` for tensors like these: x, then each layer's weight, bias and `inner`, or None.
+
+    A narrow network's forward pass is one kernel. Any other's is that of each layer in turn, as backward always is.
+    For backward it keeps, layer by layer: the weight, if autocast made a copy; the projections that the gradient
+    reads; and the output, but for the last.
+    """
+
+    def __init__(
+        self,
+        network: CompiledNetwork,
+        routes: Sequence[str],
+        shapes: Sequence[LinearShape],
+        dtype: torch.dtype,
+        tensors: Sequence[Any],
+    ) -> None:
+        batch, weights = tensors[0].shape[:-1], tensors[1::3]
+        self.route, self.dtype = routes[0], dtype
+        self.casts = any(t is not None and t.dtype != dtype for t in (*weights, *tensors[2::3]))
+        self.layers: list[Any] = [
+            FusedLinear(basis, shape, batch, weight.dtype)
+            if route == "fused"
+            else ExpandedLinear(basis, shape, batch)
+            for basis, route, shape, weight in zip(network.folded, routes, shapes, weights)
+        ]
+        self.projections = [len(description.kept) for description in network.description]
+        self.totals = Totals()
+        # From the tensors that are present, with one more item for those that are not, to all; and back.
+        counts = list(accumulate(tensor is not None for tensor in tensors))
+        self.spread = itemgetter(*(-1 if t is None else n - 1 for t, n in zip(tensors, counts)))
+        self.present = itemgetter(*(i for i, tensor in enumerate(tensors) if tensor is not None))
+        self.output: Launcher | None = None
+        if set(routes) == {"fused"} and (tile := tuning.forward(network.description, shapes)):
+            widths = (shapes[0].n_in, *(shape.n_out for shape in shapes))
+            sizes = [number for pair in zip(widths, tile.blocks) for number in pair]
+            numbers, grid = (batch.numel(), shapes[0].fast, tile.rows), (cdiv(batch.numel(), tile.rows),)
+            self.output = Launcher(
+                network, "network_forward", grid, *numbers, *sizes, warps=tile.warps, stages=tile.stages
+            )
+
+    def forward(self, tensors: Sequence[Tensor], kept: list[Tensor] | None = None) -> Tensor:
+        every, last = self.spread((*tensors, None)), self.layers[-1]
+        pointers: list[Tensor | None] = []
+        y = every[0]
+        for layer, weight, bias, inner in zip(self.layers, every[1::3], every[2::3], every[3::3]):
+            if self.casts:
+                weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+                if kept is not None:
+                    kept.append(weight)
+            if self.output is None:
+                projections: Any = None if kept is None else []
+                y = layer.forward(y, weight, bias, inner, projections)
+            else:
+                y = weight.new_empty(layer.y_shape) if kept is not None or layer is last else None
+                projections = [None if kept is None else weight.new_empty(s) for s in layer.kept_shapes]
+                pointers += (weight, bias, y) if inner is None else (weight, bias, inner, y)
+                pointers += projections
+            if kept is not None:
+                kept += projections if layer is last else (*projections, y)
+        if self.output is not None:
+            self.output(every[0], *pointers)
+        return y
+
+    def backward(self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], *kept: Tensor) -> Grads:
+        every, wanted, left = self.spread((*tensors, None)), self.spread((*needs, False)), list(kept)
+        grads: list[Any] = [None] * len(every)
+        sums: list[Sum] = []
+        first = wanted.index(True)
+        for i in reversed(range(max(first - 1, 0) // 3, len(self.layers))):
+            at = 1 + 3 * i
+            projections = [left.pop() for _ in range(self.projections[i])][::-1]
+            weight = left.pop() if self.casts else every[at]
+            x, inner = left.pop() if i else every[0], every[at + 2]
+            own = (first < at, *wanted[at : at + 3])
+            dy, *found = self.layers[i].backward(own, dy, x, weight, inner, *projections, later=sums)
+            grads[at : at + len(found)] = found
+        self.totals(sums)
+        grads[0] = dy if wanted[0] else None
+        return self.present(grads)
+
+
+def triton_passes(
+    network: CompiledNetwork, forced: str, tensors: Sequence[Any], gpu: Gpu | None = None
+) -> TritonNetwork | None:
+    """The passes for x and then each layer's weight, bias and `inner`, if a Triton route takes these as they are.
+
+    A faulty call gets None too. Its error is raised when it runs layer by layer. A `gpu` stands in for that of x.
+    """
+    x, device = tensors[0], tensors[0].device
+    if gpu is None:
+        if choose(forced, device, network.nodes, triton=lambda: "fused" * tuning.AUTOMATIC) == "torch":
+            return None
+        gpu = gpu_of(device)
+    given = [tensor for tensor in tensors if tensor is not None]
+    if any(t.device != device or t.dtype not in DTYPES or t.numel() == 0 for t in given):
+        return None
+    dtype = computed_in(x, [t for t in (*tensors[1::3], *tensors[2::3]) if t is not None])
+    if dtype is None or (sizes := network.sizes(tensors)) is None:
+        return None
+    size, fast, rows = dtype.itemsize, is_fast(dtype), x.shape[:-1].numel()
+    shapes = [
+        LinearShape(gpu, size, size if i else x.itemsize, fast, basis.blocks, *sizes[i : i + 2])
+        for i, (_, basis) in enumerate(network.layers)
+    ]
+    routes: Any = [tuning.layer_route(*layer, rows, forced) for layer in zip(network.description, shapes)]
+    return None if None in routes else TritonNetwork(network, routes, shapes, dtype, tensors)
