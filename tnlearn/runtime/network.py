@@ -18,11 +18,12 @@ class CompiledNetwork(Kernels):
 
     Attributes:
         description: what the backends print.
+        is_lone: whether it is one layer and no more, whose kernels are those of its basis.
         nodes: every function of one element in it, the activations too.
     """
 
     def __init__(self, layers: tuple[tuple[Prologue, Basis], ...]) -> None:
-        self.layers = layers
+        self.layers, self.is_lone = layers, len(layers) == 1 and layers[0][0] == Prologue()
         self.description = tuple(replace(basis.description, prologue=prologue) for prologue, basis in layers)
         self.nodes = tuple(node for prologue, basis in layers for node in (prologue.activation, *basis.nodes))
 

@@ -118,7 +118,7 @@ def linear(
     forced = forced_route()
     if basis.is_identity and allows_torch(forced):
         return F.linear(x, weight, bias)
-    if getattr(x, "is_cpu", False) and forced in ("auto", "native") and not torch.compiler.is_compiling():
+    if _may_be_whole(basis, forced, x):
         y = whole(lone_layer(basis), forced, (x, weight, bias, basis.join_learned(learned)))
         if y is not None:
             return y
@@ -159,6 +159,13 @@ def route(basis: Basis, x: Tensor, weight: Tensor) -> str:
         return "torch"
     plan: Any = LINEAR.plan(Call(basis, forced), x, weight)
     return plan[0].route
+
+
+def _may_be_whole(basis: Basis, forced: str, x: Tensor) -> bool:
+    """Whether to try the layer as a network, which checks a repeated call in one step."""
+    if forced == "torch" or not isinstance(x, Tensor) or torch.compiler.is_compiling():
+        return False
+    return basis.is_elementary or (x.is_cpu and forced in ("auto", "native"))
 
 
 def _takes_native_terms(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:

@@ -41,7 +41,7 @@ class TritonNetwork:
         self.route, self.dtype = routes[0], dtype
         self.casts = any(t is not None and t.dtype != dtype for t in (*weights, *tensors[2::3]))
         self.layers: list[Any] = [
-            FusedLinear(basis, shape, batch, weight.dtype)
+            FusedLinear(basis, shape, batch, weight.dtype if self.casts else None)
             if route == "fused"
             else ExpandedLinear(basis, shape, batch)
             for basis, route, shape, weight in zip(network.folded, routes, shapes, weights)
@@ -87,7 +87,7 @@ class TritonNetwork:
     def backward(self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], *kept: Tensor) -> Grads:
         every, wanted, left = self.spread((*tensors, None)), self.spread((*needs, False)), list(kept)
         grads: list[Any] = [None] * len(every)
-        sums: list[Sum] = []
+        sums: list[Sum] | None = [] if len(self.layers) > 1 else None
         first = wanted.index(True)
         for i in reversed(range(max(first - 1, 0) // 3, len(self.layers))):
             at = 1 + 3 * i
@@ -97,21 +97,39 @@ class TritonNetwork:
             own = (first < at, *wanted[at : at + 3])
             dy, *found = self.layers[i].backward(own, dy, x, weight, inner, *projections, later=sums)
             grads[at : at + len(found)] = found
-        self.totals(sums)
+        if sums:
+            self.totals(sums)
         grads[0] = dy if wanted[0] else None
         return self.present(grads)
 
 
+class LoneLayer:
+    """The `NetworkPasses` of one layer with fixed terms. It launches what `Linear` would, in less Python."""
+
+    def __init__(self, passes: Any, dtype: torch.dtype) -> None:
+        self.passes, self.route, self.dtype = passes, passes.route, dtype
+
+    def forward(self, tensors: Sequence[Tensor], kept: list[Tensor] | None = None) -> Tensor:
+        return self.passes.forward(
+            tensors[0], tensors[1], tensors[2] if len(tensors) > 2 else None, None, kept
+        )
+
+    def backward(self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], *kept: Tensor) -> Grads:
+        return self.passes.backward((*needs, False), dy, tensors[0], tensors[1], None, *kept)[: len(needs)]
+
+
 def triton_passes(
     network: CompiledNetwork, forced: str, tensors: Sequence[Any], gpu: Gpu | None = None
-) -> TritonNetwork | None:
+) -> TritonNetwork | LoneLayer | None:
     """The passes for x and then each layer's weight, bias and `inner`, if a Triton route takes these as they are.
 
     A faulty call gets None too. Its error is raised when it runs layer by layer. A `gpu` stands in for that of x.
     """
     x, device = tensors[0], tensors[0].device
+    is_lone = network.is_lone and network.layers[0][1].is_elementary
     if gpu is None:
-        if choose(forced, device, network.nodes, triton=lambda: "fused" * tuning.AUTOMATIC) == "torch":
+        automatic = "fused" if is_lone or tuning.AUTOMATIC else None  # each layer has its own route, below
+        if choose(forced, device, network.nodes, triton=lambda: automatic) == "torch":
             return None
         gpu = gpu_of(device)
     given = [tensor for tensor in tensors if tensor is not None]
@@ -126,4 +144,7 @@ def triton_passes(
         for i, (_, basis) in enumerate(network.layers)
     ]
     routes: Any = [tuning.layer_route(*layer, rows, forced) for layer in zip(network.description, shapes)]
-    return None if None in routes else TritonNetwork(network, routes, shapes, dtype, tensors)
+    if None in routes:
+        return None
+    passes = TritonNetwork(network, routes, shapes, dtype, tensors)
+    return LoneLayer(passes.layers[0], dtype) if is_lone and not passes.casts else passes

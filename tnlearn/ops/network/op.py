@@ -131,7 +131,7 @@ def plan_of(
         or torch.jit.is_tracing()
     ):
         return None
-    key = network, forced, x.shape, len(given)
+    key = network, forced, x.shape, given[1].shape, x.get_device(), len(given)
     for plan in _plans.get(key, ()):
         if plan.matches(*given) and (plan.precision is None or plan.precision() == plan.setting):
             return plan
