@@ -21,7 +21,7 @@ from tests.support import DEVICE, assert_near
 from tnlearn import TNLinear
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.options import configure
-from tnlearn.runtime.private_triton import specialisation
+from tnlearn.runtime.private_triton import specialiser
 
 COMPILER = shutil.which("gcc") or shutil.which("clang")
 
@@ -79,7 +79,7 @@ def test_numbers_share_a_kernel_exactly_where_triton_would_use_one():
     )
     values = (0, 1, 2, 16, 17, 48, (1 << 31) - 1, 1 << 31, (1 << 31) + 1)
     every = list(itertools.product(values, values, [(n,) for n in values], (16, 32)))
-    ours, theirs = [specialisation(function, n) for n in every], [repr(binder(None, *n)[1]) for n in every]
+    ours, theirs = list(map(specialiser(function), every)), [repr(binder(None, *n)[1]) for n in every]
     assert len(set(zip(ours, theirs))) == len(set(ours)) == len(set(theirs))
 
 

@@ -12,7 +12,7 @@ from tnlearn.runtime.ahead import Deferred, as_pointers, this_thread
 from tnlearn.runtime.gpus import Gpu, gpu_of, interpreting
 from tnlearn.runtime.loader import load
 from tnlearn.runtime.options import configure
-from tnlearn.runtime.private_triton import DirectLaunch, specialisation, unregister
+from tnlearn.runtime.private_triton import DirectLaunch, specialiser, unregister
 
 
 class Kernels:
@@ -25,18 +25,22 @@ class Kernels:
         return load(self.source, _finish)
 
     @compiled_once
-    def _ready(self) -> dict[tuple[Any, ...], dict[tuple[Any, ...], DirectLaunch]]:
+    def _ready(self) -> dict[str, tuple[Any, dict[Any, dict[Any, DirectLaunch]]]]:
         return {}
 
     def ready(
         self, kernel: str, numbers: tuple[Any, ...], options: dict[str, Any]
     ) -> dict[Any, DirectLaunch]:
         """Where `Launcher`s keep a kernel's compiles. Those share it whose numbers are all alike to Triton."""
-        if interpreting():
-            return {}
-        key = kernel, specialisation(getattr(self.triton, kernel), numbers), *options.items()
-        this_thread.new_kernels += key not in self._ready
-        return self._ready.setdefault(key, {})
+        if (found := self._ready.get(kernel)) is None:
+            if interpreting():
+                return {}
+            found = self._ready.setdefault(kernel, (specialiser(getattr(self.triton, kernel)), {}))
+        specialise, tables = found
+        if (table := tables.get(key := (specialise(numbers), *options.items()))) is None:
+            this_thread.new_kernels += 1
+            table = tables.setdefault(key, {})
+        return table
 
     def gpu(self, device: torch.device) -> Gpu:
         return gpu_of(device)

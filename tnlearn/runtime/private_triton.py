@@ -30,13 +30,22 @@ def direct_launch(kernel: Any) -> DirectLaunch:
     return DirectLaunch(kernel.run, (kernel.function, kernel.packed_metadata, None, None, None), kernel)
 
 
-def specialisation(function: Any, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that Triton compiles `function` anew for, among the `numbers` that are its last arguments.
+def specialiser(function: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """From the numbers that are a kernel's last arguments, to all of them that Triton compiles it anew for.
 
     No public call gives a kernel's parameters. Triton specialises inside a tuple, whatever it is told.
     """
-    pairs = zip(function.params[len(function.params) - len(numbers) :], numbers)
-    return tuple(n if param.is_constexpr else _kind(n, not param.do_not_specialize) for param, n in pairs)
+    params = function.params
+    varying = [(p.num - len(params), not p.do_not_specialize) for p in params if not p.is_constexpr]
+
+    def specialise(numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+        key = list(numbers)
+        for position, is_specialised in varying:
+            if position >= -len(key):
+                key[position] = _kind(key[position], is_specialised)
+        return tuple(key)
+
+    return specialise
 
 
 def _kind(number: Any, is_specialised: bool) -> Any:
