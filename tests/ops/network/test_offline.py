@@ -23,7 +23,7 @@ def more(*arguments):
     [
         ("sm_80", 32, 4, "relu", E, torch.bfloat16),
         ("sm_90", 32, 4, "relu", E, torch.bfloat16),
-        ("sm_90", 50, 2, NORM, E, torch.bfloat16),
+        more("sm_90", 50, 2, NORM, E, torch.bfloat16),
         more("sm_90", 64, 3, "gelu", E, torch.bfloat16),
         more("sm_90", 50, 2, NORM, E, torch.float32),
         more("sm_80", 32, 2, NORM, E, torch.float32),

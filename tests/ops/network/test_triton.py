@@ -2,10 +2,12 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.base import clone
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -17,6 +19,7 @@ from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.modules.whole import PrologueModule
 from tnlearn.ops.network import tuning
+from tnlearn.ops.network.fused_route import TritonNetwork
 from tnlearn.runtime.gpus import gpu_of
 
 E = "x + x**2 + cos(x)"
@@ -241,3 +244,17 @@ def test_a_transformers_feed_forward_folds_its_activation_if_nobody_could_tell(k
     for ours, theirs in zip(got, want):
         assert_near(ours, theirs)
     assert ("network_forward" in launched) == (change in ("none", "idle dropout"))
+
+
+def test_an_estimator_trains_through_the_kernels():
+    X = torch.randn(40, 2).numpy()
+    model = tnlearn.MLPRegressor(
+        "x + x**2", [8, 2], max_iter=1, random_state=0, gpu=None if DEVICE == "cpu" else 1
+    )
+    with tnlearn.backend("torch"):
+        want = clone(model).fit(X, X[:, 0]).predict(X)
+    watched = mock.patch.object(TritonNetwork, "backward", autospec=True, side_effect=TritonNetwork.backward)
+    with tnlearn.backend("fused"), watched as backward:
+        got = model.fit(X, X[:, 0]).predict(X)
+    assert backward.call_args.args[0].output.kernel == "network_forward"
+    assert_near(torch.tensor(got), torch.tensor(want), 1e-3)

@@ -105,6 +105,11 @@ def widest_row(description: Description, shape: LinearShape) -> int:
     return 64 if is_plain and shape.gpu.capability == 90 else 32
 
 
+def rows_beside(width: int, shape: LinearShape) -> int:
+    """How many whole rows of that width a tile holds. At full precision each number takes more registers."""
+    return 64 if shape.fast or width <= 32 else 32
+
+
 def shares_pass(description: Description, shape: LinearShape, tile: Tile) -> bool:
     """Whether the weight-gradient kernel, with `tile`, also writes the input gradient."""
     fits = can_share_pass(description) and shape.n_out <= tile.outs and shape.fast
@@ -191,12 +196,13 @@ def _with_state(y: Tile, dx: Tile, dw: Tile) -> tuple[Tile, Tile, Tile]:
 def _with_rows(
     shape: LinearShape, y: Tile, dx: Tile, dw: Tile, is_elementary: bool
 ) -> tuple[Tile, Tile, Tile]:
-    """Each tile is as wide as the input. That of the weight's gradient is already."""
+    """Each tile is as wide as the input, as that of the weight's gradient is already, and takes fewer outputs."""
     cols = cover(shape.n_in, 64)
+    rows = outs = rows_beside(cols, shape)
     return (
-        y._replace(rows=64, cols=cols, outs=min(y.outs, 64), warps=4),
-        dx._replace(cols=cols, outs=min(dx.outs, 32)),
-        dw if is_elementary else dw._replace(outs=16),
+        y._replace(rows=rows, cols=cols, outs=min(y.outs, outs), warps=4),
+        dx._replace(rows=rows, cols=cols, outs=min(dx.outs, 32)),
+        dw._replace(outs=min(dw.outs, outs if is_elementary else 16)),
     )
 
 

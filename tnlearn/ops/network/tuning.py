@@ -47,8 +47,9 @@ def forward(network: Network, shapes: Sequence[LinearShape]) -> NetworkTile | No
     is_light = max(blocks) <= 32 and all(
         d.is_sum and d.is_elementary and not d.prologue.norm for d in network
     )
+    rows = 128 if is_light and shapes[0].itemsize == 2 else tuning.rows_beside(max(blocks), shapes[0])
     return NetworkTile(
-        128 if is_light and shapes[0].itemsize == 2 else 64,
+        rows,
         (min(first.cols, 32), *blocks),
         4,
         min(first.stages, 2),
