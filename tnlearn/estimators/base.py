@@ -199,10 +199,15 @@ class BaseMLP(BaseEstimator):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """Train on X of (rows, features): a frame, an array, a tensor or a list of rows.
+        """Train the network, and return the estimator.
 
-        `X_val` and `y_val` are validation rows of your own, in place of a `valid_size` share of X.
         A fit that fails leaves the estimator as it was. Ctrl-C ends training, and keeps the best weights so far.
+
+        Args:
+            X: (rows, features): a frame, an array, a tensor or a list of rows. It may have text, dates and gaps.
+            y: (rows,), or (rows, targets) for several targets or labels.
+            sample_weight: (rows,), each row's weight in the loss.
+            X_val, y_val, sample_weight_val: validation rows of your own, in place of a `valid_size` share of X.
         """
         goes_on = flag("warm_start", self.warm_start) or getattr(self, "_just_loaded", False)
         start: FittedModel | None = getattr(self, "_model", None) if goes_on else None
@@ -278,11 +283,14 @@ class BaseMLP(BaseEstimator):
             return self._model.predict(X, read_devices(self.gpu)[0], decode)
 
     def predict(self, X: Any) -> np.ndarray:
-        """A value or the most probable label for each row, in the form that y had."""
+        """A value or the most probable label for each row of X: (rows,) or (rows, targets), as y was."""
         return self._predict(X, self._fitted().targets.decode)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """A regressor's R², or for several quantiles their mean D²; a classifier's accuracy."""
+        """How well the predictions for X match y, with rows weighted by `sample_weight`.
+
+        It is a regressor's R², or for several quantiles their mean D², and a classifier's accuracy.
+        """
         predicted, model = self.predict(X), self._model
         return model.targets.score(from_torch(y), predicted, from_torch(sample_weight), model.loss)
 
@@ -297,13 +305,19 @@ class BaseMLP(BaseEstimator):
         return importances(self._effects())
 
     def plot_features(self, features: int | str | Sequence[int | str] = 6) -> Figure:
-        """Draw how the mean prediction follows a column: for so many of the most important, or for those listed."""
+        """A figure of the mean prediction against each of some columns of X.
+
+        `features` is how many of the most important columns to draw, or a name, or a list of names or indices.
+        """
         from tnlearn.estimators.plots import plot_effects
 
         return plot_effects(self._fitted(), self._effects(), features)
 
     def plot_neurons(self, ax: Axes | None = None) -> Axes:
-        """Draw `neurons_`: a bar for each neuron's weight, marked with its validation score."""
+        """Draw `neurons_`: a bar for each neuron's weight, marked with its validation score.
+
+        It draws on the Matplotlib axes `ax`, or on new ones, and returns them.
+        """
         from tnlearn.estimators.plots import plot_members
 
         check_is_fitted(self)
@@ -324,8 +338,12 @@ class BaseMLP(BaseEstimator):
     ) -> Self:
         """Read a file that `save` wrote. The next `fit` goes on from its weights.
 
-        The parameters that describe the network are set from the file. The sizes are optional, and checked.
-        A file of tnlearn 0.2 records neither `neurons` nor `activation_funcs`: set them as they were there.
+        The parameters that describe the network are set from the file. A file of tnlearn 0.2 records neither
+        `neurons` nor `activation_funcs`: set them as they were there.
+
+        Args:
+            path, filename: the file, or a folder and the name of the file in it.
+            input_dim, output_dim: the features and outputs that you expect. If given, they are checked.
         """
         file = _file(path, filename)
         with _own_modes():

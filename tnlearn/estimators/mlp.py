@@ -174,7 +174,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         return labels, Loss(name, "softmax")
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`, as (rows, classes)."""
+        """The probability of each of `classes_` for each row of X, as (rows, classes)."""
         labels = self._fitted().targets
         assert isinstance(labels, Labels)
         return self._predict(X, labels.probabilities)

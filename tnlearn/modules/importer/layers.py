@@ -38,10 +38,11 @@ def import_state_dict(
     the model is unchanged.
 
     Args:
+        model: the new model. It is changed in place.
         state_dict: the state dict, or the file that holds it.
-        expression: as it was written there. The file does not record it, and a factor such as that of
-            `0.5*torch.sin(x)` was part of the term, and moves into the weights. Where layers differ, it
-            is a dict from the names of modules to their expressions, with "" for all others.
+        expression: exactly as it was written for 0.2, since the file does not record it. A factor such as the
+            0.5 of `0.5*torch.sin(x)` was part of the term there, and is multiplied into the weights here. If
+            layers differ, give a dict from the names of modules to their expressions, with "" for all others.
 
     >>> from tnlearn import TNLinear
     >>> old = {"weight": torch.tensor([[1.0, 1.0, 1.0]])}
