@@ -90,3 +90,10 @@ def test_a_failed_compile_gives_the_cause_and_the_remedy(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(tnlearn.BackendError, match=r"(?s)TNLEARN_BACKEND=torch.*another NumPy"):
         library.load(SOURCE + "# never compiled")
+
+
+def test_nothing_is_written_through_a_link_in_place_of_the_folder(compiled, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    library.cache_folder().parent.mkdir()
+    library.cache_folder().symlink_to(elsewhere)
+    assert answer() == 42 and not list(elsewhere.iterdir())

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests import test_docs
 from tests.modules.contract import EXPRESSION
 from tests.native.test_networks import results
 from tests.support import assert_near
@@ -74,3 +75,8 @@ assert os.wait()[1] == 0 and torch.equal(model(x), y)
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ)
     assert child.returncode == 0, child.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", ["docs/cpu.md", "README.md"])
+def test_the_docs_examples_as_users_run_them(page, tmp_path, monkeypatch):
+    test_docs.test_examples(test_docs.ROOT / page, tmp_path, monkeypatch)

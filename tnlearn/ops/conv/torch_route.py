@@ -13,17 +13,16 @@ from tnlearn.ops.op import Grads, cast, widen
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.tiles import cdiv
 
-_CPU_CHUNK = 1 << 22  # elements of the expansion or the output; smaller chunks lose to the cost of each call
-_FEW_CHANNELS_CHUNK = 1 << 21  # with few channels, when memory is the cost and the cache counts for more
+_CPU_CHUNK = (
+    1 << 20
+)  # elements of the expansion or the output; the memory of larger ones is mapped anew each time
 _OTHER_CHUNK = 1 << 26  # off the CPU, chunks only bound the memory
 _LANES = 8  # oneDNN works on channels in vectors of at least this many
 
 
 def _cuts(layer: ConvShape, x: Tensor, weight: Tensor, y_shape: Sequence[int]) -> list[int]:
     """The first image of each chunk but the first."""
-    elements = (
-        _FEW_CHANNELS_CHUNK if _has_few_channels(layer, x) else _CPU_CHUNK if x.is_cpu else _OTHER_CHUNK
-    )
+    elements = _CPU_CHUNK if x.is_cpu else _OTHER_CHUNK
     # Each chunk reorders the whole weight, so a wide layer needs enough images to pay for that.
     elements = max(elements, 16 * weight.numel())
     chunks = cdiv(max(layer.terms * x.numel(), torch.Size(y_shape).numel()), elements)

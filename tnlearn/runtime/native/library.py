@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tnlearn.errors import BackendError
+from tnlearn.locks import COMPILING
 
 MOST_FILES = 4096
 """The cache keeps this many libraries, of 2 to 40 KB each."""
@@ -26,9 +27,12 @@ MOST_FILES = 4096
 _NUMBA_SETTINGS = {"NUMBA_OPT": "0", "NUMBA_LOOP_VECTORIZE": "0", "OPENBLAS_NUM_THREADS": "1"}
 _SHARE = 16000  # characters of source that are worth a process
 _TOOLCHAIN = ("build", "maths", "memory", "records", "vectors")
+_BUILD = """import runpy, sys
+sys.modules["scipy"] = None  # Numba would load its BLAS, which no kernel calls
+runpy.run_module("tnlearn.runtime.native.build", run_name="__main__")"""
 _DIGEST = hashlib.sha256().digest_size
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
-_latest: deque[Library | None] = deque(maxlen=64)  # these stay loaded a little longer than their last user
+_latest: deque[Library] = deque(maxlen=64)  # these stay loaded a little longer than their last user
 
 
 class Library:
@@ -46,15 +50,16 @@ class Library:
 
 def load(*sources: str) -> list[Library]:
     """A library for each source, which an emitter printed from the IR. Those not on disk are compiled together."""
-    libraries = {source: _loaded.get(source) for source in sources}
-    codes = {source: _read(source) for source, library in libraries.items() if library is None}
-    for source, code in _compile([source for source, code in codes.items() if not code]).items():
-        codes[source] = code
-        _write(source, code)
-    for source, code in codes.items():
-        libraries[source] = _loaded[source] = Library(code)
-        _latest.append(libraries[source])
-    return [_loaded[source] for source in sources]
+    with COMPILING:  # threads then compile nothing twice, and no fork finds LLVM's lock taken
+        libraries = {source: found for source in sources if (found := _loaded.get(source))}
+        codes = {source: _read(source) for source in sources if source not in libraries}
+        for source, code in _compile([source for source, code in codes.items() if not code]).items():
+            codes[source] = code
+            _write(source, code)
+        for source, code in codes.items():
+            libraries[source] = _loaded[source] = Library(code)
+            _latest.append(libraries[source])
+    return [libraries[source] for source in sources]
 
 
 def is_compiled(*sources: str) -> bool:
@@ -64,6 +69,7 @@ def is_compiled(*sources: str) -> bool:
 
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = home if os.path.isabs(home) else tempfile.gettempdir()  # a container's user may have no home
     return Path(os.environ.get("TNLEARN_CACHE_DIR") or Path(home, "tnlearn")) / f"native-{os.getuid()}"
 
 
@@ -121,11 +127,13 @@ def _write(source: str, code: bytes) -> None:
     path = _path(source)
     with contextlib.suppress(OSError):  # without a cache, the next process compiles again
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(_seal(path, code) + code)
-            draft.chmod(0o600)
-            draft.replace(path)
+        status = path.parent.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+            return
+        handle, draft = tempfile.mkstemp(".o", dir=path.parent)  # only its owner can read or write it
+        with open(handle, "wb") as file:
+            file.write(_seal(path, code) + code)
+        os.replace(draft, path)
         files = list(path.parent.glob("*.o"))
         if len(files) > MOST_FILES:
             for old in sorted(files, key=os.path.getmtime)[: len(files) // 2]:
@@ -134,9 +142,10 @@ def _write(source: str, code: bytes) -> None:
 
 def _compile(sources: list[str]) -> dict[str, bytes]:
     """A process takes most of a second to start, so there is one for every few sources."""
-    sources = sorted(sources, key=len, reverse=True)
     count = min(len(sources), os.cpu_count() or 1, 1 + sum(map(len, sources)) // _SHARE)
-    shares = [sources[i::count] for i in range(count)]
+    shares: list[list[str]] = [[] for _ in range(count)]
+    for source in sorted(sources, key=len, reverse=True):
+        min(shares, key=lambda share: sum(map(len, share))).append(source)
     with contextlib.ExitStack() as stack:
         results = [stack.enter_context(_compiler(share)) for share in shares]
         return {
@@ -150,7 +159,7 @@ def _compiler(sources: list[str]) -> Iterator[Callable[[], list[bytes]]]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     path = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
     environment |= {**_NUMBA_SETTINGS, "PYTHONPATH": os.pathsep.join(path)}
-    command = [sys.executable, "-P", "-m", "tnlearn.runtime.native.build"]
+    command = [sys.executable, "-P", "-c", _BUILD]
 
     def result() -> list[bytes]:
         failed = child.wait()

@@ -19,7 +19,7 @@ AUTOMATIC = os.environ.get("TNLEARN_NATIVE") != "0"
 LARGE_EXPANSION = 1 << 15  # values of terms
 _CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
 _MOST_NODES = 160  # in a layer's terms; more would take over four seconds to compile
-_NARROW, _WIDE = 1 << 14, 1 << 16  # weights of a layer
+_NARROW, _WIDE = 1 << 14, 3 << 14  # weights of a layer
 _FEW_ROWS, _MOST_OUTPUTS = 16, 256
 
 
@@ -30,7 +30,7 @@ def obstacle(device: torch.device) -> str:
         return f"it runs on the CPU, and the input is on {device}"
     if os.name != "posix":
         return "it needs Linux or macOS"
-    if not sys.executable or getattr(sys, "frozen", False):
+    if "python" not in os.path.basename(sys.executable or "").lower() or getattr(sys, "frozen", False):
         return "it compiles in a child process, and this program has no Python to start"
     return "" if find_spec("numba") else "Numba is not installed"
 
@@ -41,6 +41,11 @@ def suits(terms: Iterable[Node], dtype: torch.dtype) -> bool:
     return (
         AUTOMATIC and measured and dtype in (torch.float32, torch.float64) and len(walk(terms)) <= _MOST_NODES
     )
+
+
+def is_too_wide(weight: torch.Tensor, is_elementary: bool) -> bool:
+    """A quick test for a layer that "auto" never runs natively, which spares a small call the search for a plan."""
+    return is_elementary and weight.numel() > _WIDE
 
 
 def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) -> bool:
