@@ -127,8 +127,8 @@ def _scattered(loop: Loop) -> _Parts:
         f"pieces = c[{degree}]",
         f"for power in range({degree - 1}, -1, -1):",
         "    pieces = torch.addcmul(c[power], pieces, u)",
-        f"zeros = x.new_zeros((*x.shape[:-1], {loop.size + 2}, x.shape[-1]))",
-        "values = zeros.scatter_(-2, places, pieces)[..., 1:-1, :].flatten(-2)",
+        f"zeros = x.new_zeros(()).expand(*x.shape[:-1], {loop.size + 2}, x.shape[-1])",
+        "values = zeros.scatter(-2, places, pieces)[..., 1:-1, :].flatten(-2)",
     ]
     return forward, [
         f"slopes = {degree} * c[{degree}]",
