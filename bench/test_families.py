@@ -192,6 +192,7 @@ def fit_pykan(x, y, seed):
         if grid > 3:
             model(x)  # it refines on the inputs of its last call
             model = model.refine(grid)
+            model.auto_save = False
         model.fit(dataset, "LBFGS", steps=20)
     return model
 
