@@ -81,8 +81,8 @@ def one_rank(rank, folder):
 
 
 def test_two_processes_against_one(tmp_path):
-    root = Path(__file__).parents[2]
-    command = [sys.executable, "-m", "tests.modules.test_sharding", tmp_path]
+    root = Path(__file__).parents[3]
+    command = [sys.executable, "-m", "tests.modules.tools.test_sharding", tmp_path]
     ranks = [subprocess.Popen([*command, str(rank)], cwd=root) for rank in range(2)]
     assert [rank.wait() for rank in ranks] == [0, 0]
 
