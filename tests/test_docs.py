@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 from pathlib import Path
@@ -36,10 +37,40 @@ def test_docstrings(tmp_path, monkeypatch):
     assert not any(result.failed for result in results) and sum(result.attempted for result in results) > 10
 
 
+def undocumented(thing):
+    """The arguments that a docstring neither names nor refers to with "arguments are those of `Other`"."""
+    doc, known = inspect.getdoc(thing), {"self"}
+    assert doc, f"{thing.__qualname__} has no docstring"
+    for other in re.findall(r"(?i)arguments (?:and shapes )?are those of\s+`([\w.]+)`", doc):
+        owner = torch.nn if other.startswith("nn.") else tnlearn
+        known.update(inspect.signature(getattr(owner, other.removeprefix("nn."))).parameters)
+    known.update(re.findall(r"\w+", re.sub(r"(?m)^ *>>>.*", "", doc)))  # an example explains nothing
+    return [name for name in inspect.signature(thing).parameters if name not in known]
+
+
+@pytest.mark.parametrize("name", [*tnlearn.__all__, "compile", "plot", *tnlearn.init.__all__])
+def test_docstrings_name_every_argument(name):
+    thing = getattr(tnlearn.init if name in tnlearn.init.__all__ else tnlearn, name)
+    assert thing.__doc__
+    if name not in ("CompiledNeuron", "BackendError", "InputError"):  # users do not construct these
+        assert not undocumented(thing)
+    for key, method in inspect.getmembers(thing, inspect.isfunction):
+        is_ours = method.__module__.startswith("tnlearn")
+        if is_ours and not key.startswith("_") and key != "extra_repr":
+            assert not undocumented(method), key
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def function_list():

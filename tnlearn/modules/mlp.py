@@ -68,6 +68,7 @@ class TNMLP(TaskModule):
         layer_sizes: every width, from the input's to the output's.
         activation: a name, a function or a module; or a list with one for each hidden layer.
         symbolic_expression: the neuron of every layer, or a list with one for each layer.
+        bias, device, dtype: those of every layer, as in `nn.Linear`.
 
     >>> TNMLP((2, 32, 32, 1), "tanh", "x + x**2")(torch.randn(5, 2)).shape
     torch.Size([5, 1])
@@ -112,6 +113,7 @@ class TNMLP(TaskModule):
         return found[0].all_sources()
 
     def forward(self, input: Tensor) -> Tensor:
+        """`input` is (..., layer_sizes[0]), and the output is (..., layer_sizes[-1])."""
         modules: Any = self._modules  # an attribute costs a microsecond
         if (output := run_whole(modules["layers"], modules["activations"], input)) is not None:
             return output

@@ -63,6 +63,8 @@ class TNTransformerEncoderLayer(_TransformerLayer, nn.TransformerEncoderLayer):
     """`nn.TransformerEncoderLayer` whose `linear1` and `linear2` are `TNLinear`.
 
     The input and output are (length, batch, d_model), or (batch, length, d_model) with `batch_first`.
+    `symbolic_expression` gives the terms of those two layers, as text such as "x + sin(x)" or as a
+    `CompiledNeuron`. The other arguments are those of `nn.TransformerEncoderLayer`.
 
     >>> TNTransformerEncoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")(torch.randn(10, 4, 16)).shape
     torch.Size([10, 4, 16])
@@ -98,6 +100,8 @@ class TNTransformerDecoderLayer(_TransformerLayer, nn.TransformerDecoderLayer):
     """`nn.TransformerDecoderLayer` whose `linear1` and `linear2` are `TNLinear`.
 
     It takes a target of (length, batch, d_model) and a memory of any length, and returns the target's shape.
+    `symbolic_expression` gives the terms of those two layers, as text such as "x + sin(x)" or as a
+    `CompiledNeuron`. The other arguments are those of `nn.TransformerDecoderLayer`.
 
     >>> layer = TNTransformerDecoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")
     >>> layer(torch.randn(20, 4, 16), torch.randn(10, 4, 16)).shape
@@ -111,7 +115,9 @@ class TNTransformerDecoderLayer(_TransformerLayer, nn.TransformerDecoderLayer):
 
 
 class TNTransformerEncoder(TaskModule, nn.TransformerEncoder):
-    """A stack of copies of `encoder_layer`, which start with the same weights, and then `norm`.
+    """`num_layers` copies of `encoder_layer`, which start with the same weights, and then `norm`.
+
+    Its arguments are those of `nn.TransformerEncoder`. The input and output have the shapes of the layer's.
 
     `enable_nested_tensor` lets inference skip padded positions, which then come out as zeros. As in torch,
     it takes effect only where torch's inference kernel runs, and so only for the expression "x".
@@ -138,7 +144,9 @@ class TNTransformerEncoder(TaskModule, nn.TransformerEncoder):
 
 
 class TNTransformerDecoder(TaskModule, nn.TransformerDecoder):
-    """A stack of copies of `decoder_layer`, which start with the same weights, and then `norm`.
+    """`num_layers` copies of `decoder_layer`, which start with the same weights, and then `norm`.
+
+    The target, the memory and the output have the shapes of the layer's.
 
     >>> layer = TNTransformerDecoderLayer(16, 2, 32, symbolic_expression="x + sin(x)")
     >>> TNTransformerDecoder(layer, num_layers=2)(torch.randn(20, 4, 16), torch.randn(10, 4, 16)).shape
@@ -149,11 +157,14 @@ class TNTransformerDecoder(TaskModule, nn.TransformerDecoder):
 
 
 class TNTransformer(TaskModule, nn.Transformer):
-    """`nn.Transformer` on task-based layers. Every matrix starts Xavier-uniform, in a custom stack too.
-
-    Layers with families or products start as they do by themselves.
+    """`nn.Transformer` whose feed-forward layers are `TNLinear`.
 
     It takes a source and a target of (length, batch, d_model), and returns the target's shape.
+    `symbolic_expression` gives the terms of those layers, as text such as "x + tanh(x)" or as a `CompiledNeuron`.
+    The other arguments are those of `nn.Transformer`.
+
+    Every matrix starts Xavier-uniform, in a custom encoder or decoder too. The exception is a layer with families
+    or products, which starts near a linear one.
 
     >>> model = TNTransformer(16, 2, 1, 1, 32, symbolic_expression="x + tanh(x)")
     >>> model(torch.randn(10, 4, 16), torch.randn(20, 4, 16)).shape
