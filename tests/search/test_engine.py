@@ -19,7 +19,7 @@ from tnlearn.compiler.symbolic import to_sympy
 from tnlearn.ops.population import row_sums
 from tnlearn.search.engine import data as chunks
 from tnlearn.search.engine import scoring
-from tnlearn.search.engine.constants import Objective, Template
+from tnlearn.search.engine.constants import ConstantsLoss, Template
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.engine.guards import protect, trainable
@@ -129,7 +129,7 @@ def test_the_true_constant_of_a_guarded_term_explains_sparse_data():
     inputs = np.tile(SPREADS["sparse"], (10, 1))
     values = np.sin(2 * inputs) * inputs / np.maximum(inputs**2, 1e-8)
     data = chunks.Data.of(inputs, values.sum(1), torch.device(DEVICE))
-    objective = Objective(
+    objective = ConstantsLoss(
         [Template([protect(parse("sin(params[0]*x)/x", 1)), INPUT], [1])], Design.shared(data)
     )
     assert objective(np.array([0]), np.array([[2.0]])).item() < 1e-20
@@ -168,7 +168,7 @@ def test_the_gradient_of_inner_constants_is_exact():
         parse(text, 3) for text in ("sin(params[0]*x + params[1])", "exp(params[0]*x)*abs(x)**params[2]")
     ]
     templates = [Template([parse("cos(params[0]*x)", 1)], [1]), Template(terms, [1] * 3)]
-    objective, point = Objective(templates, Design.shared(DATA)), np.array([0.9, 0.3, 1.4])
+    objective, point = ConstantsLoss(templates, Design.shared(DATA)), np.array([0.9, 0.3, 1.4])
 
     def loss(a, b, c):
         return least_squares([np.sin(a * X + b).sum(1), (np.exp(a * X) * abs(X) ** c).sum(1)])[1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from tnlearn.inputs.parameters import choice
 from tnlearn.search.base import Found, Searcher
-from tnlearn.search.engine.curves import Curves
+from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.per_feature import score
 from tnlearn.search.proposals import learning_neuron
@@ -32,21 +32,21 @@ class AdditiveSearcher(Searcher):
     def _search_shared(self, data: Data, rng: np.random.Generator) -> Found: ...
 
     @abstractmethod
-    def _search_per_feature(self, data: Data, curves: Curves, rng: np.random.Generator) -> Found: ...
+    def _search_per_feature(self, data: Data, curves: FeatureCurves, rng: np.random.Generator) -> Found: ...
 
     def _search(self, data: Data, rng: np.random.Generator) -> Found:
         form = read_form(self.coefficients, data)
         if form == "perfeature":
-            return self._search_per_feature(data, Curves(data, rng), rng)
+            return self._search_per_feature(data, FeatureCurves(data, rng), rng)
         shared = self._search_shared(data, rng)
-        if form == "shared" or not (curves := Curves(data, rng)).leave_a_pattern(shared.best):
+        if form == "shared" or not (curves := FeatureCurves(data, rng)).leave_a_pattern(shared.best):
             return shared
         return min(
             shared, self._search_per_feature(data, curves, rng), key=lambda found: score(found.best, data)
         )
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
-        return learning_neurons(self._search_per_feature(data, Curves(data, rng), rng))
+        return learning_neurons(self._search_per_feature(data, FeatureCurves(data, rng), rng))
 
 
 def learning_neurons(found: Found) -> list[str]:

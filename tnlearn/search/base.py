@@ -23,7 +23,7 @@ from tnlearn.inputs.frames import frame_or_array
 from tnlearn.inputs.parameters import read_generator
 from tnlearn.inputs.progress import ProgressBar
 from tnlearn.search.engine.data import Data, choose_device, slices, transposed
-from tnlearn.search.features import Features, read_numbers
+from tnlearn.search.features import FormulaFeatures, read_numbers
 from tnlearn.search.formula import BaseFormula
 from tnlearn.search.pickles import Stored
 from tnlearn.search.targets import read_targets
@@ -96,7 +96,7 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
             sample_weight: (rows,), each row's weight in the squared error.
         """
         checked, (y, classes) = self._checked(), read_targets(y, self.task)
-        features, values = Features.of(X)
+        features, values = FormulaFeatures.of(X)
         validate_data(
             checked, from_torch(X), skip_check_array=True
         )  # refuses bad column names before the search

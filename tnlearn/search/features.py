@@ -19,14 +19,14 @@ Source = tuple[int, str, float]
 
 
 @dataclass(frozen=True)
-class Features(Stored, kind="features"):
+class FormulaFeatures(Stored, kind="features"):
     """A number is a feature, with its median in any gap. Its gaps and each level of a category are indicators."""
 
     columns: list[tuple[Any, ...]]  # as `Columns.plain` gives them
     sources: list[Source]
 
     @classmethod
-    def of(cls, X: Any) -> tuple[Features | None, np.ndarray]:
+    def of(cls, X: Any) -> tuple[FormulaFeatures | None, np.ndarray]:
         """The features of X, and their values. An array of numbers needs none, and may have no gaps."""
         table = frame_or_array(X)
         if isinstance(table, np.ndarray) and table.dtype.kind in "fiub":

@@ -19,8 +19,8 @@ from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.modules.whole import prologue_of
 from tnlearn.runtime.router import backend
-from tnlearn.search.edges.shapes import POINTS, Part, Shape, find_shapes
-from tnlearn.search.edges.sums import Sum, Summand
+from tnlearn.search.edges.shapes import POINTS, Component, Shape, find_shapes
+from tnlearn.search.edges.sums import ScaledTerm, Sum
 
 _ROWS, _EDGES = 4096, 1024
 _LEEWAY = 10  # times the tolerance, for an edge that matters little and for the whole formula
@@ -75,7 +75,7 @@ def formula(
     shapes, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
 
     nodes = [
-        Sum({sympy.Symbol(name, real=True): Summand(1.0, values)}) for name, values in zip(names, rows.T)
+        Sum({sympy.Symbol(name, real=True): ScaledTerm(1.0, values)}) for name, values in zip(names, rows.T)
     ]
     numbered = enumerate(stages)
     misses: dict[str, float] = {}
@@ -219,7 +219,9 @@ def _search(stages: Sequence[Stage], tolerance: float) -> list[dict[tuple[int, i
         for (place, out, j, middle, radius), shape in zip(
             edges, find_shapes(y.nan_to_num(0, 0, 0), mass, allowed)
         ):
-            parts = (Part(it.function, it.a / radius, it.b - it.a * middle / radius) for it in shape.parts)
+            parts = (
+                Component(it.function, it.a / radius, it.b - it.a * middle / radius) for it in shape.parts
+            )
             shapes[place][out, j] = Shape(tuple(parts), shape.unexplained)
     return shapes
 

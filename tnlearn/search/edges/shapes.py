@@ -11,7 +11,7 @@ from torch import Tensor
 from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.ir import Node, X, const, make
 from tnlearn.compiler.reading.parser import rule, substitute
-from tnlearn.search.engine.constants import Objective, Template, descend, parameter
+from tnlearn.search.engine.constants import ConstantsLoss, Template, descend, parameter
 from tnlearn.search.engine.design import Design, values_at
 from tnlearn.search.engine.least_squares import RESOLUTION, standardise
 
@@ -22,7 +22,7 @@ _PRICE = 1.2  # a further number in a formula must divide its error by e to this
 _NEGLIGIBLE = 1e-3  # of the tolerance: an error below that is the layer's own
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
     """`function(a*x + b)`, where `function` is in the language. `free` says which of a and b are fitted."""
 
     function: str
@@ -32,35 +32,35 @@ class Part(NamedTuple):
 
 
 POWERS = ("x", "x**2", "x**3", "x**4")
-_POLYNOMIALS = [tuple(map(Part, POWERS[:degree])) for degree in range(1, len(POWERS) + 1)]
+_POLYNOMIALS = [tuple(map(Component, POWERS[:degree])) for degree in range(1, len(POWERS) + 1)]
 
 
-def _starts() -> list[list[Part]]:
+def _starts() -> list[list[Component]]:
     """For each function, the values from which its descent may start."""
     steep, middles, gaps = np.geomspace(0.7, 12, 7), np.linspace(-1, 1, 9), 1 + np.geomspace(1e-3, 8, 12)
     phases = np.arange(8) * np.pi / 8
     return [
-        [Part("exp(x)", a, 0, "a") for a in np.linspace(-8, 8, 32)],
-        [Part("sin(x)", a, b, "ab") for a in np.arange(0.75, 24, 0.75) for b in phases],
-        *([Part(f, a, -a * m, "ab") for a in steep for m in middles] for f in ("tanh(x)", "exp(-x**2)")),
+        [Component("exp(x)", a, 0, "a") for a in np.linspace(-8, 8, 32)],
+        [Component("sin(x)", a, b, "ab") for a in np.arange(0.75, 24, 0.75) for b in phases],
+        *([Component(f, a, -a * m, "ab") for a in steep for m in middles] for f in ("tanh(x)", "exp(-x**2)")),
         *(
-            [Part(f, a, b, "b") for a in (1, -1) for b in gaps]
+            [Component(f, a, b, "b") for a in (1, -1) for b in gaps]
             for f in ("log(x)", "sqrt(x)", "1/x", "1/x**2")
         ),
-        [Part("abs(x)", 1, b, "b") for b in np.linspace(-0.9, 0.9, 13)],
+        [Component("abs(x)", 1, b, "b") for b in np.linspace(-0.9, 0.9, 13)],
     ]
 
 
 @cache
-def _dictionary() -> list[tuple[list[Part], Tensor]]:
+def _dictionary() -> list[tuple[list[Component], Tensor]]:
     """Those starts, and their (starts, points) values."""
     return [(parts, _values(parts)) for parts in _starts()]
 
 
-def _values(parts: Sequence[Part]) -> Tensor:
+def _values(parts: Sequence[Component]) -> Tensor:
     functions = list(dict.fromkeys(part.function for part in parts))
     programs = encode(
-        [_template(Part(function, free="ab"), 0) for function in functions], [parameter(0), parameter(1)]
+        [_template(Component(function, free="ab"), 0) for function in functions], [parameter(0), parameter(1)]
     )
     programs = programs.take(np.array([functions.index(part.function) for part in parts]))
     return values_at(
@@ -71,7 +71,7 @@ def _values(parts: Sequence[Part]) -> Tensor:
 class Shape(NamedTuple):
     """A sum of parts, each with a coefficient, and the share of a curve's variance that it leaves."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[Component, ...]
     unexplained: float
 
 
@@ -111,7 +111,7 @@ def find_shapes(curves: Tensor, weights: Tensor, tolerances: Sequence[float]) ->
     return best(found + _tuned(_extended(bases, y, roots), design) if bases else found)
 
 
-Candidate = tuple[int, tuple[Part, ...]]
+Candidate = tuple[int, tuple[Component, ...]]
 """A curve's number, and parts for it."""
 
 
@@ -119,7 +119,9 @@ def _extended(bases: Sequence[Candidate], y: Tensor, roots: Tensor) -> list[Cand
     """Each base with each further function, at the start that best explains what the base leaves."""
     curves = [curve for curve, _ in bases]
     y, roots = y[curves], roots[curves]
-    padded = [part for _, parts in bases for part in (Part("1"), *parts, Part("0"), Part("0"))[:3]]
+    padded = [
+        part for _, parts in bases for part in (Component("1"), *parts, Component("0"), Component("0"))[:3]
+    ]
     known = _values(padded).to(y).view(len(bases), 3, -1) * roots[:, None]
     basis, sizes, _ = torch.linalg.svd(known.nan_to_num(0, 0, 0).mT, full_matrices=False)
     basis = (basis * (sizes > RESOLUTION * sizes[:, :1])[:, None]).mT
@@ -144,7 +146,7 @@ def _tuned(candidates: Sequence[Candidate], design: Design) -> list[tuple[int, S
             terms.append(_template(part._replace(**dict.fromkeys(part.free, 0.0)), len(guess)))  # type: ignore[arg-type]
             guess += [getattr(part, name) for name in part.free]
         templates.append(Template(terms, guess, curve))
-    objective = Objective(templates, design)
+    objective = ConstantsLoss(templates, design)
     with np.errstate(all="ignore"):
         points, grams = descend(objective, np.arange(len(templates)), objective.guesses, _ITERATIONS)
     found = []
@@ -155,7 +157,7 @@ def _tuned(candidates: Sequence[Candidate], design: Design) -> list[tuple[int, S
 
 
 @cache
-def _template(part: Part, first: int) -> Node:
+def _template(part: Component, first: int) -> Node:
     """`part` with parameters, numbered from `first`, for what is free."""
     numbers = {"a": const(part.a), "b": const(part.b)}
     numbers |= {name: parameter(first + i) for i, name in enumerate(part.free)}

@@ -15,7 +15,7 @@ from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.reading.parser import rule
 from tnlearn.compiler.symbolic import to_number, to_sympy
-from tnlearn.search.edges.shapes import POWERS, Part
+from tnlearn.search.edges.shapes import POWERS, Component
 from tnlearn.search.engine.design import values_at
 
 _LONGEST = 20_000  # terms in a formula, with those inside functions
@@ -23,7 +23,7 @@ _LONGEST = 20_000  # terms in a formula, with those inside functions
 _HOMOGENEOUS = (*POWERS, "log(x)", "sqrt(x)", "1/x", "1/x**2", "abs(x)")
 
 
-class Summand(NamedTuple):
+class ScaledTerm(NamedTuple):
     """`coefficient` times a term that has these `values`, and `length` terms when it is written out."""
 
     coefficient: float
@@ -35,13 +35,13 @@ class Summand(NamedTuple):
 class Sum:
     """A `constant`, plus a summand for each SymPy term."""
 
-    terms: dict[Any, Summand]
+    terms: dict[Any, ScaledTerm]
     constant: float = 0.0
 
     @classmethod
     def of(cls, sums: Sequence[Sum], factors: Sequence[float], constant: float) -> Sum:
         """A linear combination."""
-        terms: dict[Any, Summand] = {}
+        terms: dict[Any, ScaledTerm] = {}
         for each, factor in zip(sums, factors):
             constant += factor * each.constant
             for term, summand in each.terms.items():
@@ -63,7 +63,7 @@ class Sum:
             simple = _simplest(coefficient, slack / (values.std() + 1e-300), angle)
             constant += (coefficient - simple) * float(values.mean())
             if simple:
-                terms[term] = Summand(simple, values, length)
+                terms[term] = ScaledTerm(simple, values, length)
         return Sum(terms, _simplest(constant, slack, angle))
 
     def wrapped(self, term: Any, values: Floats) -> Sum:
@@ -73,7 +73,7 @@ class Sum:
             raise ValueError(
                 f"written out, this model's formula has more than {_LONGEST} terms; it is too deep"
             )
-        return Sum({term: Summand(1.0, values, length)})
+        return Sum({term: ScaledTerm(1.0, values, length)})
 
     def through(self, function: Node, rows: int) -> Sum:
         """`function` of this sum."""
@@ -82,7 +82,7 @@ class Sum:
             return Sum({}, float(values[0]))
         return self.wrapped(to_sympy(function, {"x": self.to_sympy()}), values)
 
-    def through_part(self, part: Part, rows: int, precision: float) -> Sum:
+    def through_part(self, part: Component, rows: int, precision: float) -> Sum:
         """`part` of this sum, up to a factor and a constant, with its argument made simple."""
         if part.function == "x":
             return self

@@ -35,7 +35,7 @@ def parameter(index: int) -> Node:
     return var(f"params[{index}]")
 
 
-class Objective:
+class ConstantsLoss:
     """1 - R² of each template, as a function of its parameters. All are padded to the same number."""
 
     def __init__(self, templates: Sequence[Template], design: Design) -> None:
@@ -118,7 +118,7 @@ def fit_constants(
         return [next(found) if template.guess else {} for template in templates]
     if not templates:
         return []
-    objective, count = Objective(templates, design), len(templates)
+    objective, count = ConstantsLoss(templates, design), len(templates)
     each, points = np.arange(count), objective.guesses[:, None]
     with np.errstate(all="ignore"):
         if starts > 1:
@@ -139,7 +139,9 @@ def fit_constants(
     ]
 
 
-def descend(objective: Objective, which: Integers, points: Floats, iterations: int) -> tuple[Floats, Floats]:
+def descend(
+    objective: ConstantsLoss, which: Integers, points: Floats, iterations: int
+) -> tuple[Floats, Floats]:
     """Where the descent from each point ends, and the objective's Gram matrix there."""
     points, grams = points.copy(), objective(which, points, slopes=True)
     damping, live = np.full(len(points), 1e-3), np.arange(len(points))
@@ -169,7 +171,7 @@ def descend(objective: Objective, which: Integers, points: Floats, iterations: i
     return points, grams
 
 
-def shortened(objective: Objective, points: Floats, grams: Floats, enough: Floats) -> Floats:
+def shortened(objective: ConstantsLoss, points: Floats, grams: Floats, enough: Floats) -> Floats:
     """Each template's point with the fewest digits, and no needless signs, whose loss is still `enough`."""
     short = np.array(list(map(_fewest_digits, points, grams, enough)))
     # The curvature that chose the digits holds only nearby, so longer forms stand behind the shortest.
@@ -196,7 +198,7 @@ def _fewest_digits(point: Floats, gram: Floats, enough: float) -> Floats:
     return short
 
 
-def _losses(objective: Objective, points: Floats) -> Floats:
+def _losses(objective: ConstantsLoss, points: Floats) -> Floats:
     """At (templates, points, parameters)."""
     which = np.arange(len(points)).repeat(points.shape[1])
     return objective(which, points.reshape(len(which), -1)).reshape(points.shape[:2])

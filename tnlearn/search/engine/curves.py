@@ -27,7 +27,7 @@ _COSINES = 12  # of a feature's ranks, with which a residual is searched for a p
 _BEAM = 24
 
 
-class Curves:
+class FeatureCurves:
     """The effects of the features in a sample of `data`.
 
     Attributes:

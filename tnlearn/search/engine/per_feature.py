@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tnlearn.compiler.ir import Node, X
-from tnlearn.search.engine.curves import Curves
+from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.factor import Factor
@@ -27,7 +27,7 @@ _POLISHED = 32  # the most features of a formula whose inner constants are tuned
 def fit_projections(
     subsets: Sequence[Sequence[Node]],
     data: Data,
-    curves: Curves,
+    curves: FeatureCurves,
     rng: np.random.Generator,
     alpha: float = 0.0,
 ) -> list[Projections | None]:
@@ -66,7 +66,7 @@ def score(formula: Formula | Projections, data: Data) -> float:
 
 
 def front_of(
-    formulas: Iterable[Projections | None], data: Data, curves: Curves
+    formulas: Iterable[Projections | None], data: Data, curves: FeatureCurves
 ) -> tuple[list[Projections], Projections]:
     """The best formula at each size, and the best of those.
 
@@ -87,7 +87,7 @@ def front_of(
     return [best[size] for size in sorted(best)], next(iter(best.values()))
 
 
-def polishing_design(formulas: Iterable[Projections], curves: Curves) -> Design | None:
+def polishing_design(formulas: Iterable[Projections], curves: FeatureCurves) -> Design | None:
     """The exact problem for the inner constants of these formulas, which the curves only come near; if it is small."""
     features = np.flatnonzero(np.any([formula.used.any(0) for formula in formulas], axis=0))
     if curves.data.outputs > 1 or not 0 < len(features) <= _POLISHED:
@@ -95,7 +95,7 @@ def polishing_design(formulas: Iterable[Projections], curves: Curves) -> Design 
     return Design.per_feature(curves.data, features)
 
 
-def _pairs(terms: set[Node], curves: Curves) -> list[Pair]:
+def _pairs(terms: set[Node], curves: FeatureCurves) -> list[Pair]:
     """x comes first, since it wins ties. On two values any term is x, and the likeliest features go first."""
     straight = curves.by_slope.tolist()
     if X not in terms:

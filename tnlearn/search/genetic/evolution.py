@@ -8,7 +8,7 @@ from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.least_squares import criterion
 from tnlearn.search.engine.scoring import Scorer
 from tnlearn.search.engine.terms import NODE_COST
-from tnlearn.search.genetic.library import Library
+from tnlearn.search.genetic.library import TermLibrary
 from tnlearn.search.genetic.numbering import Numbering
 from tnlearn.search.genetic.trees import Nursery
 
@@ -39,7 +39,7 @@ class Evolution:
         self.rng, self.design = rng, design
         inputs = np.sort(rng.choice(design.x.cpu().numpy().ravel(), 256))
         self.nursery = Nursery(operations, _constants(inputs), x_share, rng)
-        self.library = Library(self.nursery, inputs[[5, 64, 128, 192, 250]])
+        self.library = TermLibrary(self.nursery, inputs[[5, 64, 128, 192, 250]])
         self.scorer = Scorer(design, self.library.programs, short=not design.floor)
         self.seen = Numbering(width)
         self.seen(np.zeros((1, width), dtype=np.int32))  # the candidate with no terms

@@ -14,7 +14,7 @@ _PROBES = (0.0, 1e-4, -1e-4, 0.3719, -0.6143, 1.1827, -1.7351, 2.9413, -3.8779, 
 _DIGITS = 2.0**32
 
 
-class Library:
+class TermLibrary:
     """Term 0 is no term: it stands for constants, and for trees that a layer could not train with.
 
     Two trees are one term if they agree, but for scale and shift, at a few points. Then x*(x*x) and

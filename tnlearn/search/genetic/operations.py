@@ -17,12 +17,6 @@ ARITHMETIC = (
     {"arg_count": 2, "format_str": "({} * {})"},
     {"arg_count": 1, "format_str": "-({})"},
 )
-FOR_NETWORKS = (
-    *ARITHMETIC[:3],
-    *({"arg_count": 1, "format_str": f"{name}({{}})"} for name in ("sin", "tanh", "relu")),
-)
-"""With waves, steps and hinges, since polynomials alone gain a network little."""
-
 _EXAMPLE = "{'arg_count': 1, 'format_str': 'sin({})'}"
 
 

@@ -15,7 +15,7 @@ from tnlearn.compiler.reading.parser import substitute
 from tnlearn.inputs.parameters import count, number
 from tnlearn.search.additive import AdditiveSearcher
 from tnlearn.search.base import Found, History, Limits
-from tnlearn.search.engine.curves import Curves
+from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
@@ -24,8 +24,8 @@ from tnlearn.search.engine.per_feature import fit_projections, front_of, polishi
 from tnlearn.search.engine.refine import tidy, tune
 from tnlearn.search.engine.terms import degree_of, pieces, power, size_of
 from tnlearn.search.genetic.evolution import Evolution
-from tnlearn.search.genetic.operations import FOR_NETWORKS, read_operations
-from tnlearn.search.proposals import learning_neuron
+from tnlearn.search.genetic.operations import read_operations
+from tnlearn.search.proposals import learning_neuron, with_bends
 
 _LEADERS = 24  # candidates whose terms reach the final
 _ROUNDS = 3
@@ -38,7 +38,7 @@ Leaders = Callable[..., list[tuple[Node, ...]]]
 
 
 class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
-    """Evolves the terms f_k of `y = b + Σ_k c_k Σ_j f_k(x_j)`; least squares gives b and the c_k.
+    """Evolves the terms f_k of `y = b + Σ_k Σ_j c_kj f_k(x_j)`; least squares gives b and the c_kj.
 
     Args:
         random_state: the seed.
@@ -125,7 +125,7 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         finalists.prefer_x_to_noise()
         return Found(*finalists.front(), history, {})
 
-    def _search_per_feature(self, data: Data, curves: Curves, rng: np.random.Generator) -> Found:
+    def _search_per_feature(self, data: Data, curves: FeatureCurves, rng: np.random.Generator) -> Found:
         terms, history = self._evolve(curves.design, curves.best_subsets, rng)
         subsets = with_x(curves.best_subsets(terms, self.max_terms), self.max_terms)
         front, best = front_of(fit_projections(subsets, data, curves, rng), data, curves)
@@ -136,13 +136,15 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         return Found(front, best, history, {})
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
-        """Only the curves choose, since a network has the last word. What is at its default is cut down to suit."""
-        self._operations = read_operations(FOR_NETWORKS if self.operations is None else self.operations)
+        """Only the curves choose, since a network has the last word. The default effort is cut down to suit."""
+        self._operations = read_operations(self.operations)
         if (self.pop_size, self.max_generations) == (5000, 20):
-            self.pop_size, self.max_generations = 500, 5
-        curves = Curves(data, rng)
+            self.pop_size, self.max_generations = 500, 4
+        curves, most = FeatureCurves(data, rng), min(self.max_terms, _TUNED)
         terms = self._evolve(curves.design, curves.best_subsets, rng)[0]
-        return list(map(learning_neuron, curves.best_subsets(terms, min(self.max_terms, _TUNED))))
+        if self.operations is None:
+            return list(map(learning_neuron, with_bends(terms, curves, most)))
+        return list(map(learning_neuron, curves.best_subsets(terms, most)))
 
     def _evolve(
         self, design: Design, leaders: Leaders, rng: np.random.Generator

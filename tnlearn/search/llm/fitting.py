@@ -7,13 +7,13 @@ import numpy as np
 
 from tnlearn.errors import ExpressionError
 from tnlearn.search.engine.constants import fit_constants
-from tnlearn.search.engine.curves import Curves
+from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.engine.per_feature import fit_projections, polishing_design, score
 from tnlearn.search.formula import Projections
-from tnlearn.search.llm.skeleton import Equation, Skeleton, Terms
+from tnlearn.search.llm.skeleton import Equation, FilledTerms, Skeleton
 
 _SAMPLE = 4096  # rows on which inner constants are fitted
 _TOGETHER = 16  # the most formulas in a batch
@@ -34,8 +34,8 @@ class Fitter:
         return Design.shared(self.data.sample(_SAMPLE, self.rng))
 
     @cached_property
-    def curves(self) -> Curves:
-        return Curves(self.data, self.rng)
+    def curves(self) -> FeatureCurves:
+        return FeatureCurves(self.data, self.rng)
 
     def fit(self, skeletons: Sequence[Skeleton]) -> Outcomes:
         outcomes: Outcomes = {}
@@ -52,8 +52,8 @@ class Fitter:
         return not isinstance(outcome, str) and self.curves.leave_a_pattern(outcome.formula)
 
     def _fill(
-        self, starts: dict[Skeleton, Terms | None], design: Design, outcomes: Outcomes
-    ) -> dict[Skeleton, Terms]:
+        self, starts: dict[Skeleton, FilledTerms | None], design: Design, outcomes: Outcomes
+    ) -> dict[Skeleton, FilledTerms]:
         """The terms of each skeleton that a layer can train with, tuned from those in `starts` or else afresh."""
         templates = [skeleton.template(terms and terms.values) for skeleton, terms in starts.items()]
         tries = 1 if all(starts.values()) else self.starts
@@ -83,7 +83,7 @@ class Fitter:
         if tuned and (design := polishing_design(tuned.values(), self.curves)):
             self._offer(self._fill({it: filled[it] for it in tuned}, design, outcomes), outcomes)
 
-    def _offer(self, filled: dict[Skeleton, Terms], outcomes: Outcomes) -> dict[Skeleton, Projections]:
+    def _offer(self, filled: dict[Skeleton, FilledTerms], outcomes: Outcomes) -> dict[Skeleton, Projections]:
         """Fit each with a coefficient for each feature, and put that in `outcomes` if it is better."""
         subsets, fits = [terms.nodes for terms in filled.values()], {}
         formulas = fit_projections(subsets, self.data, self.curves, self.rng) if subsets else []

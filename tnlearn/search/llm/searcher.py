@@ -31,7 +31,7 @@ _PATIENCE = 3  # rounds without an answer, after which a search stops
 
 
 class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
-    """A language model proposes formulas for `y = b + Σ_k c_k Σ_j f_k(x_j)`, and is shown how they scored.
+    """A language model proposes formulas for `y = b + Σ_k Σ_j c_kj f_k(x_j)`, and is shown how they scored.
 
     Its replies are read by the grammar, and never run.
 

@@ -30,7 +30,7 @@ class Equation(NamedTuple):
     formula: Formula | Projections
 
 
-class Terms(NamedTuple):
+class FilledTerms(NamedTuple):
     """A skeleton's terms once its inner `params` have `values`: as they are `written`, and as `nodes` in x alone."""
 
     values: dict[str, Node]
@@ -74,13 +74,13 @@ class Skeleton:
         guess = [start[name.name].value if start else 1.0 for name in names.values()]
         return Template([substitute(term, names) for term in self.terms], guess)
 
-    def filled(self, values: dict[str, Node], x: Tensor) -> Terms:
+    def filled(self, values: dict[str, Node], x: Tensor) -> FilledTerms:
         """With the `values` of its template's parameters, and its poles cut off as low as `x` allows."""
         own = {old.name: value for old, value in zip(self.inner, values.values())}
         written, nodes = zip(*(_tamed(cut_poles(term, x, own), own) for term in self.terms))
-        return Terms(values, list(written), list(nodes))
+        return FilledTerms(values, list(written), list(nodes))
 
-    def equation(self, terms: Terms, formula: Formula | Projections) -> Equation:
+    def equation(self, terms: FilledTerms, formula: Formula | Projections) -> Equation:
         """With a coefficient for each feature, each of the `params` has the shape of those coefficients."""
         coefficients = dict(zip(formula.nodes, formula.coefficients))
         params = np.zeros(

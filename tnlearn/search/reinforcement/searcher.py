@@ -15,7 +15,7 @@ from tnlearn.inputs.arrays import from_torch
 from tnlearn.inputs.parameters import count, number
 from tnlearn.search.additive import AdditiveSearcher
 from tnlearn.search.base import Found, History, Limits
-from tnlearn.search.engine.curves import Curves
+from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.factor import Factor
 from tnlearn.search.engine.finalists import Finalists
@@ -36,9 +36,9 @@ _LEADERS = 3  # subsets of each size that are pruned
 
 
 class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
-    """An agent learns which few terms of a basis give `y = b + Σ_k c_k Σ_j f_k(x_j)` the best validation R².
+    """An agent learns which few terms of a basis give `y = b + Σ_k Σ_j c_kj f_k(x_j)` the best validation R².
 
-    Terms that do not pay for themselves are then pruned, and ridge regression on all rows gives b and the c_k.
+    Terms that do not pay for themselves are then pruned, and ridge regression on all rows gives b and the c_kj.
 
     Args:
         basis_mode: "polynomial" is x to x**max_power; "trigonometric" adds sin(x) and cos(x); and "all" also
@@ -142,7 +142,7 @@ class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
         chosen = holdout.arrays(np.array([[finalists.terms.index(term) + 1] for term in winner.nodes]))
         return Found(front, winner, history, {"best_score_": float(holdout.r2(chosen)[0])})
 
-    def _search_per_feature(self, data: Data, curves: Curves, rng: np.random.Generator) -> Found:
+    def _search_per_feature(self, data: Data, curves: FeatureCurves, rng: np.random.Generator) -> Found:
         basis, features = in_order(self._basis()), curves.features.tolist()
         columns = partial(term_columns, dict.fromkeys(basis, features))
         factor = Factor(columns, len(basis) * len(features), curves.data, self._split(curves.data, rng))
