@@ -1,6 +1,6 @@
 """From a list of modules to a network that runs as one operation, where nobody could tell the difference."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.tracing import foreign_hooks
 from tnlearn.ops.network.op import apply_prologue, may_be_whole, whole
 from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.native.tuning import is_too_wide
 from tnlearn.runtime.network import CompiledNetwork, network_of
 from tnlearn.runtime.private_torch import has_global_hooks
 from tnlearn.runtime.router import forced_route
@@ -140,11 +141,16 @@ def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[Compi
     return network_of(tuple(stages)), tensors
 
 
-def run_whole(layers: Iterable[Any], activations: Iterable[Any], x: Any) -> Tensor | None:
+def run_whole(layers: Collection[Any], activations: Iterable[Any], x: Any) -> Tensor | None:
     """What the modules give for `x`, from one operation; or None if the caller must call them one by one."""
-    if may_be_whole(x, forced := forced_route()) and (found := as_network(layers, activations)):
-        return whole(found[0], forced, [x, *found[1]])
-    return None
+    if not may_be_whole(x, forced := forced_route()):
+        return None
+    for layer in layers if x.is_cpu and forced == "auto" else ():
+        weight, neuron = layer._parameters.get("weight"), vars(layer).get("neuron")
+        if weight is None or neuron is None or is_too_wide(weight, neuron.basis.is_elementary):
+            return None
+    found = as_network(layers, activations)
+    return whole(found[0], forced, [x, *found[1]]) if found else None
 
 
 def feed_forward(first: Any, activation: Any, dropout: Any, second: Any, x: Tensor) -> Tensor:

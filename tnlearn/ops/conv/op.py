@@ -137,7 +137,7 @@ def conv(
         )
     channels_last = builtin.is_channels_last(x) or builtin.is_channels_last(weight)
     weight, bias = match_parameters(x, weight, bias)
-    if not basis.is_elementary:
+    if not basis.is_elementary or forced == "native":
         return composed.of_expansion(basis, x, weight, bias, geometry, learned)
     if _takes_reference(basis, forced, geometry, x, weight):
         return builtin.reference(basis, geometry, channels_last, x, weight, bias)
@@ -147,7 +147,7 @@ def conv(
 def route(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> str:
     """The route that the forward pass of `conv` would take; with products, that of their first convolution."""
     forced, channels_last = forced_route(), builtin.is_channels_last(x) or builtin.is_channels_last(weight)
-    if not basis.is_elementary:
+    if not basis.is_elementary or forced == "native":
         return expand.route(basis, x)
     if not basis.is_sum:
         basis, weight = composed.calls_of(basis, x, weight, geometry)[0]

@@ -29,6 +29,7 @@ from tnlearn.ops.op import (
     takes_autograd,
 )
 from tnlearn.runtime.basis import Basis
+from tnlearn.runtime.native.tuning import is_too_wide
 from tnlearn.runtime.network import lone_layer
 from tnlearn.runtime.router import allows_torch, choose, forced_route
 
@@ -118,7 +119,7 @@ def linear(
     forced = forced_route()
     if basis.is_identity and allows_torch(forced):
         return F.linear(x, weight, bias)
-    if _may_be_whole(basis, forced, x):
+    if _may_be_whole(basis, forced, x, weight):
         y = whole(lone_layer(basis), forced, (x, weight, bias, basis.join_learned(learned)))
         if y is not None:
             return y
@@ -161,11 +162,13 @@ def route(basis: Basis, x: Tensor, weight: Tensor) -> str:
     return plan[0].route
 
 
-def _may_be_whole(basis: Basis, forced: str, x: Tensor) -> bool:
+def _may_be_whole(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:
     """Whether to try the layer as a network, which checks a repeated call in one step."""
     if forced == "torch" or not isinstance(x, Tensor) or torch.compiler.is_compiling():
         return False
-    return basis.is_elementary or (x.is_cpu and forced in ("auto", "native"))
+    if x.is_cpu and forced == "auto":
+        return not is_too_wide(weight, basis.is_elementary)
+    return basis.is_elementary or (x.is_cpu and forced == "native")
 
 
 def _takes_native_terms(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:
