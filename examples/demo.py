@@ -1,75 +1,85 @@
-"""Search for a neuron, show its kernel, and train on real data beside a network of nn.Linear layers."""
+"""Learn a real terrain with task-based neurons and with plain ones, and compare the two.
 
-import copy
-import os
+The heights are those around the Jacksboro fault, from Matplotlib's sample data.
+"""
+
 import re
+import statistics
 import time
-from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
 
 import torch
-from sklearn.datasets import load_breast_cancer
-from sklearn.model_selection import train_test_split
-from sklearn.preprocessing import scale
+from matplotlib.cbook import get_sample_data
+from matplotlib.figure import Figure
+from torch import nn
 
 import tnlearn
 
-GPU = torch.cuda.is_available()
-if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+NEURON = "x + fourier(pi*x, 16)"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SEEDS, STEPS, BATCH = 3, 1000, 512
+PICTURE = Path("results/demo.png")
 
 
-def train(label, neuron):
-    model = tnlearn.MLPClassifier(neuron, max_iter=50, gpu=1 if GPU else None)
-    copy.copy(model).set_params(max_iter=1).fit(X_train, y_train)  # imports and compiles are not training
-    start = time.perf_counter()
-    model.fit(X_train, y_train)
-    print(
-        f"   {label:<12} test accuracy {model.score(X_test, y_test):.3f}, {time.perf_counter() - start:.2f} s"
-    )
-    return model
+def task_based():
+    """The first layer has the neuron. The other two are plain."""
+    return tnlearn.TNMLP((2, 32, 32, 1), "relu", [NEURON, "x", "x"])
 
 
-def losses_of_three_steps(model, route):
-    device = "cuda" if GPU else "cpu"
-    network = copy.deepcopy(model.network_).to(device).requires_grad_()
-    x = model.scaling_(torch.tensor(X_train[:128])).float().to(device)
-    target = torch.tensor(y_train[:128, None]).float().to(device)
-    optimizer, losses = torch.optim.SGD(network.parameters(), lr=0.002), []
-    for _ in range(3):
+def plain():
+    """Wider, so that it has as many parameters."""
+    first, second, last = (nn.Linear(*sizes) for sizes in pairwise((2, 55, 55, 1)))
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
+
+
+def train(network, places, heights, steps=STEPS):
+    optimizer = torch.optim.Adam(network.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=steps)
+    for rows in torch.randint(len(places), (steps, BATCH), device=DEVICE):
         optimizer.zero_grad()
-        with tnlearn.backend(route):
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(network(x), target)
-        loss.backward()
+        nn.functional.mse_loss(network(places[rows]), heights[rows]).backward()
         optimizer.step()
-        losses.append(loss.item())
-    print(f"   {route:<12} losses", *(f"{value:.6f}" for value in losses))
-    return torch.tensor(losses)
+        schedule.step()
 
 
-X_train, X_test, y_train, y_test = train_test_split(*load_breast_cancer(return_X_y=True), random_state=1)
+metres = torch.tensor(get_sample_data("jacksboro_fault_dem.npz")["elevation"], dtype=torch.float32)
+places = torch.cartesian_prod(*(torch.linspace(-1, 1, size) for size in metres.shape)).to(DEVICE)
+heights = ((metres - metres.mean()) / metres.std()).view(-1, 1).to(DEVICE)
 
-print("1. Searching for a neuron on scikit-learn's breast cancer data")
-formula = tnlearn.VecSymRegressor().fit(scale(X_train), y_train).neuron
-neuron = tnlearn.compile(formula)
-print(f"   found {formula}\n   terms {neuron.terms}\n")
-
-print("2. Its forward kernel, from tnlearn.compile(...).source\n")
-print(re.search(r"(?s)def linear_forward.*?\n\n", neuron.source)[0])
+print(f"1. The neuron {NEURON!r} compiles to this forward kernel for a GPU:\n")
+print(re.search(r"(?s)def linear_forward.*?\n\n", tnlearn.compile(NEURON).source)[0])
 
 print(
-    "3. Training",
-    f"through the Triton kernels on {torch.cuda.get_device_name()}" if GPU else "on the torch route (no GPU)",
+    f"2. Predicting height from position on {DEVICE}: half of {len(places):,} points train, and half test.\n"
 )
-trained = train("task-based", neuron)
-train("nn.Linear", "x")
-
-if find_spec("triton"):
+maps = {"The terrain": metres}
+for name, make in [("task-based", task_based), ("nn.Linear", plain)]:
+    train(make().to(DEVICE), places, heights, steps=10)  # the first call compiles
+    errors, seconds = [], []
+    for seed in range(SEEDS):
+        torch.manual_seed(seed)
+        seen, unseen = torch.randperm(len(places), device=DEVICE).chunk(2)
+        network, start = make().to(DEVICE), time.perf_counter()
+        train(network, places[seen], heights[seen])
+        with torch.no_grad():
+            predicted = network(places)
+        errors.append((predicted - heights)[unseen].square().mean().sqrt().item() * metres.std().item())
+        seconds.append(time.perf_counter() - start)
+    size = sum(parameter.numel() for parameter in network.parameters())
+    each = ", ".join(f"{error:.1f}" for error in errors)
     print(
-        "\n4. Three more steps through the fused kernels,", "on the GPU" if GPU else "in Triton's interpreter"
+        f"   {name:<10}  {size:,} parameters  test error by seed {each} m  {statistics.median(seconds):.2f} s"
     )
-    torch.testing.assert_close(
-        losses_of_three_steps(trained, "fused"), losses_of_three_steps(trained, "torch")
+    maps[f"{name}: {errors[-1]:.0f} m of error"] = (
+        predicted.view_as(metres).cpu() * metres.std() + metres.mean()
     )
-    print("   The two routes agree.")
-else:
-    print("\n4. The fused kernels did not run: Triton is for Linux only.")
+
+figure = Figure(figsize=(10, 3.1), layout="constrained")
+for axes, (title, image) in zip(figure.subplots(1, 3), maps.items()):
+    shown = axes.imshow(image, cmap="cividis", vmin=metres.min(), vmax=metres.max())
+    axes.set(title=title, xticks=[], yticks=[])
+figure.colorbar(shown, ax=figure.axes, label="height, m")
+PICTURE.parent.mkdir(exist_ok=True)
+figure.savefig(PICTURE, dpi=100)
+print(f"\n3. The three maps are in {PICTURE}.")

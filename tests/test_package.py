@@ -1,5 +1,7 @@
 """The package as users get it: built, installed away from the checkout, and imported."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,6 +50,11 @@ def test_every_public_name_loads_and_is_documented(name):
     assert getattr(tnlearn, name).__doc__
 
 
-def test_the_demo():
-    printed = run(ROOT / "examples" / "demo.py")
-    assert "def linear_forward" in printed and "nn.Linear" in printed and "fused kernels" in printed
+def test_the_demo_shows_a_gain_for_every_seed(tmp_path):
+    printed = run(ROOT / "examples" / "demo.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    rows = re.findall(r"([\d,]+) parameters +test error by seed (.*) m ", printed)
+    (our_size, ours), (their_size, theirs) = (
+        (int(size.replace(",", "")), [float(error) for error in errors.split(", ")]) for size, errors in rows
+    )
+    assert our_size <= their_size and max(ours) < 0.8 * min(theirs)
+    assert "def linear_forward" in printed and (tmp_path / "results" / "demo.png").exists()
