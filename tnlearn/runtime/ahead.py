@@ -6,9 +6,10 @@ failed, so one Ctrl-C would spoil that kernel for the rest of the process.
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +61,12 @@ def compile_ahead(device: torch.device, passes: Callable[[], Any]) -> None:
         return  # the graph would repeat the dry run's torch operations
     with dry_run() as deferred:
         passes()
-    # A compile that fails is left to the real launch, which tries again and raises.
-    with ThreadPoolExecutor(thread_name_prefix="tnlearn-compile") as pool:
-        for launch in dict.fromkeys(deferred):
-            pool.submit(launch.kernels.prepare(launch, device))
+    # A compile that fails or cannot start is left to the real launch, which tries again and raises.
+    jobs = [launch.kernels.prepare(launch, device) for launch in dict.fromkeys(deferred)]
+    with (
+        warnings.catch_warnings(),  # Triton 3.6 changes the filters, and threads restore them out of order
+        ThreadPoolExecutor(thread_name_prefix="tnlearn-compile") as pool,
+        suppress(RuntimeError),  # a pool takes no job once the main thread has ended
+    ):
+        for job in jobs:
+            pool.submit(job)
