@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -122,3 +123,27 @@ def test_a_transformers_feed_forward_is_one_node():
     x = torch.randn(5, 3, 4, requires_grad=True)
     assert is_whole(layer._ff_block(x), x)
     assert_near(layer._ff_block(x), layer.linear2(layer.linear1(x).relu()))
+
+
+def test_a_trace_sees_a_network_that_has_run_before():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4)
+    model(x)
+    traced, other = make_fx(model)(x), torch.randn(200, 4)
+    assert_near(traced(other), model(other))
+
+
+def test_a_trace_does_not_keep_later_calls_from_running_whole():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4, requires_grad=True)
+    make_fx(model)(x)
+    assert is_whole(model(x), x)
+
+
+def test_backward_does_not_misread_what_was_replaced_since_forward():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4, requires_grad=True)
+    (want,) = torch.autograd.grad(model(x).sum(), x)
+    first, second = model(x), model(x)
+    model.double()
+    assert_near(torch.autograd.grad(first.sum(), x)[0], want)
+    model.float().layers[1].weight.data = torch.ones(1, 1)
+    with pytest.raises(RuntimeError, match="shapes"):
+        torch.autograd.grad(second.sum(), x)

@@ -74,6 +74,7 @@ class _Plan(NamedTuple):
     setting: Any  # what that gave
     passes: NetworkPasses | None  # None where the network runs layer by layer
     reference: Callable[..., Sequence[Tensor]]
+    kinds: list[Any]
     is_dense: bool
     needs_grad: bool
 
@@ -86,7 +87,7 @@ def _plan(network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: 
     plain, x, dtype, known = addressable(given), given[0], given[0].dtype, this_thread.new_kernels
     passes: Any = None
     precision: Callable[[], Any] | None = None
-    if plain is not None and all(a is b for a, b in zip(plain, given)) and not count_dispatch_modes():
+    if plain is not None and all(a is b for a, b in zip(plain, given)):
         if x.is_cpu and forced not in BACKENDS["triton"].routes:
             passes = None if torch.is_autocast_enabled("cpu") else native_passes(network, forced, tensors)
         elif passes := triton_passes(network, forced, tensors):
@@ -99,9 +100,15 @@ def _plan(network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: 
         precision and precision(),
         passes,
         partial(reference, network, [tensor is not None for tensor in tensors], dtype),
+        _kinds(given),
         all(tensor.is_contiguous() for tensor in given),
         any(tensor.requires_grad for tensor in given),
     )
+
+
+def _kinds(tensors: Sequence[Tensor]) -> list[Any]:
+    """What passes take on trust, since they read and write through addresses."""
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
 def _precision(kind: str, dtype: torch.dtype) -> Callable[[], Any] | None:
@@ -128,6 +135,7 @@ def plan_of(
         type(x) not in (Tensor, torch.nn.Parameter)
         or x.is_nested
         or is_transforming()
+        or count_dispatch_modes()  # `matches` does not see those of torch's own tracers
         or torch.jit.is_tracing()
     ):
         return None
@@ -177,10 +185,11 @@ class TNNetwork(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         plan, needs, saved = ctx.plan, ctx.needs_input_grad[1:], ctx.saved_tensors
         tensors, kept = saved[: len(needs)], saved[len(needs) :]
-        # A hook may have unpacked the saved tensors as anything.
+        # A hook may have unpacked the saved tensors as anything, and `module.half()` replaces a weight's memory.
         unchanged = plan.is_dense and plan.matches(*tensors)
         plain = addressable(grads + kept if unchanged else grads + kept + tensors)
-        if plain is None or torch.is_grad_enabled() or is_transforming():
+        fits = unchanged or _kinds(tensors) == plan.kinds
+        if plain is None or not fits or torch.is_grad_enabled() or is_transforming():
             return None, *reference_backward(plan.reference, needs, grads, tensors)
         dy, *dense = map(Tensor.contiguous, plain)
         if not unchanged:
