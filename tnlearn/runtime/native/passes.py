@@ -12,7 +12,7 @@ from tnlearn.runtime.native import threads
 from tnlearn.runtime.native.program import Program
 
 _PART = 1 << 18  # multiply-adds; a thread that gets fewer gains nothing
-_CALL = 1 << 30  # multiply-adds of each thread between two chances for Ctrl-C
+_CALL = 1 << 28  # multiply-adds of each thread between two chances for Ctrl-C; costly terms take longer
 _address = Tensor.data_ptr
 
 
