@@ -186,3 +186,8 @@ def test_the_source_is_the_text_that_runs(monkeypatch):
     neuron = tnlearn.compile(EXPRESSION)
     neuron.linear(*(tensor.requires_grad_() for tensor in tensors(2, 3, 41)))
     assert "\n\n".join(loaded) == neuron.native_source and "cos(x)" in loaded[0]
+
+
+def test_a_neuron_that_would_be_slow_to_compile_stays_on_torch():
+    waves = " + ".join(f"sin({k}*x)" for k in range(2, 35))
+    assert tnlearn.TNLinear(2, 2, waves).route(torch.randn(3, 2)) == "torch"

@@ -18,7 +18,7 @@ AUTOMATIC = os.environ.get("TNLEARN_NATIVE") != "0"
 
 LARGE_EXPANSION = 1 << 15  # values of terms
 _CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
-_MOST_NODES = 160  # in a layer's terms; more would take over four seconds to compile
+_MOST_NODES, _MOST_COSTLY = 160, 32  # in a layer's terms; more would take over four seconds to compile
 _NARROW, _WIDE = 1 << 14, 3 << 14  # weights of a layer
 _FEW_ROWS, _MOST_OUTPUTS = 16, 256
 
@@ -38,9 +38,12 @@ def obstacle(device: torch.device) -> str:
 def suits(terms: Iterable[Node], dtype: torch.dtype) -> bool:
     """Whether "auto" may take the route for these terms at some size. It was measured only with AVX2."""
     measured = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return (
-        AUTOMATIC and measured and dtype in (torch.float32, torch.float64) and len(walk(terms)) <= _MOST_NODES
-    )
+    is_quick = len(nodes := walk(terms)) <= _MOST_NODES and _count_costly(nodes) <= _MOST_COSTLY
+    return AUTOMATIC and measured and dtype in (torch.float32, torch.float64) and is_quick
+
+
+def _count_costly(nodes: Iterable[Node]) -> int:
+    return sum(node.op in FUNCTIONS and node.op not in _CHEAP for node in nodes)
 
 
 def is_too_wide(weight: torch.Tensor, is_elementary: bool) -> bool:
@@ -67,6 +70,6 @@ def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) 
 
 def expansion_wins(description: Description, is_large: bool, dtype: torch.dtype) -> bool:
     """The same for the terms alone. Plain products are bound by memory, where torch does as well."""
-    is_costly = any(node.op in FUNCTIONS and node.op not in _CHEAP for node in walk(description.terms))
+    is_costly = _count_costly(walk(description.terms)) > 0
     pays = not description.is_elementary or (is_large and is_costly and len(description.terms) > 1)
     return pays and suits(description.terms, dtype)
