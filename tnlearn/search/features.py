@@ -54,10 +54,11 @@ class FormulaFeatures(Stored, kind="features"):
     def names(self) -> list[str]:
         """Such as "age", "age is missing" and "city=Paris". A column without a name is x0, x1 and so on."""
         names: dict[str, None] = {}
+        columns = Columns.from_plain(self.columns).each
         for place, role, value in self.sources:
-            column, _, levels = self.columns[place]
-            name = column if isinstance(column, str) else f"x{column}"
-            name += f"={levels[int(value)]}" if role == "level" else " is missing" * (role == "gap")
+            column = columns[place]
+            name = column.name if isinstance(column.name, str) else f"x{column.name}"
+            name += f"={column.levels[int(value)]}" if role == "level" else " is missing" * (role == "gap")
             while name in names:
                 name += "'"
             names[name] = None
