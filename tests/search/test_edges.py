@@ -58,11 +58,25 @@ def test_an_edge_without_a_formula_is_named():
         assert tnlearn.formula(layer, X[:, :2]) == [sympy.Function("edge_0_0_0", real=True)(x0) + 3 * x1]
 
 
-def test_a_formula_that_is_far_from_the_model_is_not_returned():
-    layer = TNLinear(3, 1, dtype=torch.float64)
+def test_a_large_constant_hides_no_curve():
+    layer = splines([[lambda t: torch.sin(3 * t)]])
+    layer.bias.data += 1e8
+    assert tnlearn.formula(layer, X[:, :1]) == [sin(3 * x0) + 10**8]
+
+
+def test_rare_values_in_a_long_table_shape_the_formula():
+    x = torch.zeros(100_000, 1, dtype=torch.float64)
+    x[7:16, 0] = torch.arange(1, 10) / 10
+    assert tnlearn.formula(splines([[lambda t: 2 * t**2]]), x) == [2 * x0**2]
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.Sequential])
+def test_a_formula_that_is_far_from_the_model_is_not_returned(wrap):
+    layer = wrap(TNLinear(3, 1, dtype=torch.float64))
     layer.register_forward_hook(lambda _, inputs, output: output + inputs[0].prod(1, keepdim=True))
     with pytest.raises(ValueError, match="no short formula fits output 0"):
         tnlearn.formula(layer, X)
+    assert layer.training
 
 
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-7])

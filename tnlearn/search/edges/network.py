@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from tnlearn.compiler.backends.bytecode import Floats
+from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.compiler.ir import Node, X
 from tnlearn.errors import InputError
 from tnlearn.inputs.arrays import from_torch
@@ -22,7 +22,7 @@ from tnlearn.runtime.router import backend
 from tnlearn.search.edges.shapes import POINTS, Component, Shape, find_shapes
 from tnlearn.search.edges.sums import ScaledTerm, Sum
 
-_ROWS, _EDGES = 4096, 1024
+_ROWS, _EDGES, _BINS = 4096, 1024, 32
 _LEEWAY = 10  # times the tolerance, for an edge that matters little and for the whole formula
 
 
@@ -71,7 +71,8 @@ def formula(
     if not 0 < (edges := sum(layer.in_features * layer.out_features for layer in layers)) <= _EDGES:
         raise ValueError(f"a formula needs a model with 1 to {_EDGES} edges, and this one has {edges}")
     rows, names = _read_rows(x, names, layers[0].in_features)
-    stages, outputs = _trace(steps, torch.from_numpy(rows).to(layers[0].weight))
+    inputs = torch.from_numpy(rows).to(layers[0].weight)
+    stages, outputs = _trace(steps, inputs), _outputs(model, inputs)
     shapes, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
 
     nodes = [
@@ -86,7 +87,8 @@ def formula(
         elif (function := _activation(step)) is not X:
             slacks = (precision * min(float(node.values(len(rows)).std()), 1) for node in nodes)
             nodes = [node.rounded(slack).through(function, len(rows)) for node, slack in zip(nodes, slacks)]
-    spreads = outputs.std(0) + 1e-5 * np.abs(outputs).max(0) + 1e-300
+    rounding = min(torch.finfo(inputs.dtype).eps ** 0.7, 1e-5)  # the model's own, as a share of an output
+    spreads = outputs.std(0) + rounding * np.abs(outputs).max(0) + 1e-300
     nodes = [node.rounded(precision * spread) for node, spread in zip(nodes, spreads)]
 
     for place, (node, truth, spread) in enumerate(zip(nodes, outputs.T, spreads)):
@@ -133,7 +135,7 @@ def _activation(module: nn.Module) -> Node:
 
 
 def _read_rows(x: Any, names: Sequence[str] | None, inputs: int) -> tuple[Floats, list[str]]:
-    """A sample of the rows that has each input's extremes, and the inputs' names."""
+    """A sample of the rows that covers each input's range, and the inputs' names."""
     rows = np.asarray(from_torch(x), dtype=np.float64)
     if rows.ndim != 2 or rows.shape[1] != inputs or len(rows) < 2 or not np.isfinite(rows).all():
         raise InputError(
@@ -145,14 +147,15 @@ def _read_rows(x: Any, names: Sequence[str] | None, inputs: int) -> tuple[Floats
     if not len(set(map(str, labels))) == len(labels) == inputs:
         raise ValueError(f"names must be {inputs} different names, not {labels}")
     if len(rows) > _ROWS:
-        rows = rows[
-            np.r_[
-                np.random.default_rng(0).choice(len(rows), _ROWS, replace=False),
-                rows.argmin(0),
-                rows.argmax(0),
-            ]
-        ]
+        rare = np.unique(np.concatenate([_spread_over(values) for values in rows.T]))
+        rows = rows[np.r_[np.random.default_rng(0).choice(len(rows), _ROWS, replace=False), rare]]
     return np.array(rows), list(map(str, labels))
+
+
+def _spread_over(values: Floats) -> Integers:
+    """The places of the extremes, and of the first value in each bin between them, which a sample may miss."""
+    bins = np.digitize(values, np.linspace(values.min(), values.max(), _BINS))
+    return np.append(np.unique(bins, return_index=True)[1], [values.argmin(), values.argmax()])
 
 
 def _edges(layer: TNLinear | nn.Linear, points: Floats) -> Floats:
@@ -165,8 +168,8 @@ def _edges(layer: TNLinear | nn.Linear, points: Floats) -> Floats:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _trace(steps: Sequence[nn.Module], values: Tensor) -> tuple[list[Stage], Floats]:
-    """Each linear layer's stage, and the model's (rows, outputs)."""
+def _trace(steps: Sequence[nn.Module], values: Tensor) -> list[Stage]:
+    """Each linear layer's stage."""
     values, met = values.clone().requires_grad_(), []
     for step in steps:
         inputs, values = values, step(values.clone())  # an activation may work in place
@@ -181,11 +184,21 @@ def _trace(steps: Sequence[nn.Module], values: Tensor) -> tuple[list[Stage], Flo
         for gain, slope in zip(gains, slopes):
             np.maximum(gain, from_torch(slope.double().square().mean(0)) / (variance or np.inf), out=gain)
     curves = (_edges(layer, inputs) for layer, inputs, _ in met)
-    stages = [
+    return [
         Stage(layer, inputs, edges.mean(2), edges.var(2) * gain[:, None])
         for (layer, inputs, _), edges, gain in zip(met, curves, gains)
     ]
-    return stages, outputs
+
+
+@torch.no_grad()
+def _outputs(model: nn.Module, inputs: Tensor) -> Floats:
+    """(rows, outputs) of the model itself in evaluation mode. A hook may make it more than its steps."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return np.asarray(from_torch(model.eval()(inputs.clone())), dtype=np.float64)
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _allowed(effect: float, tolerance: float) -> float:
