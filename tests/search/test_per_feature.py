@@ -191,3 +191,18 @@ def test_shared_coefficients_and_products_in_the_names_of_columns(searcher):
         np.testing.assert_allclose(
             sympy.lambdify(sympy.symbols("a:d", real=True), form)(*X.T), each.predict(frame)
         )
+
+
+def test_categories_in_a_frame_of_one_column_are_labels():
+    y = pytest.importorskip("pandas").DataFrame({"y": np.digitize(Y, [-1, 1])}, dtype="category")
+    with pytest.warns(UserWarning, match="column-vector"):
+        assert RLRegressor(max_episodes=2, verbose=False).fit(X, y).classes_.tolist() == [0, 1, 2]
+
+
+@tnlearn.backend("torch")
+def test_an_exact_wave_has_no_needless_sign():
+    x = np.random.default_rng(0).normal(size=(400, 3))
+    own = [{"arg_count": 2, "format_str": "({}*{})"}, {"arg_count": 1, "format_str": "sin({})"}]
+    found = VecSymRegressor(pop_size=200, max_generations=4, operations=own)
+    found.fit(x, x[:, 0] ** 2 - x[:, 1] ** 2 + np.sin(3 * x[:, 2]))
+    assert found.neuron == "<w1, x**2> + <w2, sin(3*x)>"

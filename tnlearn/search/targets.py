@@ -17,7 +17,8 @@ def read_targets(y: Any, task: Any) -> tuple[Floats, np.ndarray | None]:
     task = choice("task", task, ("auto", "regression", "classification"))
     if y is None:
         raise ValueError("a search requires y to be passed, but the target y is None")
-    declared = str(getattr(y, "dtype", "")).lower().startswith(("categor", "enum"))
+    dtypes = y.dtypes if hasattr(y, "columns") else [getattr(y, "dtype", "")]
+    declared = any(str(dtype).lower().startswith(("categor", "enum")) for dtype in dtypes)
     y = column_or_1d(from_torch(y), warn=True)
     if task == "regression" or (task == "auto" and not declared):
         try:

@@ -132,7 +132,8 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         if (design := polishing_design([best], curves)) and (polished := tune([best.nodes], design, rng, 1)):
             x = curves.x[best.used.any(0).tolist()]
             subsets = with_x([[cut_poles(term, x, {}) for term in polished[0]]], self.max_terms)
-            front, best = front_of([*front, *fit_projections(subsets, data, curves, rng)], data, curves)
+            # The tuned terms win a tie, since they have no needless sign.
+            front, best = front_of([*fit_projections(subsets, data, curves, rng), *front], data, curves)
         return Found(front, best, history, {})
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
