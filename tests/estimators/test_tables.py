@@ -14,6 +14,8 @@ from sklearn.base import clone
 from sklearn.preprocessing import TargetEncoder
 
 from tnlearn import MLPClassifier, MLPRegressor, VecSymRegressor
+from tnlearn.estimators.data.encoding import fit_encoding
+from tnlearn.inputs.columns import Columns
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(1200, 4))
@@ -248,6 +250,15 @@ def test_a_levels_mean_is_scikit_learns():
     model = MLPRegressor(max_iter=1, valid_size=0, standardize=False).fit(table, y)
     expected = TargetEncoder(smooth=10.0).fit(table, y).transform(table)
     np.testing.assert_allclose(model.scaling_(table)[:, :1], expected, atol=1e-6)
+
+
+def test_only_a_level_without_an_indicator_has_a_mean_for_each_fold():
+    codes = np.r_[np.arange(600) // 50, 12 + np.arange(600) // 10]
+    columns, values = Columns.of(pd.DataFrame({"shop": pd.Categorical(codes)}))
+    targets = np.column_stack([X[codes, 0], X[codes, 1]]) + X[:, 2:]
+    encoding, means = fit_encoding(columns, values, np.arange(1200), targets)
+    later = encoding(torch.from_numpy(values))[:, :2].numpy()
+    assert (means[:600] == later[:600]).all() and (means[600:] != later[600:]).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])

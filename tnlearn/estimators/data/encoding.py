@@ -71,11 +71,19 @@ class Encoding:
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
     def held_out_means(self, X: np.ndarray, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The inputs `means` of `X[rows]`, as (rows, means), each from other rows than its own."""
-        found, sizes = np.empty((len(rows), len(self.means))), {c: len(table) for c, table in self.lookups}
-        for own, (_, column, target) in zip(found.T, self.means):
-            own[:] = _held_out_means(
-                _places(X[rows, column], sizes[column]), sizes[column], targets[:, target]
+        """The inputs `means` of `X[rows]`, as (rows, means), each from other rows than its own.
+
+        A level with an indicator keeps its one mean. A network that knew both the level and the mean of the
+        other folds could work out the targets of the row's own fold.
+        """
+        found, tables = np.empty((len(rows), len(self.means))), dict(self.lookups)
+        for own, (place, column, target) in zip(found.T, self.means):
+            table, count = tables[column].numpy(), sum(column == other for _, other, _ in self.means)
+            places = _places(X[rows, column], len(table))
+            own[:] = np.where(
+                table[:, count:].any(1)[places],
+                table[places, place - self.sources.index(column)],
+                _held_out_means(places, len(table), targets[:, target]),
             )
         return found
 
@@ -97,7 +105,7 @@ def fit_encoding(
         if columns.each[place].kind != "number" and len(known):
             cycles += [(place, period) for period in _PERIODS if _goes_round(known, period)]
     flagged = [place for place in numbers if gaps[place]]
-    width, lookups, means, held_out = len(numbers) + len(flagged) + 2 * len(cycles), [], [], []
+    width, lookups, means = len(numbers) + len(flagged) + 2 * len(cycles), [], []
     for place, column in enumerate(columns.each):
         if column.kind != "category":
             continue
@@ -106,9 +114,8 @@ def fit_encoding(
         counts = np.bincount(places, minlength=size)
         useful = {}
         for target, values in enumerate(targets.T if size - 1 > FEW_LEVELS else ()):
-            if np.ptp(values) and _predicts(own := _held_out_means(places, size, values), values):
+            if np.ptp(values) and _predicts(_held_out_means(places, size, values), values):
                 useful[target] = _means(np.bincount(places, values, size), counts)
-                held_out.append(own)
         means += [(width + offset, place, target) for offset, target in enumerate(useful)]
         least = (
             1
@@ -120,7 +127,7 @@ def fit_encoding(
         lookups.append((place, torch.from_numpy(table)))
         width += table.shape[1]
     encoding = Encoding(numbers, torch.tensor(fills, dtype=torch.float64), flagged, cycles, lookups, means)
-    return encoding, np.array(held_out).reshape(len(means), len(rows)).T
+    return encoding, encoding.held_out_means(X, rows, targets)
 
 
 def _goes_round(days: np.ndarray, period: float) -> bool:
