@@ -47,6 +47,8 @@ class Trainee(NamedTuple):
         l1, l2: the loss gains l1 * |w| + l2 * w**2.
         scales: factors on the gradient, before it is clipped.
         dropout: the share of each hidden layer's activations that training drops.
+        simple: how many inputs, the last, have only the first term; see `Program`. In each row of the first weight
+            they have one place each, after the others' blocks, and what they learn follows what the others learn.
     """
 
     network: Network
@@ -58,6 +60,7 @@ class Trainee(NamedTuple):
     l2: Tensor | float = 0.0
     scales: Tensor | float = 1.0
     dropout: float = 0.0
+    simple: int = 0
 
 
 class Trainer:
@@ -66,16 +69,22 @@ class Trainer:
     Attributes:
         weights, average, first, second: for each network a row, padded with zeros: its parameters, their running
             mean, and the optimiser's moments. They may be read and written between calls.
-        scales, rates: likewise, those of each `Trainee`.
+        scales, rates, l1: likewise, those of each `Trainee`.
         totals: for each network, the three totals of `rule`.
     """
 
     def __init__(self, trainees: Sequence[Trainee], objective: Objective, rule: Rule) -> None:
         dtype, needed = torch.float32, ("backward", "epoch")
         tiling = tiling_of(dtype)
-        sources = [text for own in trainees for text in sources_of(own.network, dtype, *needed).values()]
+        sources = [
+            text
+            for own in trainees
+            for text in sources_of(own.network, dtype, *needed, simple=own.simple).values()
+        ]
         self._libraries = library.load(loss_source(*objective[:2], tiling), *sources)
-        self._programs = [Program(t.network, t.sizes, dtype, *needed, dropout=t.dropout) for t in trainees]
+        self._programs = [
+            Program(t.network, t.sizes, dtype, *needed, dropout=t.dropout, simple=t.simple) for t in trainees
+        ]
         self._entry, self._loss = (
             self._programs[0].entry("epoch", "epoch"),
             self._libraries[0].address("loss"),
@@ -86,9 +95,9 @@ class Trainer:
         self._cost = max(program.cost for program in self._programs)
         room = -(-max(program.record.size for program in self._programs) // tiling.wide) * tiling.wide
         self._numbers = torch.zeros((len(trainees), 9, room + tiling.wide), dtype=dtype, device="cpu")
-        self.weights, self.average, self.first, self.second, self.scales, self.rates = self._numbers[
-            :, :6, :room
-        ].unbind(1)
+        self.weights, self.average, self.first, self.second, self.scales, self.rates, _, self.l1, _ = (
+            self._numbers[..., :room].unbind(1)
+        )
         self.totals = self._numbers[:, 0, room : room + 3]  # a cache line apart from every other thread's
         self._work = [self._numbers.new_empty(program.record.work) for program in self._programs]
         self._pointers, members = [], []

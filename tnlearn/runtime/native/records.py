@@ -44,6 +44,11 @@ class Layer(NamedTuple):
     run_count: int
     saved_at: int  # its normalised input and then the normalisation's scale, in a tile's saved memory
     sums_at: int  # the gradients of its weight, bias and learned parameters, in the network's gradient
+    # In training, a first layer may have more inputs after those, which have its first term alone. Their terms,
+    # weights and learned parameters each follow the others'.
+    simple: int
+    expand_simple: int
+    contract_simple: int
 
 
 class Network(NamedTuple):
