@@ -76,7 +76,7 @@ def test_refusals(text, cause):
         tnlearn.compile(text)
 
 
-@pytest.mark.parametrize("family", ["bspline", "chebyshev", "legendre", "fourier", "rbf"])
+@pytest.mark.parametrize("family", ["bspline", "chebyshev", "legendre", "fourier", "rbf", "waves", "steps"])
 def test_the_source_does_not_grow_with_a_family(family):
     small, large = (tnlearn.compile(f"{family}(x, {n})") for n in (8, 1000))
     for name in ("source", "torch_source"):

@@ -30,6 +30,8 @@ SCIPY = {
     "legendre(x, 64)": lambda x: [special.eval_legendre(n, x) for n in range(1, 65)],
     "fourier(x, 64)": lambda x: [f(n * x) for n in range(1, 65) for f in (np.sin, np.cos)],
     "rbf(x, 64, -1, 1)": lambda x: [np.exp(-(((x - c) * 31.5) ** 2)) for c in np.linspace(-1, 1, 64)],
+    "waves(x, 3)": lambda x: [np.sin(x), np.sin(2 * x + 1), np.sin(3 * x + 2)],
+    "steps(x, 2, -1, 1, 5)": lambda x: [np.tanh(5 * (x + 0.5)), np.tanh(5 * (x - 0.5))],
 }
 
 
@@ -89,6 +91,10 @@ BY_HAND = {
     "rbf(x, 5, learn=True) + bspline(a*x, 2); a=1": lambda x, a, centres, widths: [
         *(torch.exp(-(((x - c) / h) ** 2)) for c, h in zip(centres, widths)),
         *cox_de_boor(a * x, 2),
+    ],
+    "waves(x, 2, learn=True) + steps(x, 2, learn=True)": lambda x, h, w, phases, h2, slopes, knots: [
+        *(h[i] * torch.sin(w[i] * x + phases[i]) for i in range(2)),
+        *(h2[i] * torch.tanh(slopes[i] * (x - knots[i])) for i in range(2)),
     ],
 }
 

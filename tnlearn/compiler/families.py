@@ -72,6 +72,12 @@ TABLE: tuple[Family, ...] = (
     Family("rbf", signature="u, n!, lo=-2, hi=2, learn=0", requires="(n >= 2) & (n == floor(n)) & (lo < hi)",
            members="exp((u - centres)**2*(-1/widths**2))",
            learnable={"centres": "lo + m*((hi - lo)/(n - 1))", "widths": "(hi - lo)/(n - 1)"}),
+    Family("waves", signature="u, n!, learn=0", requires=_COUNT,
+           members="heights*sin(frequencies*u + phases)",
+           learnable={"heights": "1", "frequencies": "m + 1", "phases": "m"}),
+    Family("steps", signature="u, n!, lo=-2, hi=2, sharpness=8, learn=0", requires=f"{_COUNT} & (lo < hi)",
+           members="heights*tanh(slopes*(u - knots))",
+           learnable={"heights": "1", "slopes": "sharpness", "knots": "lo + (m + 0.5)*((hi - lo)/n)"}),
 )
 # fmt: on
 
