@@ -21,7 +21,6 @@ REGRESSION = {
 }
 CLASSIFICATION = {"banknote": 267, "htru2": 372, "letter": 59, "magic": 159, "spambase": 94}
 NAMES = sorted([*REGRESSION, *CLASSIFICATION])
-HELD_OUT, CHOSEN_ON = NAMES[::2], NAMES[1::2]  # the portfolio of neurons="auto" was chosen on the second half
 
 
 def load(folder, name, split, rows=None):

@@ -1,7 +1,9 @@
 """The estimators through `fit` and `predict`: speed, growth with the rows, and scores on real tables."""
 
 import contextlib
+import time
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,8 @@ from sklearn.preprocessing import RobustScaler, StandardScaler, TargetEncoder
 
 from bench import datasets, measure
 from bench.estimators_incumbent import incumbent_regressor
-from tnlearn import MLPClassifier, MLPRegressor
+from tnlearn import MLPClassifier, MLPRegressor, VecSymRegressor
+from tnlearn.estimators import auto
 from tnlearn.estimators.training.fitting import Fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -89,14 +92,15 @@ def test_predict(race, device, rows):
 
 
 @pytest.mark.parametrize("features", [pytest.param(8, marks=CPU), 16, pytest.param(57, marks=CPU)])
-def test_eight_members(race, device, features):
+def test_ten_members(race, device, features):
     X, y = table(10_000, features)
-    neurons = {"tnlearn": "auto", "one fit, x": "x", "one fit, three terms": THREE}
+    same = {"layers_list": auto.LAYERS, "max_iter": 2 if device == "cpu" else 10, "n_iter_no_change": 10}
     models = {
-        name: ours(device, value, max_iter=8 if device == "cpu" else 20) for name, value in neurons.items()
+        "tnlearn": ours(device, "auto", **same),
+        "one member": ours(device, [auto.KINDS[0].neuron], **same),
     }
     contenders = {name: lambda model=model: model.fit(X, y) for name, model in models.items()}
-    race('neurons="auto": eight members', f"10000x{features}", contenders, rounds=3, memory=False)
+    race('neurons="auto": ten members', f"10000x{features}", contenders, rounds=3, memory=False)
 
 
 class Prepared(Exception):
@@ -132,8 +136,8 @@ def test_preparing_a_frame(race, monkeypatch, rows):
 GROWTH = """
 import json, os, re, time, numpy as np, tnlearn
 X = np.random.default_rng(0).standard_normal((int(os.environ["ROWS"]), 16))
-model = tnlearn.MLPRegressor("x + x**2 + sin(x)", max_iter=1)
-model.fit(X[:500], X[:500, 0]).predict(X[:500])
+model = tnlearn.MLPRegressor(os.environ["NEURONS"], max_iter=1)
+model.fit(X[:10_000], X[:10_000, 0]).predict(X[:40_000])  # enough to compile
 # Not ru_maxrss, which a process inherits from its parent.
 peak = lambda: int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1e3
 before, start = peak(), time.perf_counter()
@@ -146,11 +150,15 @@ print(json.dumps({**times, "added MB": peak() - before}))
 
 
 @CPU
-def test_growth(record):
+@pytest.mark.parametrize("neurons", ["x + x**2 + sin(x)", "auto"])
+def test_growth(record, neurons):
     def rows():
-        return {f"{rows}x16": measure.in_child(GROWTH, ROWS=str(rows)) for rows in (100_000, 1_000_000)}
+        return {
+            f"{rows}x16": measure.in_child(GROWTH, ROWS=str(rows), NEURONS=neurons)
+            for rows in (100_000, 1_000_000)
+        }
 
-    record("MLPRegressor: growth with the rows", rows)
+    record(f"MLPRegressor: growth with the rows, {neurons}", rows)
 
 
 def estimator(kind, classify):
@@ -164,7 +172,7 @@ def estimator(kind, classify):
         mlp = neural_network.MLPClassifier if classify else neural_network.MLPRegressor
         model = make_pipeline(StandardScaler(), mlp(hidden_layer_sizes=LAYERS, random_state=0))
         return model if classify else TransformedTargetRegressor(model, transformer=StandardScaler())
-    return (MLPClassifier if classify else MLPRegressor)(["x"] * 8 if kind == "eight plain" else kind)
+    return (MLPClassifier if classify else MLPRegressor)(kind)
 
 
 def score(folder, name, split, kind, rows):
@@ -173,13 +181,11 @@ def score(folder, name, split, kind, rows):
 
 
 def scores(folder, kinds, splits, rows=None):
-    """R² or accuracy on the test rows, as a mean over splits, for each set and for each half of the sets."""
+    """R² or accuracy on the test rows, as a mean over splits, for each set and for all."""
     jobs = [(name, split, kind) for name in datasets.NAMES for kind in kinds for split in range(splits)]
     found = Parallel(n_jobs=-1)(delayed(score)(folder, *job, rows) for job in jobs)
     by_set = dict(zip(datasets.NAMES, np.reshape(found, (-1, len(kinds), splits)).mean(2)))
-    groups = {"mean, sets that chose auto": datasets.CHOSEN_ON, "mean, other sets": datasets.HELD_OUT}
-    for label, names in {**groups, "mean": datasets.NAMES}.items():
-        by_set[label] = np.mean([by_set[name] for name in names], 0)
+    by_set["mean"] = np.mean([*by_set.values()], 0)
     return {label: dict(zip(kinds, row.tolist())) for label, row in by_set.items()}
 
 
@@ -187,7 +193,7 @@ def scores(folder, kinds, splits, rows=None):
 @pytest.mark.optin
 def test_scores(record, data):
     """About half an hour of one core."""
-    kinds = ["x", "auto", "eight plain", "scikit-learn's MLP", "HistGradientBoosting"]
+    kinds = ["x", "auto", "scikit-learn's MLP", "HistGradientBoosting"]
     record("Test scores on twelve tables, three splits", lambda: scores(data, kinds, splits=3))
 
 
@@ -234,3 +240,107 @@ def test_raw_tables(record):
         return rows | {"geometric mean": {"ratio": mean}}
 
     record("Test RMSE or log loss on twelve raw tables, at most 3,000 rows, three splits", ratios)
+
+
+def for_boosting(kind, X_train, X_test):
+    """Both as frames, with their text as each library wants it, and the names of those columns."""
+    X_train, X_test = (
+        pd.DataFrame(X).set_axis(range(X.shape[1]), axis=1).add_prefix("c") for X in (X_train, X_test)
+    )
+    texts = list(X_train.select_dtypes(exclude=["number", "bool"]))
+    for frame in (X_train, X_test):
+        frame[texts] = frame[texts].astype(object).fillna("missing").astype(str)
+    if kind != "CatBoost":
+        levels = {name: pd.CategoricalDtype(X_train[name].unique()) for name in texts}
+        X_train, X_test = X_train.astype(levels), X_test.astype(levels)
+    if kind == "RealMLP":  # it refuses gaps in numbers
+        medians = X_train.median(numeric_only=True)
+        X_train, X_test = X_train.fillna(medians), X_test.fillna(medians)
+    return X_train, X_test, texts
+
+
+def rival(kind, classify, texts):
+    """A baseline at its defaults, on one thread."""
+    task = "Classifier" if classify else "Regressor"
+    if kind == "CatBoost":
+        quiet = {"verbose": 0, "allow_writing_files": False}
+        return getattr(pytest.importorskip("catboost"), f"CatBoost{task}")(
+            cat_features=texts, thread_count=1, **quiet
+        )
+    if kind == "LightGBM":
+        return getattr(pytest.importorskip("lightgbm"), f"LGBM{task}")(n_jobs=1, verbose=-1)
+    metric = (
+        {"val_metric_name": "cross_entropy", "use_ls": False} if classify else {}
+    )  # its advice for the log loss
+    return getattr(pytest.importorskip("pytabkit"), f"RealMLP_TD_{task}")(
+        device="cpu", n_threads=1, random_state=0, **metric
+    )
+
+
+def error_and_time(kind, X_train, X_test, y_train, y_test, classify):
+    """The test RMSE or log loss, and the processor time of the fit."""
+    plain = [each._replace(neuron="g*x; g=1") for each in auto.KINDS]
+    if kind in ("CatBoost", "LightGBM", "RealMLP"):
+        X_train, X_test, texts = for_boosting(kind, X_train, X_test)
+        model = rival(kind, classify, texts)
+    else:
+        neurons = {"auto with plain x": "auto", "search inside fit": VecSymRegressor()}.get(kind, kind)
+        if kind == "search, then fit":
+            neurons = (
+                VecSymRegressor(task="classification" if classify else "regression")
+                .fit(X_train, y_train)
+                .neuron
+            )
+        model = (MLPClassifier if classify else MLPRegressor)(neurons)
+    with mock.patch.object(auto, "KINDS", plain if kind == "auto with plain x" else auto.KINDS):
+        start = time.process_time()
+        model.fit(X_train, y_train)
+        seconds = time.process_time() - start
+    if classify:
+        return log_loss(y_test, model.predict_proba(X_test), labels=model.classes_), seconds
+    return root_mean_squared_error(y_test, model.predict(X_test)), seconds
+
+
+def compared(folder, kinds, splits=3):
+    """Each kind's error over the first kind's, as a geometric mean over the splits, and its seconds.
+
+    The tables are the raw ones; or with a `folder`, the UCI sets but banknote, where the loss is near 0.
+    """
+
+    def load(name, split):
+        if folder is None:
+            return *datasets.load_raw(name, split), datasets.RAW[name][2]
+        parts = zip(datasets.load(folder, name, split), (3000, 5000) * 2)
+        return *(part[:most] for part, most in parts), name in datasets.CLASSIFICATION
+
+    names = [name for name in (datasets.NAMES if folder else datasets.RAW) if name != "banknote"]
+    tables = [load(name, split) for name in names for split in range(splits)]
+    found = Parallel(n_jobs=-1)(delayed(error_and_time)(kind, *own) for own in tables for kind in kinds)
+    errors, seconds = np.moveaxis(np.reshape(found, (len(names), splits, len(kinds), 2)), -1, 0)
+    ratios, seconds = np.log(errors / errors[..., :1]).mean(1), np.median(seconds, 1)
+    rows = np.c_[np.exp([*ratios, ratios.mean(0)]), [*seconds, np.median(seconds, 0)]]
+    columns = [*kinds, *(f"{kind}, s" for kind in kinds)]
+    return {
+        name: dict(zip(columns, row))
+        for name, row in zip([*names, "geometric mean; median s"], rows.tolist())
+    }
+
+
+@CPU
+@pytest.mark.optin
+@pytest.mark.parametrize("tables", ["raw tables", "UCI sets"])
+@pytest.mark.parametrize(
+    ("title", "kinds", "splits"),
+    [
+        pytest.param("CatBoost", ["CatBoost", "auto", "auto with plain x", "LightGBM"], 3, id="auto"),
+        pytest.param("auto", ["auto", "RealMLP"], 1, id="realmlp"),
+        pytest.param("plain x", ["x", "search inside fit", "search, then fit"], 3, id="search"),
+    ],
+)
+def test_errors(record, request, tables, title, kinds, splits):
+    """Up to half an hour of one core each."""
+    folder = request.getfixturevalue("data") if tables == "UCI sets" else None
+    record(
+        f"Test error over that of {title} on the {tables}, at most 3,000 rows",
+        lambda: compared(folder, kinds, splits),
+    )

@@ -13,20 +13,6 @@ from tnlearn.estimators.model.portfolio import blend_weights
 X, Y = regression()
 
 
-def test_auto_blends_eight_and_beats_plain_x():
-    X = np.random.default_rng(0).normal(size=(800, 4))
-    y = X[:, 0] + np.sin(4 * X[:, 1]) + (X[:, 2] > 0.33)
-    model = MLPRegressor("auto", max_iter=40).fit(X[:400], y[:400])
-    expressions, weights, scores = zip(*model.neurons_)
-    assert len(set(expressions)) == 8 and expressions[0] == "x"
-    assert sum(weights) == pytest.approx(1) and min(weights) >= 0
-    assert model.best_validation_score_ >= max(scores) - 1e-3
-    assert (
-        model.score(X[400:], y[400:])
-        > MLPRegressor(max_iter=40).fit(X[:400], y[:400]).score(X[400:], y[400:]) + 0.1
-    )
-
-
 @pytest.mark.parametrize("params", [{}, {"activation_funcs": "tanh", "l2_reg": 0.01}], ids=str)
 def test_a_member_trains_as_it_would_alone(params):
     alone, together = (

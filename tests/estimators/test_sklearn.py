@@ -24,7 +24,13 @@ FULL_BATCH = {"layers_list": [8], "max_iter": 25, "lr": 0.05, "valid_size": 0, "
 
 @pytest.mark.parametrize(
     ("cls", "neurons"),
-    [(MLPRegressor, "x + x**2"), (MLPClassifier, "x + x**2"), (MLPRegressor, ("x", "x + sin(x)"))],
+    [
+        (MLPRegressor, "x + x**2"),
+        (MLPClassifier, "x + x**2"),
+        (MLPRegressor, ("x", "x + sin(x)")),
+        pytest.param(MLPRegressor, "auto", marks=pytest.mark.optin),
+        pytest.param(MLPClassifier, "auto", marks=pytest.mark.optin),
+    ],
 )
 def test_check_estimator(cls, neurons):
     estimator = cls(neurons, **FULL_BATCH)
@@ -38,12 +44,14 @@ def test_check_estimator(cls, neurons):
     estimator_checks.check_dataframe_column_names_consistency(cls.__name__, estimator)
 
 
-@pytest.mark.parametrize("defaults", [False, pytest.param(True, marks=pytest.mark.optin)])
+@pytest.mark.parametrize(
+    "neurons", [None, *(pytest.param(n, marks=pytest.mark.optin) for n in ("x + x**2", "auto"))]
+)
 @pytest.mark.parametrize("cls", [MLPRegressor, MLPClassifier])
-def test_check_estimator_with_validation_rows_and_batches(cls, defaults):
+def test_check_estimator_with_validation_rows_and_batches(cls, neurons):
     reason = "a repeated row can fall on both sides of the split"
     estimator_checks.check_estimator(
-        cls("x + x**2") if defaults else cls(layers_list=[8], max_iter=12, lr=0.05, batch_size=64),
+        cls(neurons) if neurons else cls(layers_list=[8], max_iter=12, lr=0.05, batch_size=64),
         expected_failed_checks={"check_sample_weight_equivalence_on_dense_data": reason},
         on_skip=None,
     )
@@ -71,9 +79,10 @@ def test_each_form_of_neurons_survives_clone_and_pickle(neurons):
     assert [member.expression for member in model.neurons_] == ["x**2 + x"]
 
 
-def test_a_searcher_that_is_not_fitted():
-    with pytest.raises(NotFittedError, match="neurons is a Searcher that is not fitted"):
-        MLPRegressor(Searcher()).fit(*regression())
+@pytest.mark.parametrize("neurons", [Searcher(), ["x", tnlearn.VecSymRegressor()]])
+def test_an_unfitted_searcher_that_cannot_search_inside_fit(neurons):
+    with pytest.raises(NotFittedError, match="that is not fitted; fit it first"):
+        MLPRegressor(neurons).fit(*regression())
 
 
 def test_save_is_a_parameter_and_a_method():

@@ -19,6 +19,11 @@ X, Y = regression()
 LEARNED = "x + sin(a*x) + bspline(x, 3); a=1.5"
 
 
+class Proposing(tnlearn.VecSymRegressor):
+    def _propose(self, *rows):
+        return [EXPRESSION, "x + sin(a*x); a=1.5", LEARNED]
+
+
 @pytest.fixture
 def routes(monkeypatch):
     """Whether each fit from now on was native."""
@@ -37,6 +42,8 @@ def routes(monkeypatch):
         (MLPRegressor, Y, {"quantile": [0.1, 0.7], "layers_list": [9, 4]}),
         (MLPClassifier, classification(2)[1], {"valid_size": 0}),
         (MLPClassifier, classification(5)[1], {"batch_size": 33}),
+        (MLPRegressor, Y, {"neurons": "auto", "layers_list": [9, 8], "l1_reg": 1e-3, "batch_size": 100}),
+        (MLPRegressor, Y, {"neurons": Proposing()}),
     ],
 )
 def test_a_fit_and_its_continuation_are_those_of_torch(cls, y, params, routes, threads):
@@ -50,9 +57,10 @@ def test_a_fit_and_its_continuation_are_those_of_torch(cls, y, params, routes, t
         **params,
     }
     ours, theirs, weights = cls(**params), cls(**params), np.arange(400) % 3
+    table = np.c_[X[:, :1] > X[0, 0], X]  # "auto" and a race give an indicator no curves
     for route, model in [("native", ours), ("native", ours), ("torch", theirs), ("torch", theirs)]:
         with tnlearn.backend(route):
-            model.fit(X, y, weights)
+            model.fit(table, y, weights)
     assert [bool(route) for route in routes] == [True, True, False, False]
     np.testing.assert_allclose(ours.loss_curve_, theirs.loss_curve_, rtol=2e-4)
     np.testing.assert_allclose(ours.validation_loss_curve_, theirs.validation_loss_curve_, rtol=2e-4)
@@ -60,7 +68,7 @@ def test_a_fit_and_its_continuation_are_those_of_torch(cls, y, params, routes, t
         np.testing.assert_allclose(mine.detach(), expected.detach(), atol=1e-4)
     predict = getattr(ours, "predict_proba", ours.predict)
     np.testing.assert_allclose(
-        *(tnlearn.backend(route)(predict)(X) for route in ("native", "torch")), rtol=1e-10
+        *(tnlearn.backend(route)(predict)(table) for route in ("native", "torch")), rtol=1e-10
     )
 
 

@@ -16,7 +16,7 @@ from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from tnlearn.estimators import pickles
+from tnlearn.estimators import pickles, race
 from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.data.split import Part
 from tnlearn.estimators.data.targets import Labels, Values
@@ -85,14 +85,16 @@ class BaseMLP(BaseEstimator):
     Args:
         neurons: an expression, a compiled neuron or a fitted searcher, for every hidden layer. A list of
             those is a portfolio: one network for each, with it in the first layer, blended by validation.
-            "auto" is a portfolio of eight.
+            A searcher that is not fitted searches inside `fit`, and its best few neurons race plain x.
+            "auto" blends ten networks that learn each feature's curve; it chooses the parameters that
+            are at their defaults.
         layers_list: the hidden widths; None is [50, 30, 10].
         activation_funcs: "relu" (None), "leakyrelu", "sigmoid", "tanh" or "softmax", or one for each layer.
         loss_function: "mse", "l1", "crossentropy" or "bce", and for a regressor "huber", "poisson" or
             "quantile". None suits the task.
         optimizer_name: "adam", "adamw", "rmsprop" or "sgd".
         random_state: the seed of the weights, the validation rows and the batches.
-        max_iter: epochs.
+        max_iter: epochs; for "auto" and a race, the most.
         batch_size: rows in a step, over all devices together.
         valid_size: the share of rows held out to choose the best weights; 0 trains on all.
         lr: the learning rate.
@@ -111,7 +113,7 @@ class BaseMLP(BaseEstimator):
         class_weight: a classifier's: "balanced", or a dict from a label to a factor on its rows' weights.
 
     Attributes:
-        network_: the `TNMLP`, on the CPU; for a portfolio, a module with `members` and `weights`.
+        network_: the `TNMLP`, on the CPU; for a portfolio or "auto", a module with `members` and `weights`.
         scaling_: the function from X, as a tensor or a frame, to the network's inputs.
         feature_importances_: a share for each column of X.
         neurons_: the expression, weight in the blend and validation score of each neuron.
@@ -132,11 +134,14 @@ class BaseMLP(BaseEstimator):
         self.__dict__.update({name: arguments[name] for name in self._get_param_names()})
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        # Never deep: a searcher in `neurons` is a finished result, whose parameters change nothing here.
-        return {**super().get_params(deep=False), "save": vars(self)["save"]}
+        # A fitted searcher in `neurons` is a finished result, whose parameters change nothing here.
+        deep = deep and race.will_search(self.neurons)
+        return {**super().get_params(deep=deep), "save": vars(self)["save"]}
 
     def __sklearn_clone__(self) -> Self:
-        """A clone keeps a searcher in `neurons` fitted."""
+        """A clone keeps a fitted searcher in `neurons` fitted."""
+        if race.will_search(self.neurons):
+            return super().__sklearn_clone__()
         shell = self._draft()
         shell.neurons = None
         twin = BaseEstimator.__sklearn_clone__(shell)
@@ -226,7 +231,7 @@ class BaseMLP(BaseEstimator):
         stratify = is_classifier(self) and y.ndim == 1
         examples = Examples(columns, X, y, self._row_weights(y, weights, own), len(X) - own, stratify)
         with _own_modes(), torch.enable_grad():
-            fit = Fit(self.get_params(), examples, self._task, start)
+            fit = Fit(self.get_params(deep=False), examples, self._task, start)
             model, memory = fit.run(self._memory if start else None)
         self._adopt(model, getattr(draft, "feature_names_in_", None), memory, just_loaded=False)
         fit.progress.finish()

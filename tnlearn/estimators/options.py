@@ -2,28 +2,35 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
+from tnlearn.estimators import auto, race
 from tnlearn.estimators.model.architecture import Architecture
-from tnlearn.estimators.model.portfolio import AUTO
-from tnlearn.estimators.training.optimizers import OPTIMIZERS
+from tnlearn.estimators.training.optimizers import OPTIMIZERS, Optimizer
 from tnlearn.inputs.parameters import choice, count, flag, number
 from tnlearn.modules.mlp import ACTIVATIONS
 from tnlearn.neuron import CompiledNeuron, compile
 
 LAYERS = (50, 30, 10)
 L1, L2 = 1e-5, 1e-4  # what True means
+_BATCH_SIZE, _LR = 128, 0.01  # the defaults
+_PLATEAUS = 2
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How to train. `rates` is None for a constant rate, "cosine", or StepLR's (step_size, gamma)."""
+    """How to train.
 
-    optimizer: str
+    `rates` is None for a constant rate, "cosine", StepLR's (step_size, gamma), or "plateaus" for a cut at each
+    one of the loss. Training stops after `patience` epochs without a gain, or at so many `plateaus`.
+    """
+
+    optimizer_name: str
+    optimizer: Optimizer
     epochs: int
     batch_size: int
     lr: float
@@ -33,18 +40,26 @@ class Settings:
     patience: int | None
     tol: float
     mixed_precision: bool
+    plateaus: int | None = None
 
     def rate(self, epoch: int) -> float:
         """The learning rate of an epoch, counted from 0."""
         if isinstance(self.rates, tuple):
             return self.lr * self.rates[1] ** (epoch // self.rates[0])
-        return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.rates else self.lr
+        return (
+            self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.rates == "cosine" else self.lr
+        )
 
 
-def read_settings(params: Mapping[str, Any]) -> Settings:
-    patience = params["n_iter_no_change"]
-    return Settings(
-        optimizer=choice("optimizer_name", params["optimizer_name"], OPTIMIZERS),
+def read_settings(params: Mapping[str, Any], rows: int, recipe: str) -> Settings:
+    """The settings for so many `rows`. A `recipe` chooses those that are at their defaults."""
+    patience, optimizer = (
+        params["n_iter_no_change"],
+        choice("optimizer_name", params["optimizer_name"], OPTIMIZERS),
+    )
+    settings = Settings(
+        optimizer_name=optimizer,
+        optimizer=OPTIMIZERS[optimizer],
         epochs=count("max_iter", params["max_iter"]),
         batch_size=count("batch_size", params["batch_size"]),
         lr=number("lr", params["lr"], positive=True),
@@ -55,6 +70,15 @@ def read_settings(params: Mapping[str, Any]) -> Settings:
         tol=number("tol", params["tol"]),
         mixed_precision=flag("mixed_precision", params["mixed_precision"]),
     )
+    if recipe and patience is None and settings.rates is None:
+        settings = replace(settings, rates="plateaus", plateaus=_PLATEAUS)
+    if recipe == "auto" and settings.batch_size == _BATCH_SIZE:
+        settings = replace(settings, batch_size=auto.batch_size(rows))
+    if recipe == "auto" and optimizer == "adam":
+        settings = replace(
+            settings, optimizer=auto.optimizer(rows), lr=auto.RATE if settings.lr == _LR else settings.lr
+        )
+    return settings
 
 
 def _penalty(name: str, value: Any, mild: float) -> float:
@@ -74,18 +98,26 @@ def _rates(scheduler: Any) -> str | tuple[int, float] | None:
     )
 
 
+def read_recipe(neurons: Any) -> str:
+    """The `recipe` of an `Architecture`."""
+    if isinstance(neurons, str) and neurons.strip().lower() == "auto":
+        return "auto"
+    return "race" if race.will_search(neurons) else ""
+
+
 def read_architecture(params: Mapping[str, Any], n_in: int, n_out: int) -> Architecture:
-    layers = LAYERS if params["layers_list"] is None else params["layers_list"]
+    """A race has only plain x so far."""
+    recipe = read_recipe(params["neurons"])
+    layers, activation = (auto.LAYERS, auto.ACTIVATION) if recipe == "auto" else (LAYERS, "relu")
+    layers = layers if params["layers_list"] is None else params["layers_list"]
     hidden = [count("each width in layers_list", width) for width in _listed(layers)]
-    names = _listed("relu" if params["activation_funcs"] is None else params["activation_funcs"])
+    names = _listed(activation if params["activation_funcs"] is None else params["activation_funcs"])
     activations = [choice("activation_funcs", name, ACTIVATIONS) for name in names]
     if len(activations) not in (1, len(hidden)):
         raise ValueError(
             f"activation_funcs has {len(activations)} names, but there are {len(hidden)} hidden layers"
         )
-    neurons = params["neurons"]
-    if isinstance(neurons, str) and neurons.strip().lower() == "auto":
-        neurons = AUTO
+    neurons = {"auto": auto.neurons(), "race": ["x"]}.get(recipe, params["neurons"])
     if not _listed(neurons):
         raise ValueError("neurons is an empty list; give at least one expression")
     return Architecture(
@@ -94,13 +126,14 @@ def read_architecture(params: Mapping[str, Any], n_in: int, n_out: int) -> Archi
         sizes=(n_in, *hidden, n_out),
         activations=tuple(activations * len(hidden) if len(activations) == 1 else activations),
         stabilize=flag("stabilize", params["stabilize"]),
+        recipe=recipe,
     )
 
 
 def architecture_params(architecture: Architecture) -> dict[str, Any]:
-    """The parameters that `read_architecture` turns into `architecture`."""
+    """The parameters that `read_architecture` turns into `architecture`. A race's are those of a blend."""
     expressions, activations = architecture.expressions, architecture.activations
-    is_auto = architecture.portfolio and expressions == tuple(compile(text).expression for text in AUTO)
+    is_auto = architecture.recipe == "auto"
     return {
         "neurons": "auto" if is_auto else list(expressions) if architecture.portfolio else expressions[0],
         "layers_list": list(architecture.sizes[1:-1]),
@@ -123,12 +156,12 @@ def _neuron(neuron: Any) -> CompiledNeuron:
             neuron = neuron.get_neuron()
         except NotFittedError as error:
             raise NotFittedError(
-                f"neurons is a {type(neuron).__name__} that is not fitted; fit it first. "
-                "A parameter grid unfits its values, so put searcher.get_neuron() there."
+                f"neurons has a {type(neuron).__name__} that is not fitted; fit it first. "
+                "Only one of tnlearn's searchers, given alone, searches inside fit."
             ) from error
     if not isinstance(neuron, str | CompiledNeuron):
         raise ValueError(
-            "neurons must be an expression, a compiled neuron, a fitted searcher, a list of those, "
+            "neurons must be an expression, a compiled neuron, a searcher, a list of those, "
             f"or 'auto'; got {neuron!r}"
         )
     compiled = compile(neuron)

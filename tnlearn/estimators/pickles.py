@@ -40,6 +40,10 @@ def estimator_state(old: dict[str, Any]) -> dict[str, Any]:
         fields, names = dict(vars(old["_model"])), old.get("feature_names_in_")
         features = Features.of_numbers(fields.pop("scaling"), None if names is None else list(names))
         state["_model"] = file.plain(FittedModel(features=features, **fields), names)
+        was_auto = isinstance(state["neurons"], str) and fields["architecture"].portfolio
+        if was_auto and (state["warm_start"] or state["_just_loaded"]):
+            # That was a blend of eight neurons, and a fit that goes on from it must still name those.
+            state["neurons"] = list(fields["architecture"].expressions)
     return state
 
 

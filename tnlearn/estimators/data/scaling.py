@@ -23,6 +23,12 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+def is_indicator(x: Tensor) -> Tensor:
+    """Marks the columns of `x` that have two values or one. A straight line is every curve that they can have."""
+    low, high = x.aminmax(dim=0)
+    return ((x == low) | (x == high)).all(0)
+
+
 def magnitude(data: np.ndarray) -> np.ndarray:
     """A power of two near each column's largest value. Dividing by it is exact, and no square then overflows."""
     largest = np.maximum(np.abs(data.max(0).astype(np.float64)), np.abs(data.min(0).astype(np.float64)))

@@ -7,6 +7,8 @@ import numpy as np
 
 from tnlearn.estimators.data.scaling import chunks
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+
 
 class Part(NamedTuple):
     """Row numbers, and the weight of each, with a mean of 1."""
@@ -49,6 +51,23 @@ def split(
     return Part.of(train, weights[train]), Part.of(valid, weights[valid]) if len(valid) else None
 
 
+def folds(
+    prints: np.ndarray, rows: np.ndarray, shares: np.ndarray, count: int, seed: int
+) -> list[np.ndarray]:
+    """For each of `count` members, the places among `rows` that it holds out; or no list, if there are too few.
+
+    Each row's fingerprint puts it on a circle, so a later fit holds it out from the same members. A member
+    has the arc of `shares` (one for each row) from its own start. Equal rows are spread round the circle.
+    """
+    bits = prints.astype(np.uint64) + np.uint64(seed)
+    for _ in range(2):
+        bits *= _GOLDEN
+        bits ^= bits >> 32
+    angles = ((bits + _ranks(prints).astype(np.uint64) * _GOLDEN)[rows] >> 11) / 2.0**53
+    found = [np.flatnonzero((angles - member / count) % 1 < shares) for member in range(count)]
+    return found if all(0 < len(fold) < len(rows) for fold in found) else []
+
+
 def _ranks(keys: np.ndarray) -> np.ndarray:
     """For each key, how many equal ones come before it."""
     order = np.argsort(keys, kind="stable")
@@ -73,7 +92,7 @@ def fingerprints(X: np.ndarray, y: np.ndarray) -> np.ndarray:
         y = np.array([zlib.crc32(ascii(str(label)).encode()) for label in labels])[places]
     y = y.reshape(len(X), -1)
     found, width = np.empty(len(X), dtype=np.int32), X.shape[1] + y.shape[1]
-    factors = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, width + 1, dtype=np.uint64)
+    factors = _GOLDEN ** np.arange(1, width + 1, dtype=np.uint64)
     for chunk in chunks(len(X), width):
         values = np.concatenate([X[chunk], y[chunk]], axis=1, dtype=np.float64)
         values[np.isnan(values)] = np.inf  # a NaN has many bit patterns

@@ -32,6 +32,7 @@ class Architecture:
 
     A lone neuron is in every hidden layer, and with `neuron_in_head` in the output layer too. In a portfolio
     it is in the first layer only, so that the members' later layers are alike and run as one batch.
+    Its `recipe` is "auto", "race" for a searcher's neurons, or nothing for a list that the user gave.
     """
 
     expressions: tuple[str, ...]
@@ -40,6 +41,7 @@ class Architecture:
     activations: tuple[str, ...]
     stabilize: bool
     neuron_in_head: bool = False
+    recipe: str = ""
 
     def neurons(self, member: int) -> list[CompiledNeuron]:
         """The neuron of each layer."""

@@ -14,7 +14,7 @@ from tnlearn.runtime.router import backend
 
 _POINTS = 16  # values of each column
 _SAMPLE = 2048
-_ROWS, _FEW_ROWS, _BUDGET = 32, 4, 1 << 8  # a wide table has its budget of rows shared among its columns
+_ROWS, _FEW_ROWS, _BUDGET = 32, 4, 1 << 8  # the budget of rows is shared among columns and networks
 
 
 class Effect(NamedTuple):
@@ -55,7 +55,8 @@ def _grid(column: Column, sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def measure_effects(model: FittedModel, X: np.ndarray, rows: np.ndarray) -> list[Effect]:
     """The effect of each column of X, with the other columns as in a few of `rows`."""
     sample = X[rows[:: -(-len(rows) // _SAMPLE)]].astype(np.float64)
-    count = int(np.clip(_BUDGET // X.shape[1], _FEW_ROWS, _ROWS))
+    networks = sum(member.weight > 0 for member in model.members)
+    count = int(np.clip(_BUDGET // (X.shape[1] * networks), _FEW_ROWS, _ROWS))
     around, network, effects = sample[:: -(-len(sample) // count)], model.module(), []
     grids = [_grid(column, values) for column, values in zip(model.features.columns.each, sample.T)]
     for chunk in chunks(len(grids), _POINTS * len(around) * max(model.architecture.sizes)):

@@ -28,6 +28,7 @@ class TrainingRecord:
     """Losses by epoch, and what a continued fit needs to keep its validation rows apart.
 
     That is the seed of the split, and the sorted fingerprints of the rows that were `trained` on.
+    With folds, each member has never trained on the share `held_out` of those.
     """
 
     seed: int
@@ -36,6 +37,7 @@ class TrainingRecord:
     best_epoch: int
     valid_score: float | None
     trained: Tensor | None = None
+    held_out: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ class FittedModel:
     def module(self) -> nn.Module:
         """The whole network, from scaled inputs to outputs."""
         shares = [member.weight for member in self.members]
-        return Blend(self.networks, shares) if self.architecture.portfolio else self.networks[0]
+        if self.architecture.portfolio and self.architecture.recipe != "race":
+            return Blend(self.networks, shares)
+        return self.networks[int(np.argmax(shares))]
 
     def weights(self) -> list[Weights]:
         return [

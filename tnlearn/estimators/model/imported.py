@@ -22,7 +22,7 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Fi
     """It scales nothing and stabilises nothing, as tnlearn 0.2 did not. A classifier's classes are numbers."""
     neurons = params["neurons"]
     expression = neurons.get_neuron() if hasattr(neurons, "get_neuron") else neurons
-    if not isinstance(expression, str) or expression.strip().lower() == "auto":
+    if not isinstance(expression, str) or options.read_recipe(expression):
         raise ValueError(
             f"to load a file of tnlearn 0.2, neurons must be its one expression, not {neurons!r}"
         )

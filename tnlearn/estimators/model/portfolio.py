@@ -9,27 +9,6 @@ from torch import Tensor, nn
 from tnlearn.estimators.data.losses import Loss
 from tnlearn.modules.mlp import TNMLP
 
-
-def _waves(*frequencies: int) -> str:
-    return "x + " + " + ".join(f"sin({f}*x) + cos({f}*x)" for f in frequencies)
-
-
-def _shifted(term: str, *centres: float) -> str:
-    return "x + " + " + ".join(term.format(f"(x - {centre})") for centre in centres)
-
-
-AUTO = (
-    "x",
-    "x + x**2 + x**3",
-    _waves(1, 2),
-    _waves(4, 11),
-    _waves(3, 40),
-    _shifted("relu{}", -1.2, -0.4, 0.4, 1.2),
-    _shifted("tanh(5*{})", -1, -0.33, 0.33, 1),
-    _shifted("exp(-2*{}**2)", -1.2, -0.4, 0.4, 1.2),
-)
-"""The portfolio of `neurons="auto"`, for standardised features."""
-
 _ROUNDS = 32
 
 

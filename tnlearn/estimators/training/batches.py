@@ -1,6 +1,6 @@
 """Rows on their way to the device: resident when they fit, streamed in chunks when they do not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,23 +55,28 @@ class Rows:
             self.x = prepared
         self.gathered = self.x.new_empty(0)  # kept, as a CPU takes longer to map new memory than to fill it
 
-    def batches(self, order: np.ndarray, size: int) -> Iterator[Batch]:
+    def batches(self, orders: Sequence[np.ndarray], size: int) -> Iterator[Batch]:
         """This process's share of each batch. All have one shape, so that one CUDA graph serves them.
 
+        With an order of rows for each member, a batch has the members as its first axis.
         A batch is overwritten by those after it.
         """
-        steps = -(-self.count // size)
-        index = np.full((steps, size), self.count)
-        index.reshape(-1)[: self.count] = order
+        index = np.full((len(orders), -(-max(map(len, orders)) // size), size), self.count)
+        for places, order in zip(index, orders):
+            places.reshape(-1)[: len(order)] = order
         if size % self.world:
-            index = np.pad(index, ((0, 0), (0, -size % self.world)), constant_values=self.count)
-        own = torch.from_numpy(index[:, self.rank :: self.world].copy()).to(self.home)
-        for chunk in own.split(max(1, self.chunk // own.shape[1])):
+            index = np.pad(index, ((0, 0), (0, 0), (0, -size % self.world)), constant_values=self.count)
+        own = (
+            torch.from_numpy(index[..., self.rank :: self.world].swapaxes(0, 1).copy())
+            .squeeze(1)
+            .to(self.home)
+        )
+        for chunk in own.split(max(1, self.chunk // own.shape[-1])):
             rows = chunk.flatten()
             real = rows.clamp(max=self.count - 1)
             x = torch.index_select(self.x, 0, real, out=self.gathered.resize_(0))
             ready = self._ready(x, self.y.index_select(0, real), self.weights.index_select(0, rows) / size)
-            yield from zip(*(tensor.split(own.shape[1]) for tensor in ready))
+            yield from zip(*(tensor.unflatten(0, chunk.shape).unbind() for tensor in ready))
 
     def in_order(self) -> Iterator[Batch]:
         """This process's share of the rows, with factors that make the sum of all losses their mean."""

@@ -1,6 +1,6 @@
 """One epoch in torch. The loop asks no more of it than `Epochs` shows, so another route can take its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from tnlearn.estimators.options import Settings
 from tnlearn.estimators.training.batches import Rows, Table
 from tnlearn.estimators.training.flat import FlatNetworks
 from tnlearn.estimators.training.graphs import graphed
-from tnlearn.estimators.training.optimizers import OPTIMIZERS, Optimizer
+from tnlearn.estimators.training.optimizers import Optimizer, Penalties
 from tnlearn.estimators.training.step import Step
 from tnlearn.runtime.router import backend, forced_route, without_compiling
 
@@ -31,6 +31,7 @@ Group = dist.ProcessGroup | None
 class Job(NamedTuple):
     """All that training needs, on the CPU. `weights` and `scales` are laid out by `FlatNetworks`.
 
+    With `folds`, there is no `valid`: each member validates on those rows of `train`, and trains on the others.
     A fit that goes on from another has `epochs_done`, and the other's `memory` if it ran to its end.
     """
 
@@ -40,34 +41,55 @@ class Job(NamedTuple):
     seed: int
     train: Table
     valid: Table | None
+    folds: list[np.ndarray]
     weights: Tensor
     scales: Tensor
+    penalties: Penalties
     epochs_done: int
     memory: list[Tensor] | None
 
     @property
     def optimizer(self) -> Optimizer:
-        plain = OPTIMIZERS[self.settings.optimizer]
+        plain = self.settings.optimizer
         return plain.stabilized() if self.architecture.stabilize else plain
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.valid or self.folds)
+
+    @property
+    def rows(self) -> int:
+        """The most rows that a member trains on."""
+        return len(self.train.x) - min(map(len, self.folds), default=0)
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.settings.batch_size, self.rows)
+
+    @property
+    def steps(self) -> int:
+        """Those of one epoch."""
+        return -(-self.rows // self.batch_size)
 
 
 def is_small(job: Job) -> bool:
     """Whether a fit ends so soon on a CPU that it should compile nothing."""
-    steps = job.settings.epochs * -(-len(job.train.x) // job.settings.batch_size)
-    return steps < _FEW_STEPS and job.settings.epochs * len(job.train.x) * job.weights.numel() < _LITTLE_WORK
+    epochs = job.settings.epochs
+    return epochs * job.steps < _FEW_STEPS and epochs * job.rows * job.weights.numel() < _LITTLE_WORK
 
 
 class Epochs(NamedTuple):
     """A job on a device.
 
     Attributes:
-        run: trains on the rows in the order given at the rate given, and then calls `measure`.
+        run: trains, and then calls `measure`. It takes the order of the rows, as a list of one or of one for
+            each member; the learning rate; and the `sparsity` of `Penalties`.
         measure: (3, members): the mean training loss, the mean validation loss, and 0 where all is finite.
         average: the weights that `measure` validates.
         memory: all that a later fit needs to go on from here, which it gives to `restore`.
     """
 
-    run: Callable[[np.ndarray, float], np.ndarray]
+    run: Callable[[Sequence[np.ndarray], float, float], np.ndarray]
     measure: Callable[[], np.ndarray]
     average: Callable[[], Tensor]
     memory: Callable[[], list[Tensor]]
@@ -83,17 +105,23 @@ def torch_epochs(job: Job, device: torch.device, group: Group) -> Epochs:
     with backend(route):
         rows = Rows(job.train, flat, device, rank, world)
         valid = job.valid and Rows(job.valid, flat, device, rank, world)
-        size = min(job.settings.batch_size, rows.count)
+        size = job.batch_size
         step = Step(
-            flat, job.loss, job.settings, job.optimizer, job.weights.to(device), job.scales.to(device)
+            flat,
+            job.loss,
+            job.settings,
+            job.optimizer,
+            job.penalties,
+            job.weights.to(device),
+            job.scales.to(device),
         )
         advance = _stepper(step, -(-size // world), group)
-        measure = backend(route)(_measurer(step, size / rows.count, valid, group))
+        measure = backend(route)(_measurer(step, job, valid or rows, group))
 
-    def run(order: np.ndarray, rate: float) -> np.ndarray:
-        step.begin_epoch(rate)
+    def run(orders: Sequence[np.ndarray], rate: float, sparsity: float) -> np.ndarray:
+        step.begin_epoch(rate, sparsity)
         with backend(route), _threads(device, size * job.weights.numel()):
-            for batch in rows.batches(order, size):
+            for batch in rows.batches(orders, size):
                 advance(*batch)
             return measure()
 
@@ -128,15 +156,18 @@ def _stepper(step: Step, rows: int, group: Group) -> Callable[..., None]:
     return advance
 
 
-def _measurer(step: Step, batch_share: float, valid: Rows | None, group: Group) -> Callable[[], np.ndarray]:
+def _measurer(step: Step, job: Job, valid: Rows, group: Group) -> Callable[[], np.ndarray]:
     found = step.weights.new_zeros((3, step.flat.members))
-    small = valid is None or (valid.count <= valid.chunk and valid.home == valid.device)
-    kept = list(valid.in_order()) if valid and small else []
+    factors, held = np.ones(found.shape), np.array([len(fold) for fold in job.folds] or [0])
+    factors[0], size = job.batch_size / (len(job.train.x) - held), min(valid.chunk, held.max())
+    factors[1] = size / held if job.folds else 1
+    small = not job.folds and (not job.valid or (valid.count <= valid.chunk and valid.home == valid.device))
+    kept = list(valid.in_order()) if job.valid and small else []
 
     def compute() -> None:
         found.zero_()
         found[0] = step.by_member(step.losses)
-        for batch in valid.in_order() if valid and not small else kept:
+        for batch in kept if small else valid.batches(job.folds, size) if job.folds else valid.in_order():
             found[1] += step.evaluate(batch)
         found[2] = (step.average * 0).sum(1)
 
@@ -146,6 +177,6 @@ def _measurer(step: Step, batch_share: float, valid: Rows | None, group: Group) 
         run()
         if group is not None:
             dist.all_reduce(found, group=group)
-        return found.cpu().numpy() * np.array([[batch_share], [1], [1]])
+        return found.cpu().numpy() * factors
 
     return measure

@@ -10,23 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators import options
+from tnlearn.estimators import auto, options, race
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import Loss
-from tnlearn.estimators.data.scaling import Scaling, chunks
-from tnlearn.estimators.data.split import Part, fingerprints, merged, shuffled, split, were_trained
-from tnlearn.estimators.data.targets import Labels, Values, dense
+from tnlearn.estimators.data.scaling import Scaling, chunks, is_indicator
+from tnlearn.estimators.data.split import Part, fingerprints, folds, merged, shuffled, split, were_trained
+from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.effects import measure_effects
 from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
-from tnlearn.estimators.model.inference import blame, outputs
-from tnlearn.estimators.model.portfolio import Member, blend_weights
+from tnlearn.estimators.model.inference import blame
+from tnlearn.estimators.model.portfolio import Member
 from tnlearn.estimators.training import distributed, preparing
 from tnlearn.estimators.training.batches import Table
 from tnlearn.estimators.training.capacity import check_fits
 from tnlearn.estimators.training.devices import read_devices
 from tnlearn.estimators.training.epoch import Job, is_small
 from tnlearn.estimators.training.flat import FlatNetworks
+from tnlearn.estimators.training.judging import Judge, Verdict
 from tnlearn.estimators.training.loop import Epoch
+from tnlearn.estimators.training.optimizers import Penalties
 from tnlearn.estimators.training.progress import Progress
 from tnlearn.inputs.columns import Columns
 from tnlearn.inputs.parameters import flag, number, read_seed
@@ -34,7 +36,6 @@ from tnlearn.modules.mlp import TNMLP
 from tnlearn.runtime.router import backend
 
 _SAMPLE = 1024  # rows on which the terms' sizes are measured
-_BLEND_ELEMENTS = 1 << 18  # of one member's validation outputs; more would not change the weights
 
 
 class Memory(NamedTuple):
@@ -73,7 +74,8 @@ class Fit:
         self, params: Mapping[str, Any], examples: Examples, task: Task, start: FittedModel | None
     ) -> None:
         self.X, self.y, self.start = examples.X, examples.y, start
-        self.settings = options.read_settings(params)
+        self.recipe = start.architecture.recipe if start else options.read_recipe(params["neurons"])
+        self.settings = options.read_settings(params, np.count_nonzero(examples.weights), self.recipe)
         self.devices = read_devices(params["gpu"])
         self.standardize = flag("standardize", params["standardize"])
         self.progress = Progress(params, self.settings.epochs, start.history if start else None)
@@ -87,6 +89,11 @@ class Fit:
         else:
             self._begin(examples.columns, params, y)
         self.train_table = self._table(self.prepared.x, y, self.train)
+        if self.recipe == "race" and not start:
+            classes = self.targets.n_out if y.dim() == 1 else 0
+            found = race.entrants(params["neurons"], self.train_table, classes, self.seed)
+            self.architecture = replace(self.architecture, expressions=found)
+            self._lay_out()
 
     def _split(self, examples: Examples, share: float) -> np.ndarray:
         """Choose the parts, and record the rows that train. Returns which rows an earlier fit trained on."""
@@ -97,9 +104,16 @@ class Fit:
         trained = np.zeros(own, dtype=bool)
         if len(known):
             trained = were_trained(prints, known, shuffled(weights[:own], self.seed))
+        in_folds = self.recipe == "auto" and not held_out
         self.train, self.valid = split(
-            y, weights[:own], 0 if held_out else share, stratify, self.seed, trained
+            y, weights[:own], 0 if held_out or in_folds else share, stratify, self.seed, trained
         )
+        self.folds, self.held_out = [], 0.0
+        if in_folds and share:
+            rows, least = self.train.rows, min(share, self.start.history.held_out if self.start else 1)
+            shares = np.where(trained[rows], least, share)
+            self.folds = folds(prints, rows, shares, auto.FOLDS, self.seed) * len(auto.KINDS)
+            self.held_out = least if self.folds else 0.0
         new = self.train.rows[~trained[self.train.rows]]
         self.fingerprints = torch.from_numpy(np.sort(np.concatenate([known, prints[new]])))
         if held_out:
@@ -133,6 +147,8 @@ class Fit:
         self.architecture = start.architecture
         asked = options.read_architecture(params, self.architecture.sizes[0], self.targets.n_out)
         before, now = (options.architecture_params(each) for each in (self.architecture, asked))
+        if self.recipe == "race" == asked.recipe:  # its search is over
+            now["neurons"] = before["neurons"]
         before.update(standardize=start.standardized, loss_function=start.loss.link)
         now.update(standardize=self.standardize, loss_function=self.loss.link)
         if changed := [name for name in now if now[name] != before[name]]:
@@ -160,6 +176,16 @@ class Fit:
         """Where a trend leaves little, the output layer is small and slow, so that its noise is small too."""
         return float((4 * residuals.square().mean().sqrt()).clamp(0.05, 1))
 
+    def _penalties(self) -> Penalties:
+        settings, weights, decay = self.settings, self.flat.penalized(), self.settings.optimizer.weight_decay
+        is_auto = self.recipe == "auto"
+        return Penalties(
+            decay=decay * (weights if is_auto else torch.ones_like(weights)) if decay else None,
+            l1=settings.l1 * weights if settings.l1 else None,
+            l2=settings.l2 * weights if settings.l2 else None,
+            gains=auto.gain_penalties(self.flat, len(self.train.rows)) if is_auto else None,
+        )
+
     def _job(self, memory: Memory | None) -> Job:
         features, train, valid = self.prepared.features, self.train_table, None
         if self.valid:
@@ -170,13 +196,20 @@ class Fit:
         generator, as_given = torch.Generator().manual_seed(self.seed), features.scaling.limits is not None
         given = self.start.weights() if self.start else [None] * self.flat.members
         starts = [
-            self.architecture.start(member, sample, generator, own, as_given, size)
+            auto.start(self.architecture, member, sample, generator, own, size)
+            if self.recipe == "auto"
+            else self.architecture.start(member, sample, generator, own, as_given, size)
             for member, own in enumerate(given)
         ]
         weights, scales = (self.flat.pack(tensors) for tensors in zip(*starts))
+        if self.recipe:
+            indicators = is_indicator(sample)
+            self.flat.clear_curves(scales, indicators, learned=True)
+            if not self.start:
+                self.flat.clear_curves(weights, indicators, learned=False)
         done = max(1, len(self.start.history.train_loss)) if self.start else 0
         tensors = (
-            memory.tensors if memory and memory.holds(self.settings.optimizer, weights, scales) else None
+            memory.tensors if memory and memory.holds(self.settings.optimizer_name, weights, scales) else None
         )
         return Job(
             self.architecture,
@@ -185,8 +218,10 @@ class Fit:
             self.seed,
             train,
             valid,
+            self.folds,
             weights,
             scales,
+            self._penalties(),
             done,
             tensors,
         )
@@ -203,7 +238,7 @@ class Fit:
             warnings.warn("training was interrupted; the best weights so far are kept", stacklevel=3)
         assert last
         best = last.best.cpu()
-        memory = Memory(self.settings.optimizer, best, last.memory) if last.memory else None
+        memory = Memory(self.settings.optimizer_name, best, last.memory) if last.memory else None
         return self._model(job, last, best), memory
 
     def _report_failures(self, job: Job, networks: list[TNMLP], alive: np.ndarray) -> None:
@@ -217,7 +252,7 @@ class Fit:
         if not alive.any():
             raise ValueError("\n".join(failures))
         for failure in failures:
-            warnings.warn(f"{failure}. It is left out of the blend.", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"{failure}. It is left out.", RuntimeWarning, stacklevel=5)
 
     def _model(self, job: Job, last: Epoch, best: Tensor) -> FittedModel:
         expressions, (features, trend, _) = self.architecture.expressions, self.prepared
@@ -226,44 +261,35 @@ class Fit:
         ]
         if not last.alive.all():
             self._report_failures(job, networks, last.alive)
-        weights, scores, score = last.alive / last.alive.sum(), np.full(len(networks), np.nan), None
-        if job.valid:
-            alive = np.flatnonzero(last.alive)
-            weights[alive], scores[alive], score = self._validate(
-                [networks[m] for m in alive], not is_small(job)
-            )
+        alive, weights, scores = (
+            np.flatnonzero(last.alive),
+            np.zeros(len(networks)),
+            np.full(len(networks), np.nan),
+        )
+        weights[alive], scores[alive], score = self._judge(job, [networks[m] for m in alive], last)
         members = [Member(*fields) for fields in zip(expressions, weights.tolist(), scores.tolist())]
         curves = self.progress.train_loss, self.progress.valid_loss
         best_epoch = int(last.best_epoch[weights.argmax()])
         if self.start and best_epoch == job.epochs_done:  # no epoch beat the starting weights
             best_epoch = self.start.history.best_epoch
-        history = TrainingRecord(self.seed, *curves, best_epoch, score, self.fingerprints)
+        history = TrainingRecord(self.seed, *curves, best_epoch, score, self.fingerprints, self.held_out)
         model = FittedModel(
             self.architecture, networks, members, features, self.standardize, self.targets, self.loss, history
         )
         return replace(model, effects=measure_effects(model, self.X, self.train.rows))
 
-    def _validate(self, networks: list[TNMLP], compiles: bool) -> tuple[list[float], list[float], float]:
-        """The weight and score of each network, and the score of their blend."""
-        assert self.valid
-        (rows, row_weights), features, device = self.valid, self.prepared.features, self.devices[0]
-        X, targets, loss = self.X[rows], self.targets, self.loss
-
-        def score(blended: list[TNMLP], weights: list[float]) -> float:
-            found = outputs(
-                blended, weights, features, X, device, lambda each: targets.decode(each, loss), compiles
-            )
-            return targets.score(self.y[rows], found, row_weights, loss)
-
-        scores = [score([network], [1.0]) for network in networks]
-        if len(networks) == 1:
-            return [1.0], scores, scores[0]
-        few = max(_SAMPLE, _BLEND_ELEMENTS // targets.n_out)
-        each = np.stack(
-            [outputs([network], [1.0], features, X[:few], device, Tensor.numpy) for network in networks]
-        )
-        wanted = dense(targets.encode(self.y, rows[:few], loss), targets.n_out)
-        weights = blend_weights(
-            torch.from_numpy(each).float(), wanted, torch.from_numpy(row_weights[:few]).float(), loss
-        )
-        return weights, scores, score(networks, weights)
+    def _judge(self, job: Job, networks: list[TNMLP], last: Epoch) -> Verdict:
+        """The verdict on `networks`, which are the members that stayed finite."""
+        features, count = self.prepared.features, len(networks)
+        judge = Judge(self.X, self.y, features, self.targets, self.loss, self.devices[0], not is_small(job))
+        # With a member missing, the others of its kind do not cover the rows. All then weigh the same.
+        alike = 1 if self.recipe != "auto" else auto.FOLDS if last.alive.all() else count
+        if job.folds:
+            own = [job.folds[member] for member in np.flatnonzero(last.alive)]
+            return judge.on_folds(networks, job.train.x, self.train, own, alike)
+        weights = None
+        if self.recipe == "race" or count == 1:
+            weights = np.eye(count)[last.best_loss[last.alive].argmin()].tolist()
+        if self.valid:
+            return judge.on_rows(networks, self.valid, weights, alike)
+        return Verdict(weights or [1 / count] * count, [np.nan] * count, None)

@@ -85,6 +85,18 @@ class FlatNetworks:
             view.fill_(1)
         return buffer
 
+    def clear_curves(self, buffer: Tensor, inputs: Tensor, learned: bool) -> None:
+        """Zero the first layers' weights for the marked `inputs` in all terms but the first.
+
+        With `learned`, also the parameters that those terms alone have.
+        """
+        for member, neuron in enumerate(self.firsts):
+            if not neuron.has_products:
+                own = self.unpack(buffer, member)
+                own["layers.0.weight"].unflatten(1, (-1, self.n_in))[:, 1:, inputs] = 0
+                for name in (set(neuron.learned) - set(neuron.parts[0].learned)) if learned else ():
+                    own[f"layers.0.inner.{name}"][..., inputs] = 0
+
     def prepare(self, x: Tensor, out: Tensor) -> Tensor:
         """Fill `out`, zeros of (rows, prepared_width), with each member's terms of `x`, which is (rows, in)."""
         for neuron, terms in zip(self.firsts, self.by_member(out)):
@@ -92,7 +104,10 @@ class FlatNetworks:
         return out
 
     def forward(self, prepared: Tensor, views: Sequence[Tensor]) -> Tensor:
-        """The outputs: (members, rows, out), without the first axis for one member."""
+        """The outputs: (members, rows, out), without the first axis for one member.
+
+        Members whose terms learn may each have rows of their own, as (members, rows, in).
+        """
         if self.network:
             tensors: list[Tensor | None] = [prepared]
             for (_, basis), weight, bias, inner in zip(
@@ -124,10 +139,10 @@ class FlatNetworks:
             )
         if not self.batched:
             return self.firsts[0].linear(x, weight, bias, self._inner(views, 0)[0])
-        own = enumerate(zip(self.firsts, weight.unbind(), bias.unbind()))
+        own = enumerate(zip(self.firsts, x.expand(self.members, -1, -1), weight.unbind(), bias.unbind()))
         return torch.stack(
             [
-                neuron.linear(x, w[:, : neuron.blocks * self.n_in], b, self._inner(views, m)[0])
-                for m, (neuron, w, b) in own
+                neuron.linear(rows, w[:, : neuron.blocks * self.n_in], b, self._inner(views, m)[0])
+                for m, (neuron, rows, w, b) in own
             ]
         )

@@ -6,6 +6,8 @@ rate for a tensor. These give its results, with a rate for each weight and no nu
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from tnlearn.runtime.native.records import Rule
 
 _AVERAGE_SHARE = 0.1  # the average of the weights spans about this share of the steps so far,
@@ -25,6 +27,19 @@ class Optimizer(NamedTuple):
         return self._replace(
             rule=self.rule._replace(average_decay=decay, average_increment=_AVERAGE_SHARE, clip=1)
         )
+
+
+class Penalties(NamedTuple):
+    """What pulls the weights towards 0, each as a factor for every weight, or None.
+
+    A step takes `rate * decay` of a weight away. The loss gains `l2 * w**2` and `(l1 + sparsity * gains) * |w|`,
+    where each epoch has a `sparsity` of its own.
+    """
+
+    decay: Tensor | None
+    l1: Tensor | None
+    l2: Tensor | None
+    gains: Tensor | None
 
 
 # An increment of 1 gives Adam's bias-corrected moments directly. With a decay of 0 the share is constant.

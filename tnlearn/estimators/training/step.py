@@ -7,7 +7,7 @@ from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.options import Settings
 from tnlearn.estimators.training.batches import Batch
 from tnlearn.estimators.training.flat import FlatNetworks
-from tnlearn.estimators.training.optimizers import FIRST_TOTALS, Optimizer
+from tnlearn.estimators.training.optimizers import FIRST_TOTALS, Optimizer, Penalties
 from tnlearn.runtime.native.records import TINY
 
 
@@ -23,12 +23,13 @@ class Step:
         loss: Loss,
         settings: Settings,
         optimizer: Optimizer,
+        penalties: Penalties,
         weights: Tensor,
         scales: Tensor,
     ) -> None:
         self.flat, self.loss, self.settings = flat, loss, settings
         self.stabilize = flat.architecture.stabilize
-        self.rule, self.weight_decay = optimizer
+        self.rule = optimizer.rule
         self.weights, self.scales = weights.clone(), scales.clone()
         self.average = weights.clone() if self.stabilize else self.weights
         self.gradient, self.rates = torch.zeros_like(weights), torch.zeros_like(weights)
@@ -42,7 +43,8 @@ class Step:
             torch.zeros_like(weights),
             weights.new_tensor(TINY),
         )
-        self.penalized = flat.penalized().to(weights.device)
+        self.penalties = Penalties._make(own if own is None else own.to(weights.device) for own in penalties)
+        self.sparsity = weights.new_zeros(())
         self.losses = weights.new_zeros(())
         self.quantiles, self.formulas = weights.new_tensor(loss.quantiles), loss.in_torch()
 
@@ -57,7 +59,8 @@ class Step:
         self.losses = self.weights.new_zeros((*members, rows, self.flat.shapes[-1][0]))
         return [*self.memory, self.gradient, self.losses]
 
-    def begin_epoch(self, rate: float) -> None:
+    def begin_epoch(self, rate: float, sparsity: float) -> None:
+        self.sparsity.fill_(sparsity)
         torch.mul(self.scales, -rate, out=self.rates)
         self.losses.zero_()
         torch.hardshrink(self.first, TINY, out=self.first)
@@ -78,11 +81,14 @@ class Step:
         self.losses.addcmul_(losses, factors)
 
     def update(self) -> None:
-        gradient, weights, settings, rule = self.gradient, self.weights, self.settings, self.rule
-        if settings.l1:
-            gradient.addcmul_(weights.sign(), self.penalized, value=settings.l1)
-        if settings.l2:
-            gradient.addcmul_(weights, self.penalized, value=2 * settings.l2)
+        gradient, weights, rule = self.gradient, self.weights, self.rule
+        decay, l1, l2, gains = self.penalties
+        if l1 is not None:
+            gradient.addcmul_(weights.sign(), l1)
+        if gains is not None:
+            gradient.addcmul_(weights.sign().mul_(self.sparsity), gains)
+        if l2 is not None:
+            gradient.addcmul_(weights, l2, value=2)
         if self.stabilize:
             gradient.mul_(self.scales)
             gradient.div_(torch.linalg.vector_norm(gradient, dim=1, keepdim=True).clamp_min_(1))
@@ -94,8 +100,8 @@ class Step:
             direction = torch.div(
                 direction, torch.sqrt(self.second, out=gradient).add_(rule.epsilon), out=gradient
             )
-        if self.weight_decay:
-            direction = direction.add(weights, alpha=self.weight_decay)
+        if decay is not None:
+            direction = direction.addcmul(weights, decay)
         weights.addcmul_(direction, self.rates)
         if self.stabilize:
             self.average.lerp_(weights, self.average_share)

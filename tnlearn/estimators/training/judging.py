@@ -1,0 +1,106 @@
+"""After training: each member's score on rows that it did not train on, and its weight in the prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlearn.estimators.data.features import Features
+from tnlearn.estimators.data.losses import Loss
+from tnlearn.estimators.data.scaling import chunks
+from tnlearn.estimators.data.split import Part
+from tnlearn.estimators.data.targets import Labels, Values, dense
+from tnlearn.estimators.model.inference import outputs
+from tnlearn.estimators.model.portfolio import blend_weights
+from tnlearn.modules.mlp import TNMLP
+from tnlearn.runtime.router import backend
+
+_ELEMENTS, _LEAST_ROWS = 1 << 18, 1024  # of one member's outputs; more would not change the weights
+
+
+class Verdict(NamedTuple):
+    """The weight and the score of each network, and the score of their weighted sum."""
+
+    weights: Sequence[float]
+    scores: Sequence[float]
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The rows of a fit, and the way from them to predictions."""
+
+    X: np.ndarray
+    y: np.ndarray
+    features: Features
+    targets: Values | Labels
+    loss: Loss
+    device: torch.device
+    compiles: bool
+
+    @property
+    def _most_rows(self) -> int:
+        return max(_LEAST_ROWS, _ELEMENTS // self.targets.n_out)
+
+    def _score(self, found: Tensor, part: Part) -> float:
+        predicted = self.targets.decode(found.double(), self.loss)
+        return self.targets.score(self.y[part.rows], predicted, part.weights, self.loss)
+
+    def _blend(self, each: Tensor, part: Part) -> list[float]:
+        wanted = dense(self.targets.encode(self.y, part.rows, self.loss), self.targets.n_out)
+        return blend_weights(each.float(), wanted, torch.from_numpy(part.weights).float(), self.loss)
+
+    def on_rows(self, networks: list[TNMLP], valid: Part, weights: list[float] | None, alike: int) -> Verdict:
+        """On the same rows for all. Unless `weights` are given, they are chosen, equal for each `alike` in turn."""
+        X, targets, loss = self.X[valid.rows], self.targets, self.loss
+
+        def score(own: list[TNMLP], shares: list[float]) -> float:
+            found = outputs(
+                own,
+                shares,
+                self.features,
+                X,
+                self.device,
+                lambda each: targets.decode(each, loss),
+                self.compiles,
+            )
+            return targets.score(self.y[valid.rows], found, valid.weights, loss)
+
+        scores = [score([network], [1.0]) for network in networks]
+        if weights is None:
+            few = self._most_rows
+            each = [
+                outputs([own], [1.0], self.features, X[:few], self.device, Tensor.numpy) for own in networks
+            ]
+            means = torch.from_numpy(np.stack(each)).unflatten(0, (-1, alike)).mean(1)
+            shares = self._blend(means, Part(valid.rows[:few], valid.weights[:few]))
+            weights = [share / alike for share in shares for _ in range(alike)]
+        return Verdict(
+            weights, scores, scores[weights.index(1)] if 1 in weights else score(networks, weights)
+        )
+
+    @backend("torch")
+    @torch.no_grad()
+    def on_folds(
+        self, networks: list[TNMLP], x: Tensor, train: Part, folds: list[np.ndarray], alike: int
+    ) -> Verdict:
+        """Each on its own fold of the training rows, whose inputs are `x`. Each `alike` in turn have the same folds."""
+        folds, found = [fold[: self._most_rows // alike] for fold in folds], []
+        for network, fold in zip(networks, folds):
+            found.append(
+                torch.cat([network(x[fold[own]]) for own in chunks(len(fold), max(network.layer_sizes))])
+            )
+        scores = [
+            self._score(own, Part(train.rows[fold], train.weights[fold])) for own, fold in zip(found, folds)
+        ]
+        places = np.concatenate(folds[:alike])
+        part, each = (
+            Part(train.rows[places], train.weights[places]),
+            torch.cat(found).unflatten(0, (-1, len(places))),
+        )
+        shares = self._blend(each, part)
+        score = self._score(torch.einsum("k,kro->ro", each.new_tensor(shares), each), part)
+        return Verdict([share / alike for share in shares for _ in range(alike)], scores, score)
