@@ -125,11 +125,19 @@ def test_a_transformers_feed_forward_is_one_node():
     assert_near(layer._ff_block(x), layer.linear2(layer.linear1(x).relu()))
 
 
-def test_a_trace_sees_a_network_that_has_run_before():
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_sees_a_network_that_has_run_before(pre_dispatch):
     model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4)
     model(x)
-    traced, other = make_fx(model)(x), torch.randn(200, 4)
+    traced, other = make_fx(model, pre_dispatch=pre_dispatch)(x), torch.randn(200, 4)
     assert_near(traced(other), model(other))
+
+
+def test_a_trace_of_backward_alone_sees_it():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4, requires_grad=True)
+    y, dy = model(x), torch.randn(200, 2)
+    traced = make_fx(lambda dy: torch.autograd.grad(y, x, dy, retain_graph=True)[0])(torch.ones_like(y))
+    assert_near(traced(dy), torch.autograd.grad(y, x, dy)[0])
 
 
 def test_a_trace_does_not_keep_later_calls_from_running_whole():
@@ -147,3 +155,21 @@ def test_backward_does_not_misread_what_was_replaced_since_forward():
     model.float().layers[1].weight.data = torch.ones(1, 1)
     with pytest.raises(RuntimeError, match="shapes"):
         torch.autograd.grad(second.sum(), x)
+
+
+def test_a_hook_may_unpack_the_hidden_activations_in_another_type():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.double() if t.numel() > 800 else t, lambda t: t
+    ):
+        y = model(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.autograd.grad(model(x).sum(), x)[0])
+
+
+def test_a_weight_whose_memory_was_freed_is_refused():
+    model, x = TNMLP((4, 6, 2), "relu", EXPRESSION), torch.randn(200, 4)
+    y = model(x)
+    model.layers[0].weight.untyped_storage().resize_(0)  # as sharding does between uses
+    for call in (lambda: model(x), y.sum().backward):
+        with pytest.raises(tnlearn.errors.InputError, match="freed"):
+            call()

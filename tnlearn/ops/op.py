@@ -11,11 +11,11 @@ from tnlearn.errors import InputError
 from tnlearn.runtime.ahead import compile_ahead, this_thread
 from tnlearn.runtime.basis import Basis, basis_named
 from tnlearn.runtime.private_torch import (
-    count_dispatch_modes,
     has_storage,
     is_counting_flops,
     is_exporting,
     is_transforming,
+    is_watched,
     is_zero_tensor,
     unchecked_apply,
     unwrap_if_dead,
@@ -192,7 +192,7 @@ class Op:
         )
 
     def __call__(self, call: Call, *tensors: Tensor | None) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling() or count_dispatch_modes():
+        if torch.compiler.is_compiling() or is_watched():
             if not torch.compiler.is_compiling() and is_counting_flops():
                 return self.reference(call, *tensors)
             return self._operator(call.basis.expression, call.route, list(call.options), *tensors)

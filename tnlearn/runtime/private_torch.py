@@ -16,8 +16,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No public call says whether torch.func is transforming the caller.
 in_torch_func = torch._C._are_functorch_transforms_active
 
-# Nor whether a TorchDispatchMode is watching. One must see a registered operator, not a launch.
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
+# Nor whether make_fx(pre_dispatch=True) is tracing it. That mode is on no stack of the dispatcher's.
+_is_included, _PRE_DISPATCH = (
+    torch._C._dispatch_tls_is_dispatch_key_included,
+    torch._C.DispatchKey.PreDispatch,
+)
 
 # A tensor that outlived its torch.func transform has no address until it is unwrapped.
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
@@ -39,6 +42,11 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 def is_transforming() -> bool:
     """Whether torch.func or forward-mode AD is active. The public test of the latter is slow, and per tensor."""
     return in_torch_func() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether a TorchDispatchMode is on, even one before dispatch. It must see a registered operator, not a launch."""
+    return torch._C._len_torch_dispatch_stack() > 0 or _is_included(_PRE_DISPATCH)
 
 
 def constant_when_traced(function: Function) -> Function:

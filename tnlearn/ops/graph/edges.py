@@ -16,7 +16,7 @@ from tnlearn.ops.op import addressable, needs_plain_torch
 from tnlearn.runtime import tiles
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.launcher import Launcher
-from tnlearn.runtime.private_torch import count_dispatch_modes
+from tnlearn.runtime.private_torch import is_watched
 from tnlearn.runtime.router import choose, forced_route
 
 
@@ -76,7 +76,7 @@ def _wants_kernel(rows: Tensor) -> bool:
 
 def _readable(rows: Tensor, ends: Tensor) -> Sequence[Tensor] | None:
     """The tensors as the kernel needs them; None if something that needs torch's own operations is watching."""
-    return None if count_dispatch_modes() or needs_plain_torch(rows, ends) else addressable((rows, ends))
+    return None if is_watched() or needs_plain_torch(rows, ends) else addressable((rows, ends))
 
 
 class _Gather(torch.autograd.Function):

@@ -23,7 +23,7 @@ from tnlearn.ops.op import Grads, addressable, cast, needs_plain_torch, referenc
 from tnlearn.runtime.ahead import compile_ahead, this_thread
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.network import CompiledNetwork
-from tnlearn.runtime.private_torch import count_dispatch_modes, is_transforming, matcher_of, unchecked_apply
+from tnlearn.runtime.private_torch import is_transforming, is_watched, matcher_of, unchecked_apply
 from tnlearn.runtime.router import is_fast
 
 
@@ -135,7 +135,7 @@ def plan_of(
         type(x) not in (Tensor, torch.nn.Parameter)
         or x.is_nested
         or is_transforming()
-        or count_dispatch_modes()  # `matches` does not see those of torch's own tracers
+        or is_watched()  # `matches` does not see the modes of torch's own tracers
         or torch.jit.is_tracing()
     ):
         return None
@@ -189,7 +189,7 @@ class TNNetwork(torch.autograd.Function):
         unchanged = plan.is_dense and plan.matches(*tensors)
         plain = addressable(grads + kept if unchanged else grads + kept + tensors)
         fits = unchanged or _kinds(tensors) == plan.kinds
-        if plain is None or not fits or torch.is_grad_enabled() or is_transforming():
+        if plain is None or not fits or torch.is_grad_enabled() or is_transforming() or is_watched():
             return None, *reference_backward(plan.reference, needs, grads, tensors)
         dy, *dense = map(Tensor.contiguous, plain)
         if not unchanged:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tnlearn.errors import InputError
 from tnlearn.runtime.native import threads
 from tnlearn.runtime.native.program import Program
 
@@ -47,7 +48,7 @@ class NativePasses:
         y = tensors[0].new_empty(*self._y)
         if kept is not None and self.saved:
             kept.append(y.new_empty(self.saved))
-        fields = _address(y), _address(kept[0]) if kept else 0, *map(_address, tensors)
+        fields = _address(y), _address(kept[0]) if kept else 0, *self._addresses(tensors)
         self._run(self._forward, self._forward_job, fields)
         return y
 
@@ -55,18 +56,26 @@ class NativePasses:
         self, needs: Sequence[bool], dy: Tensor, tensors: Sequence[Tensor], saved: Tensor | None = None
     ) -> list[Tensor | None]:
         """The gradient of each of `tensors` that `needs` asks for."""
+        if saved is not None and saved.dtype is not dy.dtype:  # a hook has unpacked it so
+            saved = saved.to(dy.dtype)
         grads: list[Tensor | None] = []
         fields = [
             True in needs[1:],
             _address(dy),
             0 if saved is None else _address(saved),
-            *map(_address, tensors),
+            *self._addresses(tensors),
         ]
         for tensor, need in zip(tensors, needs):
             grads.append(grad := torch.empty_like(tensor) if need else None)
             fields.append(0 if grad is None else _address(grad))
         self._run(self._backward, self._backward_job, fields)
         return grads
+
+    def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        addresses = [*map(_address, tensors)]
+        if 0 in addresses and self._rows:
+            raise InputError("the memory of the input or of a parameter has been freed")
+        return addresses
 
     def _run(self, entry: Any, job: Any, fields: Sequence[int]) -> None:
         rows, network = self._rows, self._program.address
