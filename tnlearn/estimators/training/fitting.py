@@ -16,6 +16,7 @@ from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.data.scaling import Scaling, chunks, is_indicator
 from tnlearn.estimators.data.split import Part, fingerprints, folds, merged, shuffled, split, were_trained
 from tnlearn.estimators.data.targets import Labels, Values
+from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.model.effects import measure_effects
 from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
 from tnlearn.estimators.model.inference import blame
@@ -70,12 +71,15 @@ Task = Callable[[np.ndarray, Part, FittedModel | None], tuple[Values | Labels, L
 class Fit:
     """Checks the parameters and prepares the data; `run` then trains."""
 
+    architecture: Architecture
+    prepared: preparing.Prepared
+
     def __init__(
         self, params: Mapping[str, Any], examples: Examples, task: Task, start: FittedModel | None
     ) -> None:
         self.X, self.y, self.start = examples.X, examples.y, start
         self.recipe = start.architecture.recipe if start else options.read_recipe(params["neurons"])
-        self.settings = options.read_settings(params, np.count_nonzero(examples.weights), self.recipe)
+        self.settings = options.read_settings(params, int(np.count_nonzero(examples.weights)), self.recipe)
         self.devices = read_devices(params["gpu"])
         self.standardize = flag("standardize", params["standardize"])
         self.progress = Progress(params, self.settings.epochs, start.history if start else None)
