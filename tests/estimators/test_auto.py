@@ -41,7 +41,7 @@ def test_it_learns_waves_and_steps_that_plain_x_misses():
 
 
 def test_each_row_is_held_out_once_and_scored_by_members_that_never_saw_it(jobs):
-    model = MLPRegressor("auto", **SMALL).fit(X, Y)
+    model = MLPRegressor("auto", stabilize=False, **SMALL).fit(X, Y)
     (job,) = jobs
     assert sorted(np.concatenate(job.folds[:5])) == list(range(len(X)))
     inputs = model.scaling_(X).float()
@@ -49,6 +49,15 @@ def test_each_row_is_held_out_once_and_scored_by_members_that_never_saw_it(jobs)
         own = [tuple(row) in rows for row in inputs.tolist()]
         predicted = network(inputs[own]).detach()[:, 0] * Y.std() + Y.mean()
         assert member.score == pytest.approx(r2_score(Y[own], predicted), abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss_function": "quantile", "quantile": [0.2, 0.8]}])
+def test_the_validation_score_owes_nothing_to_a_trend_that_saw_the_folds(options):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1100, 60))
+    y = X @ rng.normal(size=60) / 60**0.5 + rng.normal(size=1100)
+    model = MLPRegressor("auto", **SMALL, **options).fit(X[:100], y[:100])
+    assert model.best_validation_score_ == pytest.approx(model.score(X[100:], y[100:]), abs=0.2)
 
 
 def test_a_member_does_not_train_on_its_fold(jobs):

@@ -81,7 +81,7 @@ class Encoding:
             table, count = tables[column].numpy(), sum(column == other for _, other, _ in self.means)
             places = _places(X[rows, column], len(table))
             own[:] = np.where(
-                table[:, count:].any(1)[places],
+                table[:, count:].sum(1)[places] > 0,
                 table[places, place - self.sources.index(column)],
                 _held_out_means(places, len(table), targets[:, target]),
             )

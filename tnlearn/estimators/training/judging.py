@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from tnlearn.estimators.data.features import Features
-from tnlearn.estimators.data.losses import Loss
+from tnlearn.estimators.data.losses import ROBUST, Loss
 from tnlearn.estimators.data.scaling import chunks
 from tnlearn.estimators.data.split import Part
 from tnlearn.estimators.data.targets import Labels, Values, dense
 from tnlearn.estimators.model.inference import outputs
 from tnlearn.estimators.model.portfolio import blend_weights
+from tnlearn.estimators.model.trend import Trend
+from tnlearn.estimators.training.preparing import trend_rows
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.runtime.router import backend
 
@@ -82,17 +84,36 @@ class Judge:
             weights, scores, scores[weights.index(1)] if 1 in weights else score(networks, weights)
         )
 
+    def _leaks(self, trend: Trend, x: Tensor, train: Part, folds: list[np.ndarray]) -> list[Tensor]:
+        """The trend is fitted to the folds too. This is what it gains on each fold's rows from having seen them."""
+        seen = np.arange(min(len(x), trend_rows(x.shape[1])))
+        y, weights = self.targets.encode(self.y, train.rows[seen], self.loss), torch.from_numpy(train.weights)
+
+        def fitted(rows: np.ndarray) -> Trend:
+            own = Trend(**trend.plain())
+            own.fit(x[rows].double(), y[rows].double(), weights[rows], robust=self.loss.name in ROBUST)
+            return own
+
+        whole, leaks = fitted(seen), []
+        for fold in folds:
+            rows = x[fold[: self._most_rows // len(folds)]]
+            leaks.append(whole(rows) - fitted(np.setdiff1d(seen, fold))(rows))
+        return leaks
+
     @backend("torch")
     @torch.no_grad()
     def on_folds(
         self, networks: list[TNMLP], x: Tensor, train: Part, folds: list[np.ndarray], alike: int
     ) -> Verdict:
         """Each on its own fold of the training rows, whose inputs are `x`. Each `alike` in turn have the same folds."""
-        folds, found = [fold[: self._most_rows // alike] for fold in folds], []
+        whole, folds, found = folds, [fold[: self._most_rows // alike] for fold in folds], []
         for network, fold in zip(networks, folds):
             found.append(
                 torch.cat([network(x[fold[own]]) for own in chunks(len(fold), max(network.layer_sizes))])
             )
+        if trend := getattr(networks[0], "trend", None):
+            leaks = self._leaks(trend, x, train, whole[:alike])
+            found = [own - leaks[member % alike][: len(own)] for member, own in enumerate(found)]
         scores = [
             self._score(own, Part(train.rows[fold], train.weights[fold])) for own, fold in zip(found, folds)
         ]

@@ -93,7 +93,7 @@ def prepare(
     if architecture.stabilize:
         guide = summary(y[:_SAMPLE])
         scaling = robust_scaling(sample.numpy(), guide.numpy())
-        few = _SAMPLE if sample.shape[1] <= _WIDE else _SAMPLE // 4
+        few = trend_rows(sample.shape[1])
         scaling, expression = _for_neuron(architecture, scaling, sample[:few], guide[:few], weights[:few])
     else:
         every = rows.take(slice(None)).numpy()
@@ -112,6 +112,11 @@ def prepare(
         if loss.quantiles:  # a network would take thousands of steps to get from the median to a far tail
             trend.get_buffer("bias").add_(quantiles(y[:few] - trend(inputs), weights[:few], loss.quantiles))
     return Prepared(Features(columns, rows.encoding, scaling), trend, x)
+
+
+def trend_rows(inputs: int) -> int:
+    """The most rows that a trend is fitted on. They are the first."""
+    return _SAMPLE if inputs <= _WIDE else _SAMPLE // 4
 
 
 def _varies(x: Tensor) -> Tensor:
