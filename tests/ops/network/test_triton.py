@@ -130,7 +130,7 @@ def test_wide_and_deep_networks_are_one_node_too(sizes, between, forward):
 
 def test_rows_too_wide_to_normalise_in_a_tile_run_layer_by_layer():
     y, _ = check(make((2, 1025, 1), Normalised("rms"), "x"), sample(3, 2), "expand")
-    assert y.grad_fn.name() != "TNNetworkBackward"
+    assert len(y.grad_fn.next_functions) == 3  # the last layer's input, weight and bias alone
 
 
 @pytest.mark.parametrize("route", ["fused", "expand"])
