@@ -104,6 +104,11 @@ def test_weights_on_rows(searcher):
     assert clone(searcher).fit(X, y, 1e-6 * weights).formula_.terms == searcher.formula_.terms
 
 
+def test_a_few_heavy_rows_do_not_hide_a_clear_formula(searcher):
+    weights = np.r_[1e4, 3e3, np.ones(498)]
+    assert searcher.fit(X, Y, weights).score(X, Y) > 0.9
+
+
 def test_weights_and_two_classes_in_polytensor():
     weights, search = 1e-9 + (X[:, 3] > 0), PolyTensorRegressor(1, 2, num_epochs=10)
     y = X[:, 0] * X[:, 1] + X[:, 2]

@@ -51,7 +51,9 @@ class FeatureCurves:
         gains, features = self._gains(centre(residuals, self.roots)), self.data.features
         one_stands_out = gains.max() > 2 * math.log(gains.numel()) + 6
         many_add_up = gains[:, :2].sum(0).max() > features + 3.5 * math.sqrt(2 * features) + 2
-        return bool(one_stands_out or many_add_up or len(self.data) < 32)
+        # Where few rows have most of the weight, no pattern could stand out.
+        cannot_tell = self.data.effective_rows < max(32, len(self.data) / 4)
+        return bool(one_stands_out or many_add_up or cannot_tell)
 
     def _gains(self, residuals: Tensor) -> Tensor:
         """(features, cosines): what each cosine of each feature's ranks explains. For noise, that is 1."""

@@ -15,6 +15,7 @@ from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.inputs.devices import read_device
 
 _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a chunk of rows
+_FEW = 30
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,16 @@ class Data:
 
     @cached_property
     def effective_rows(self) -> float:
-        """How many rows of equal weight would tell as much."""
+        """How many rows of equal weight would tell as much.
+
+        By Kish's count, one heavy row makes all others worth nothing, and no term could pay. So up to `_FEW`
+        rows, the count for the weights' square roots is taken.
+        """
         if self.weights is None:
             return len(self)
         weights = self.weights[self._rows(slice(None))]
-        return float(weights.sum() ** 2 / (weights @ weights))
+        milder = float(np.sqrt(weights).sum() ** 2 / weights.sum())
+        return max(float(weights.sum() ** 2 / (weights @ weights)), min(milder, _FEW))
 
     def __len__(self) -> int:
         return len(self.X if self.rows is None else self.rows)
