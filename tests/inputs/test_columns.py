@@ -150,3 +150,9 @@ def test_cells_of_another_kind_are_refused_by_name(fitted, given, cause):
 def test_an_identifier_is_not_kept():
     columns, numbers = Columns.of([[f"id{row}"] for row in [*range(100), 7]])
     assert columns.each[0].levels == ("id7",) and np.isnan(numbers).sum() == 99
+
+
+@pytest.mark.parametrize("X", [{"a": [1, 2]}, pl.LazyFrame({"a": [1, 2]})], ids=["dict", "lazy"])
+def test_what_is_not_yet_a_frame_is_refused_by_name(X):
+    with pytest.raises(TypeError, match="make a DataFrame"):
+        Columns.of(X)

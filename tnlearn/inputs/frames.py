@@ -94,6 +94,8 @@ def frame_or_array(X: Any) -> nw.DataFrame[Any] | np.ndarray:
         if 0 in frame.shape:
             raise ValueError(f"X has the shape {frame.shape}, and needs at least one row and one column")
         return frame
+    if isinstance(X, dict) or type(X).__name__ == "LazyFrame":
+        raise TypeError(f"X is a {type(X).__name__}; make a DataFrame of it first")
     X = from_torch(X)
     if isinstance(X, list | tuple):
         array = np.asarray(X)
