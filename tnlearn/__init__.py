@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tnlearn.search import *  # noqa: F403
     from tnlearn.search.edges import formula  # noqa: F401
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 _EXPORTS = {
     "neuron": "compile CompiledNeuron",
