@@ -54,8 +54,10 @@ def test_a_long_call_is_cut_into_pieces_so_that_ctrl_c_stops_it(monkeypatch, thr
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)
 
     monkeypatch.setattr(native_threads, "run", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
     with pytest.raises(KeyboardInterrupt):
         model(x)
+    signal.signal(signal.SIGINT, before)
     assert len(calls) == 1
 
 

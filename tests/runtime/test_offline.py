@@ -39,8 +39,16 @@ def compiled(gpu, layers):
     return zip(launches.values(), compile_launches(list(launches.values())))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param(
+            name, precision, marks=[pytest.mark.optin] * (name == "sm_100" and precision != "bfloat16")
+        )
+        for name in ("sm_80", "sm_90", "sm_100")
+        for precision in PRECISIONS
+    ],
+)
 def test_every_tile(name, precision):
     layers = [(THREE, precision, n_in, n_out, "fused") for n_in in WIDTHS for n_out in WIDTHS]
     layers += [(THREE, precision, 50, 30, "expand")]
