@@ -18,13 +18,13 @@ lint: $(READY)
 
 # DATA=folder adds the accuracy tables; see docs/performance.md.
 bench: $(READY) .venv/baselines
-	PYTHON=$(BIN)/python PYTHONPATH=.venv/baselines bench/run.sh results --incumbent .venv/incumbent $(if $(DATA),--data $(DATA) -m "")
+	PUBLISH=1 PYTHON=$(BIN)/python PYTHONPATH=.venv/baselines bench/run.sh results --incumbent .venv/incumbent $(if $(DATA),--data $(DATA) -m "")
 
 bench-quick: $(READY)
 	PYTHON=$(BIN)/python bench/run.sh results --quick
 
 gpu: $(READY)
-	PYTHON=$(BIN)/python bench/gpu.sh results
+	PUBLISH=1 PYTHON=$(BIN)/python bench/gpu.sh results
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,118 +1,86 @@
-"""From the benchmarks' JSON to Markdown tables and plots: python -m bench.report FILE.json... [--plots DIR]"""
+"""Print the benchmarks' JSON as tables; with --publish, also put it into the docs' data file, tables and plots.
+
+python -m bench.report [FILE.json...] [--publish]
+"""
 
 import argparse
 import json
 import re
-import statistics
+from collections import defaultdict
 from pathlib import Path
 
-OURS = "tnlearn"
-KINDS = ("times", "alone", "replays")  # as called; with autograd in the calling thread; as a CUDA graph
+from bench import figures, plots
+
+PAGE = figures.PUBLISHED.parent / "performance.md"
 
 
-def duration(seconds):
-    scale, unit = next(
-        pair for pair in [(1, "s"), (1e-3, "ms"), (1e-6, "µs")] if seconds >= pair[0] or pair[1] == "µs"
-    )
-    return f"{seconds / scale:.{3 if seconds / scale < 999.5 else 4}g} {unit}"
+def shown(figure):
+    if figure.unit == "s":
+        seconds = float(figure.value)
+        scale, unit = (1, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
+        return f"{float(f'{seconds / scale:.3g}'):g} {unit}"
+    if figure.unit == "x":
+        return f"{float(figure.value):.{2 if float(figure.value) < 10 else 0}f}x"
+    return f"{float(figure.value):.0f}%" if figure.unit == "%" else f"{figure.value} {figure.unit}".strip()
 
 
-def markdown(rows):
-    """A table from {case: {column: value}}."""
-    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    columns.sort(key=lambda column: column in ("peak MB", "of the limit"))
+def markdown(found, columns=None):
+    """One table, with a row for each case."""
+    rows = defaultdict(dict)
+    for figure in found:
+        rows[figure.case][figure.column] = shown(figure)
+    columns = columns or list(dict.fromkeys(figure.column for figure in found))
 
     def line(cells):
-        texts = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
-        return "| " + " | ".join(text.replace("*", r"\*").replace("|", r"\|") for text in texts) + " |"
+        return "| " + " | ".join(cell.replace("*", r"\*").replace("|", r"\|") for cell in cells) + " |"
 
     body = [line([case, *(row.get(column, "") for column in columns)]) for case, row in rows.items()]
     return "\n".join([line(["", *columns]), "|" + "---|" * (len(columns) + 1), *body])
 
 
-def ratios(times):
-    """Each baseline's time over ours: the median, over rounds, of neighbours in time."""
-    return {
-        name: statistics.median(a / b for a, b in zip(times[name], times[OURS]))
-        for name in times
-        if name != OURS
-    }
+def everything(found):
+    tables = defaultdict(list)
+    for figure in found:
+        clock = "" if figure.clock in ("", "as called") else f", {figure.clock}"
+        tables[f"{figure.hardware}: {figure.table}{clock}"].append(figure)
+    return "\n\n".join(f"## {title}\n\n{markdown(table)}" for title, table in tables.items())
 
 
-def cells(times):
-    middle = statistics.median(times[OURS])
-    spread = statistics.median(abs(time - middle) for time in times[OURS]) / middle
-    return {
-        OURS: f"{duration(middle)} ±{spread:.0%}",
-        **{name: f"{r:.2f}x" for name, r in ratios(times).items()},
-    }
+def refreshed(page, found):
+    """`page` with each table printed anew that follows <!-- hardware; table; clock; cases; column; ... -->.
+
+    The hardware and the cases are regular expressions.
+    """
+
+    def table(match):
+        hardware, name, clock, cases, *columns = (part.strip() for part in match[1].split(";"))
+        picked = [
+            figure
+            for figure in found
+            if re.search(hardware, figure.hardware) and re.search(cases, figure.case)
+            if (figure.table, figure.clock) == (name, clock) and figure.column in columns
+        ]
+        if not picked:
+            raise ValueError(f"no figure fits {match[1]!r}")
+        return f"<!-- {match[1]} -->\n{markdown(picked, columns)}\n"
+
+    return re.sub(r"<!-- (.*;.*) -->\n(?:\|.*\n)*", table, page)
 
 
-def race_row(race, hardware):
-    kinds = [race[kind] for kind in KINDS if race.get(kind)]
-    row = {name: " · ".join(cells(times)[name] for times in kinds) for name in race["times"]}
-    middle = statistics.median(kinds[-1][OURS])
-    if any(race["peaks"].values()):
-        row["peak MB"] = " / ".join(
-            f"{peak / 1e6:.{0 if peak > 1e7 else 1}f}" for peak in race["peaks"].values()
-        )
-    floors = {"memory": race["traffic"] / hardware["bandwidth"]}
-    if race["flops"]:
-        floors["FLOP"] = race["flops"] / hardware["flops"].get(race["dtype"], hardware["flops"]["float32"])
-    if any(floors.values()):
-        limit = max(floors, key=floors.get)
-        row["of the limit"] = f"{floors[limit] / middle:.0%} ({limit})"
-    return row
-
-
-def plot(title, races, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 1.5 + 0.3 * len(races)), layout="constrained")
-    axes, found = figure.subplots(), {race["case"]: ratios(race["times"]) for race in races}
-    for name in dict.fromkeys(name for row in found.values() for name in row):
-        axes.plot([row.get(name, float("nan")) for row in found.values()], list(found), "o", label=name)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(
-        title=title, xscale="log", xlabel="baseline's time / tnlearn's time (right of the line, tnlearn wins)"
-    )
-    axes.invert_yaxis()
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=3)
-    figure.savefig(path, dpi=110)
-
-
-def report(runs, plots=None):
-    """One section for each machine. Where runs repeat a case, the later one stands."""
-    machines = {}
-    for run in runs:
-        _, tables = machines.setdefault(run["hardware"]["name"], (run["hardware"], {}))
-        for result in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
-            if "table" in result:
-                tables.setdefault(result["table"], {}).update(
-                    result.get("rows") or {result.get("case"): result}
-                )
-    parts = []
-    for name, (hardware, tables) in machines.items():
-        rates = ", ".join(f"{rate / 1e12:.3g} in {dtype}" for dtype, rate in hardware["flops"].items())
-        parts.append(f"## {name}")
-        parts.append(
-            f"{hardware['software']}. Measured limits: {hardware['bandwidth'] / 1e9:.0f} GB/s; TFLOP/s {rates}."
-        )
-        for title, cases in tables.items():
-            races = [row for row in cases.values() if "times" in row]
-            rows = {case: race_row(row, hardware) if "times" in row else row for case, row in cases.items()}
-            parts += [f"### {title}", markdown(rows)]
-            if plots and races:
-                file = re.sub(r"\W+", "-", f"{name} {title}").lower() + ".png"
-                plot(title, races, plots / file)
-                parts.append(f"![{title}]({file})")
-    return "\n\n".join(parts)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--publish", action="store_true", help="update docs/")
+    args, found = parser.parse_args(), []
+    for file in args.files:
+        found = figures.merged(found, figures.of_run(json.loads(file.read_text())))
+    print(everything(found))
+    if args.publish:
+        timings = [figure for figure in found if not figure.table.startswith("Profile")]
+        figures.write(published := figures.merged(figures.read(), timings))
+        PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8"), published), encoding="utf-8")
+        plots.draw(published, PAGE.parent / "pictures")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--plots", type=Path, help="the folder to draw into")
-    args = parser.parse_args()
-    print(report([json.loads(file.read_text()) for file in args.files], args.plots))
+    main()
