@@ -137,7 +137,7 @@ def contenders(shape, dtype, channels_last, device, compiled=True):
     return steps, {"flops": 6 * pixels * layer.weight.numel(), "traffic": 3 * x.nbytes + 2 * y.nbytes}
 
 
-@pytest.mark.parametrize(("name", "shape", "dtype", "last", "compiled"), CASES)
+@pytest.mark.parametrize(("name", "shape", "dtype", "channels_last", "compiled"), CASES)
 def test_conv(race, device, name, shape, dtype, channels_last, compiled):
     torch.compiler.reset()
     steps, work = contenders(shape, dtype, channels_last, device, compiled)
