@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tnlearn
+from bench import figures, report
 from tnlearn.compiler.functions import TABLE
 
 ROOT = Path(__file__).parent.parent
@@ -73,6 +74,11 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_is_short(page):
+    assert len(page.read_text(encoding="utf-8")) <= 20_000
+
+
 def function_list():
     """The list in docs/language.md. `python -m tests.test_docs` prints it."""
     entries = []
@@ -101,3 +107,9 @@ def test_the_readme_quotes_a_real_kernel():
 
 if __name__ == "__main__":
     print(function_list())
+
+
+def test_the_performance_page_shows_the_published_figures():
+    page = report.PAGE.read_text(encoding="utf-8")
+    assert report.refreshed(page, figures.read()) == page
+    assert report.refreshed(page.replace("x |", "x (stale) |"), figures.read()) == page
