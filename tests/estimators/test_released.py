@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.base import clone
@@ -65,3 +66,11 @@ def test_a_pickled_network_and_its_scaling(folder):
     network, scaling = torch.load(folder / "network.pt", weights_only=False)
     logits = network(scaling(torch.tensor(inputs("blend", TEST))).float()).detach()
     np.testing.assert_allclose(logits.sigmoid()[:, 0], np.array(expected(folder, "blend"))[:, 1], rtol=1e-5)
+
+
+def test_a_preprocessor_with_a_date_among_its_numbers():
+    """Release 1.1.0 fitted it on 1 and 3 January 2020, so the 5th is three deviations from their mean."""
+    preprocessor = unpickled(Path(__file__).with_name("released") / "1.1.0", "dates")
+    frame = pd.DataFrame({"day": pd.to_datetime(["2020-01-05", None])})
+    for each in (preprocessor, pickle.loads(pickle.dumps(preprocessor))):
+        np.testing.assert_allclose(each.transform(frame), [[3], [0]], atol=1e-9)

@@ -8,6 +8,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from tnlearn.estimators import model
 from tnlearn.estimators.data import targets
 from tnlearn.estimators.data.features import Features
@@ -16,6 +18,8 @@ from tnlearn.estimators.data.scaling import plain_scaling
 from tnlearn.estimators.model import file
 from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
 from tnlearn.inputs.cells import plain
+from tnlearn.inputs.columns import Column
+from tnlearn.inputs.frames import RawColumn
 
 _MOVED = {
     "scaling": "data",
@@ -59,4 +63,12 @@ def preprocessor_state(old: dict[str, Any]) -> dict[str, Any]:
             columns.append((names[place], "category", tuple(map(plain, levels))))
         scaling = plain_scaling(numbers[0], numbers[1]) if places["num"] else []
         state.update(_columns=columns, _scaling=scaling, _names=names, n_features_in_=len(names))
-    return {**state, "version": 1}
+    return {**state, "_dates_are_ticks": True, "version": 1}
+
+
+def as_ticks(column: Column, raw: RawColumn) -> RawColumn:
+    """Those releases read a date among the numbers as a count of its dtype's unit, and scaled that."""
+    if column.kind != "number" or raw.kind != "date":
+        return raw
+    dates = raw.values.to_numpy()
+    return RawColumn(raw.name, np.where(np.isnat(dates), np.nan, dates.astype(np.int64)))

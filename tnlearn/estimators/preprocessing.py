@@ -36,6 +36,8 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
     [[0.0, 1.0, 0.0], [1.0, 0.0, 1.0]]
     """
 
+    _dates_are_ticks = False  # true of one that release 1.0 or 1.1 fitted
+
     def __init__(
         self,
         num_features: Sequence[str | int] | None = None,
@@ -65,7 +67,7 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
             scaler.fit(imputer.fit_transform(np.array([c.read(raw) for c, raw in numbers], dtype=float).T))
             scaling = plain_scaling(imputer, scaler)
         self._columns, self._scaling = Columns((*(column for column, _ in numbers), *categories)), scaling
-        self._names = [raw.name for raw in raws]
+        self._names, self._dates_are_ticks = [raw.name for raw in raws], False
         self.n_features_in_ = len(raws)
         return self
 
@@ -82,7 +84,10 @@ class DataPreprocessor(TransformerMixin, BaseEstimator):
             by_name = dict(zip(self._names, raws))
         if missing := [column.name for column in self._columns.each if column.name not in by_name]:
             raise ValueError(f"columns are missing: {missing}")
-        read = self._columns.read_raw([by_name[column.name] for column in self._columns.each])
+        chosen = [by_name[column.name] for column in self._columns.each]
+        if self._dates_are_ticks:
+            chosen = list(map(pickles.as_ticks, self._columns.each, chosen))
+        read = self._columns.read_raw(chosen)
         count = len(self._scaling)
         fill, centre, factor, offset = np.reshape(self._scaling, (count, 4)).T
         numbers = (np.where(np.isnan(read[:, :count]), fill, read[:, :count]) - centre) * factor + offset
