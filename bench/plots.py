@@ -45,9 +45,7 @@ def _ratios(axes, ticks):
 
 def beside_nn_linear(figures):
     figure = Figure(figsize=(9, 2.3), layout="constrained")
-    figure.suptitle(
-        "A layer with x + x**2 + sin(x), forward and backward, in times that of nn.Linear(32, 32)"
-    )
+    figure.suptitle("Time to train a 32 x 32 layer with x + x**2 + sin(x). Shorter is faster.")
     panels = [
         ("H200: a million rows, bfloat16, device time", GPU, "device time", "1048576x32x32 bfloat16"),
         ("Two CPU cores: 4,096 rows, float32", CPU, "as called", "4096x32x32 float32"),
