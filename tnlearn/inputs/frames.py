@@ -94,7 +94,7 @@ def frame_or_array(X: Any) -> nw.DataFrame[Any] | np.ndarray:
         if 0 in frame.shape:
             raise ValueError(f"X has the shape {frame.shape}, and needs at least one row and one column")
         return frame
-    if isinstance(X, dict) or type(X).__name__ == "LazyFrame":
+    if type(X).__name__ in ("dict", "LazyFrame"):  # a sparse matrix may be a kind of dict too
         raise TypeError(f"X is a {type(X).__name__}; make a DataFrame of it first")
     X = from_torch(X)
     if isinstance(X, list | tuple):
