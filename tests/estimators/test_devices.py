@@ -177,6 +177,8 @@ try:
     model.fit(X[rank::2], y[rank::2])
 except ValueError as error:
     sys.stdout.write(f"{error}\\n")
+if gpu is None:
+    torch.distributed.destroy_process_group()
 """
 
 
