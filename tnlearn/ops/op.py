@@ -120,14 +120,6 @@ def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Te
     return weight, bias
 
 
-def computed_in(x: Tensor, parameters: Sequence[Tensor]) -> torch.dtype | None:
-    """The type that `match_parameters` gives all these weights and biases, or None if they get no one type."""
-    dtypes, kind = {tensor.dtype for tensor in (x, *parameters)}, x.device.type
-    if torch.is_autocast_enabled(kind) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(kind)
-    return x.dtype if len(dtypes) == 1 else None
-
-
 class Op:
     """A subclass gives `reference`, `forward` and `backward`; an instance is called as `op(call, *tensors)`.
 

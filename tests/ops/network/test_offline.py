@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from tests.ops.network.test_triton import Normalised
+from tests.support import DEVICE
 from tnlearn import TNMLP
 from tnlearn.modules.whole import as_network
-from tnlearn.ops.network.recording import record_launches
+from tnlearn.ops.network import fused_route
+from tnlearn.runtime.ahead import dry_run
 from tnlearn.runtime.gpus import GPUS
+from tnlearn.runtime.offline.child import Launch
 from tnlearn.runtime.offline.resources import compile_launches
 
 pytestmark = pytest.mark.offline
@@ -38,11 +41,19 @@ def more(*arguments):
         ),
     ],
 )
-def test_nothing_spills(name, width, layers, between, expression, dtype):
-    model = TNMLP((width,) * (layers + 1), between, expression, dtype=dtype)
+def test_nothing_spills(name, width, layers, between, expression, dtype, monkeypatch):
+    model = TNMLP((width,) * (layers + 1), between, expression, device=DEVICE, dtype=dtype)
     network, parameters = as_network(model.layers, model.activations)
-    x = torch.empty(1 << 20, width, dtype=dtype)
-    launches = record_launches(network, GPUS[name], "fused", x, parameters)
+    monkeypatch.setattr(fused_route, "gpu_of", lambda device: GPUS[name])
+    x = torch.empty(1 << 20, width, dtype=dtype, device=DEVICE)
+    passes = fused_route.triton_passes(network, "fused", [x, *parameters])
+    tensors, kept = [tensor for tensor in (x, *parameters) if tensor is not None], []
+    with dry_run() as deferred:
+        passes.backward([True] * len(tensors), passes.forward(tensors, kept), tensors, *kept)
+    launches = [
+        Launch(d.kernels.source, GPUS[name].capability, d.kernel, d.grid, d.args, d.warps, d.stages)
+        for d in dict.fromkeys(deferred)
+    ]
     new = [launch for launch in launches if "prologue(" in launch.source]
     assert new[0].kernel == "network_forward" and new[1].kernel.endswith("grad_weight")
     for found in compile_launches(new):

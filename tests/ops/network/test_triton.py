@@ -155,17 +155,29 @@ def test_backward_keeps_only_each_layers_input_and_inference_writes_only_the_out
 
 @pytest.mark.parametrize("route", ["fused", "expand"])
 @pytest.mark.parametrize("expression", [E, PRODUCTS])
-def test_autocast_is_inside_the_node_and_follows_its_type(route, expression):
+def test_the_node_follows_the_type_of_autocast(route, expression):
     model, x = make((3, 6, 2), "tanh", expression), sample(9, 3)
     for dtype in (torch.bfloat16, torch.float16):
         call = torch.autocast(DEVICE, dtype)(model)
         y, _ = check(model, x, route, 4 * TOLERANCE[dtype], call)
-        assert y.dtype == dtype and y.grad_fn.next_functions[1][0].variable is model.layers[0].weight
+        assert y.dtype == dtype and y.grad_fn.name() == "TNNetworkBackward"
     with tnlearn.backend(route):
         (slope,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
     with tnlearn.backend("torch"):
         (exact,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
     assert_near(*(torch.autograd.grad(s.sum(), x)[0] for s in (slope, exact)), 0.02)
+
+
+@pytest.mark.parametrize("sizes", [(3, 2), (3, 6, 2)])
+def test_under_autocast_an_optimiser_may_step_before_backward(sizes):
+    model, x = make(sizes, "tanh", E), sample(9, 3)
+    with torch.autocast(DEVICE, torch.bfloat16), tnlearn.backend("fused"):
+        (before,) = torch.autograd.grad(model(x).sum(), x)
+        y = model(x)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(1)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], before)
 
 
 def test_a_plan_follows_the_setting_of_tf32(request):

@@ -16,16 +16,11 @@ from tnlearn.runtime.tiles import Tile, cdiv, steps
 
 
 class FusedLinear:
-    """The `LinearPasses` of one layer, over inputs whose axes before the last are `batch`.
-
-    `grads` is the type of the weight's and the bias's gradients, if it is not that of the weight.
-    """
+    """The `LinearPasses` of one layer, over inputs whose axes before the last are `batch`."""
 
     route = "fused"
 
-    def __init__(
-        self, basis: Basis, shape: LinearShape, batch: torch.Size, grads: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, basis: Basis, shape: LinearShape, batch: torch.Size) -> None:
         description, rows, n_in, n_out = basis.description, batch.numel(), shape.n_in, shape.n_out
         y, dx, dw = tuning.tiles(description, shape)
         self.shared = tuning.shares_pass(description, shape, dw)
@@ -35,10 +30,8 @@ class FusedLinear:
             name = f"{kernel_prefix(description)}_{job}"
             return Launcher(basis, name, grid, *numbers, warps=tile.warps, stages=tile.stages)
 
-        groups, tiles = (
-            weight_groups(description)[-1].programs.stop,
-            cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs),
-        )
+        groups = weight_groups(description)[-1].programs.stop
+        tiles = cdiv(n_in, dw.cols) * cdiv(n_out, dw.outs)
         each = steps(shape.gpu, cdiv(rows, dw.rows), tiles * groups, dw.warps, self.shared)
         count = cdiv(rows, each * dw.rows)
         self.output = launcher("forward", y, (cdiv(rows, y.rows) * cdiv(n_out, y.outs),))
@@ -48,7 +41,7 @@ class FusedLinear:
         if basis.learns:  # by whether the weight's pass sums them
             size, counts = description.learned_rows[-1] * n_in, {False: cdiv(rows, dx.rows), True: count}
             self.inner_parts = {shared: Parts(basis, shape.itemsize, n, size) for shared, n in counts.items()}
-        self.y_shape, self.n_out, self.grads = (*batch, n_out), n_out, grads
+        self.y_shape, self.n_out = (*batch, n_out), n_out
         self.kept_shapes = [(*batch, 1 if p in description.unweighted else n_out) for p in description.kept]
 
     def forward(
@@ -79,12 +72,8 @@ class FusedLinear:
     ) -> Grads:
         """With a list `later`, the parameters' gradients are empty until the sums that are added to it are made."""
         x, weight = x.contiguous(), weight.contiguous()
-        inputs = [
-            x,
-            weight,
-            dy.contiguous(),
-            *map(Tensor.contiguous, kept if inner is None else (inner, *kept)),
-        ]
+        more = kept if inner is None else (inner, *kept)
+        inputs = [x, weight, dy.contiguous(), *map(Tensor.contiguous, more)]
         of_terms, of_weights = needs[0] or (inner is not None and needs[3]), needs[1] or needs[2]
         shared = self.shared and of_weights
         outputs = [torch.empty_like(x) if of_terms else None]  # dx, and the partial sums of inner's gradient
@@ -94,9 +83,7 @@ class FusedLinear:
         if of_weights:
             parts = self.parts.empty(x)
             self.grad_weight(*inputs, *(outputs if shared else [None] * len(outputs)), parts)
-            dw = (
-                torch.empty_like(weight) if self.grads is None else torch.empty_like(weight, dtype=self.grads)
-            )
+            dw = torch.empty_like(weight)
             db = dw.new_empty(self.n_out) if needs[2] else None
             self.parts.finish(later, parts, dw, db)
         if of_terms and not shared:
@@ -104,5 +91,6 @@ class FusedLinear:
         if inner is None:
             return outputs[0], dw if needs[1] else None, db
         if needs[3] and outputs[1] is not None:
-            self.inner_parts[shared].finish(later, outputs[1], dinner := inner.new_empty(inner.shape), None)
+            dinner = inner.new_empty(inner.shape)
+            self.inner_parts[shared].finish(later, outputs[1], dinner, None)
         return outputs[0], dw if needs[1] else None, db, dinner

@@ -12,21 +12,22 @@ from tnlearn.ops.linear.expand_route import ExpandedLinear
 from tnlearn.ops.linear.fused_route import FusedLinear
 from tnlearn.ops.linear.tuning import LinearShape
 from tnlearn.ops.network import tuning
-from tnlearn.ops.op import Grads, computed_in
+from tnlearn.ops.op import Grads
 from tnlearn.ops.sums import Sum, Totals
-from tnlearn.runtime.gpus import Gpu, gpu_of
+from tnlearn.runtime.gpus import gpu_of
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.network import CompiledNetwork
 from tnlearn.runtime.router import DTYPES, choose, is_fast
 from tnlearn.runtime.tiles import cdiv
+
+_PASSES: dict[str, Any] = {"fused": FusedLinear, "expand": ExpandedLinear}
 
 
 class TritonNetwork:
     """The `NetworkPasses` for tensors like these: x, then each layer's weight, bias and `inner`, or None.
 
     A narrow network's forward pass is one kernel. Any other's is that of each layer in turn, as backward always is.
-    For backward it keeps, layer by layer: the weight, if autocast made a copy; the projections that the gradient
-    reads; and the output, but for the last.
+    For backward it keeps each layer's projections that the gradient reads, and each output but the last.
     """
 
     def __init__(
@@ -34,17 +35,11 @@ class TritonNetwork:
         network: CompiledNetwork,
         routes: Sequence[str],
         shapes: Sequence[LinearShape],
-        dtype: torch.dtype,
         tensors: Sequence[Any],
     ) -> None:
-        batch, weights = tensors[0].shape[:-1], tensors[1::3]
-        self.route, self.dtype = routes[0], dtype
-        self.casts = any(t is not None and t.dtype != dtype for t in (*weights, *tensors[2::3]))
+        self.route, batch = routes[0], tensors[0].shape[:-1]
         self.layers: list[Any] = [
-            FusedLinear(basis, shape, batch, weight.dtype if self.casts else None)
-            if route == "fused"
-            else ExpandedLinear(basis, shape, batch)
-            for basis, route, shape, weight in zip(network.folded, routes, shapes, weights)
+            _PASSES[route](basis, shape, batch) for basis, route, shape in zip(network.folded, routes, shapes)
         ]
         self.projections = [len(description.kept) for description in network.description]
         self.totals = Totals()
@@ -66,10 +61,6 @@ class TritonNetwork:
         pointers: list[Tensor | None] = []
         y = every[0]
         for layer, weight, bias, inner in zip(self.layers, every[1::3], every[2::3], every[3::3]):
-            if self.casts:
-                weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
-                if kept is not None:
-                    kept.append(weight)
             if self.output is None:
                 projections: Any = None if kept is None else []
                 y = layer.forward(y, weight, bias, inner, projections)
@@ -92,8 +83,7 @@ class TritonNetwork:
         for i in reversed(range(max(first - 1, 0) // 3, len(self.layers))):
             at = 1 + 3 * i
             projections = [left.pop() for _ in range(self.projections[i])][::-1]
-            weight = left.pop() if self.casts else every[at]
-            x, inner = left.pop() if i else every[0], every[at + 2]
+            x, weight, inner = left.pop() if i else every[0], every[at], every[at + 2]
             own = (first < at, *wanted[at : at + 3])
             dy, *found = self.layers[i].backward(own, dy, x, weight, inner, *projections, later=sums)
             grads[at : at + len(found)] = found
@@ -106,8 +96,8 @@ class TritonNetwork:
 class LoneLayer:
     """The `NetworkPasses` of one layer with fixed terms. It launches what `Linear` would, in less Python."""
 
-    def __init__(self, passes: Any, dtype: torch.dtype) -> None:
-        self.passes, self.route, self.dtype = passes, passes.route, dtype
+    def __init__(self, passes: Any) -> None:
+        self.passes, self.route = passes, passes.route
 
     def forward(self, tensors: Sequence[Tensor], kept: list[Tensor] | None = None) -> Tensor:
         return self.passes.forward(
@@ -119,26 +109,27 @@ class LoneLayer:
 
 
 def triton_passes(
-    network: CompiledNetwork, forced: str, tensors: Sequence[Any], gpu: Gpu | None = None
+    network: CompiledNetwork, forced: str, tensors: Sequence[Any]
 ) -> TritonNetwork | LoneLayer | None:
     """The passes for x and then each layer's weight, bias and `inner`, if a Triton route takes these as they are.
 
-    A faulty call gets None too. Its error is raised when it runs layer by layer. A `gpu` stands in for that of x.
+    A faulty call gets None too. Its error is raised when it runs layer by layer.
     """
-    x, device = tensors[0], tensors[0].device
+    x, device, dtype = tensors[0], tensors[0].device, tensors[1].dtype
     is_lone = network.is_lone and network.layers[0][1].is_elementary
-    if gpu is None:
-        automatic = "fused" if is_lone or tuning.AUTOMATIC else None  # each layer has its own route, below
-        if choose(forced, device, network.nodes, triton=lambda: automatic) == "torch":
-            return None
-        gpu = gpu_of(device)
+    automatic = "fused" if is_lone or tuning.AUTOMATIC else None  # each layer has its own route, below
+    if choose(forced, device, network.nodes, triton=lambda: automatic) == "torch":
+        return None
     given = [tensor for tensor in tensors if tensor is not None]
     if any(t.device != device or t.dtype not in DTYPES or t.numel() == 0 for t in given):
         return None
-    dtype = computed_in(x, [t for t in (*tensors[1::3], *tensors[2::3]) if t is not None])
-    if dtype is None or (sizes := network.sizes(tensors)) is None:
+    if any(t is not None and t.dtype != dtype for t in (*tensors[1::3], *tensors[2::3])):
         return None
-    size, fast, rows = dtype.itemsize, is_fast(dtype), x.shape[:-1].numel()
+    if x.dtype != dtype and not torch.is_autocast_enabled(device.type):
+        return None
+    if (sizes := network.sizes(tensors)) is None:
+        return None
+    gpu, size, fast, rows = gpu_of(device), dtype.itemsize, is_fast(dtype), x.shape[:-1].numel()
     shapes = [
         LinearShape(gpu, size, size if i else x.itemsize, fast, basis.blocks, *sizes[i : i + 2])
         for i, (_, basis) in enumerate(network.layers)
@@ -146,5 +137,5 @@ def triton_passes(
     routes: Any = [tuning.layer_route(*layer, rows, forced) for layer in zip(network.description, shapes)]
     if None in routes:
         return None
-    passes = TritonNetwork(network, routes, shapes, dtype, tensors)
-    return LoneLayer(passes.layers[0], dtype) if is_lone and not passes.casts else passes
+    passes = TritonNetwork(network, routes, shapes, tensors)
+    return LoneLayer(passes.layers[0]) if is_lone else passes

@@ -19,7 +19,7 @@ from tnlearn.ops.linear.projections import reference as linear_reference
 from tnlearn.ops.network import tuning
 from tnlearn.ops.network.fused_route import triton_passes
 from tnlearn.ops.network.native_route import native_passes
-from tnlearn.ops.op import Grads, addressable, cast, needs_plain_torch, reference_backward, widen
+from tnlearn.ops.op import Grads, addressable, match_parameters, needs_plain_torch, reference_backward, widen
 from tnlearn.runtime.ahead import compile_ahead, this_thread
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.network import CompiledNetwork
@@ -54,24 +54,20 @@ def apply_prologue(prologue: Prologue, x: Tensor) -> Tensor:
     return x if prologue.activation is X else basis_of((prologue.activation,)).torch.terms(x)[0]
 
 
-def reference(
-    network: CompiledNetwork, present: Sequence[bool], dtype: torch.dtype, *tensors: Tensor
-) -> list[Tensor]:
-    """The network in differentiable torch, with products in `dtype`."""
+def reference(network: CompiledNetwork, present: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
+    """The network in differentiable torch."""
     x, given = tensors[0], iter(tensors[1:])
     parameters: list[Any] = [next(given) if there else None for there in present[1:]]
     for (prologue, basis), weight, bias, inner in zip(network.layers, *(parameters[i::3] for i in range(3))):
-        x, bias = apply_prologue(prologue, widen(x)), None if bias is None else cast(bias, dtype)
-        x = linear_reference(basis, x, cast(weight, dtype), bias, basis.split_learned(inner))
+        x = linear_reference(
+            basis, apply_prologue(prologue, widen(x)), weight, bias, basis.split_learned(inner)
+        )
     return [x]
 
 
 class _Plan(NamedTuple):
     matches: Callable[..., bool]  # whether other tensors, in the present state of torch, have this plan too
-    precision: (
-        Callable[[], Any] | None
-    )  # reads a setting that `matches` does not see, if the passes depend on one
-    setting: Any  # what that gave
+    tf32: bool | None  # a setting that `matches` does not see, or None if the passes do not depend on it
     passes: NetworkPasses | None  # None where the network runs layer by layer
     reference: Callable[..., Sequence[Tensor]]
     kinds: list[Any]
@@ -81,25 +77,25 @@ class _Plan(NamedTuple):
 
 _plans: dict[Any, list[_Plan]] = {}
 _MOST_KEYS, _MOST_PLANS = 1024, 8
+_TRITON_ROUTES = BACKENDS["triton"].routes
 
 
-def _plan(network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: list[Tensor]) -> _Plan:
-    plain, x, dtype, known = addressable(given), given[0], given[0].dtype, this_thread.new_kernels
+def _new_plan(network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: list[Tensor]) -> _Plan:
+    plain, x, known = addressable(given), given[0], this_thread.new_kernels
     passes: Any = None
-    precision: Callable[[], Any] | None = None
+    tf32 = None
     if plain is not None and all(a is b for a, b in zip(plain, given)):
-        if x.is_cpu and forced not in BACKENDS["triton"].routes:
+        if x.is_cpu and forced not in _TRITON_ROUTES:
             passes = None if torch.is_autocast_enabled("cpu") else native_passes(network, forced, tensors)
-        elif passes := triton_passes(network, forced, tensors):
-            dtype, precision = passes.dtype, _precision(x.device.type, passes.dtype)
+        elif (passes := triton_passes(network, forced, tensors)) and given[1].dtype == torch.float32:
+            tf32 = is_fast(torch.float32)
     if this_thread.new_kernels != known:
         compile_ahead(x.device, partial(_both_passes, passes, given, torch.is_grad_enabled()))
     return _Plan(
         matcher_of(given),
-        precision,
-        precision and precision(),
+        tf32,
         passes,
-        partial(reference, network, [tensor is not None for tensor in tensors], dtype),
+        partial(reference, network, [tensor is not None for tensor in tensors]),
         _kinds(given),
         all(tensor.is_contiguous() for tensor in given),
         any(tensor.requires_grad for tensor in given),
@@ -111,12 +107,6 @@ def _kinds(tensors: Sequence[Tensor]) -> list[Any]:
     return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
-def _precision(kind: str, dtype: torch.dtype) -> Callable[[], Any] | None:
-    if torch.is_autocast_enabled(kind):
-        return lambda: (torch.get_autocast_dtype(kind), is_fast(dtype))
-    return partial(is_fast, dtype) if dtype == torch.float32 else None
-
-
 def _both_passes(passes: NetworkPasses, given: list[Tensor], trains: bool) -> None:
     tensors, needs = [tensor.contiguous() for tensor in given], [tensor.requires_grad for tensor in given]
     kept: list[Tensor] = []
@@ -126,9 +116,7 @@ def _both_passes(passes: NetworkPasses, given: list[Tensor], trains: bool) -> No
         passes.forward(tensors)
 
 
-def plan_of(
-    network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: list[Tensor]
-) -> _Plan | None:
+def _plan(network: CompiledNetwork, forced: str, tensors: Sequence[Any], given: list[Tensor]) -> _Plan | None:
     """`given` is `tensors` without the Nones."""
     x = given[0]
     if (
@@ -141,13 +129,13 @@ def plan_of(
         return None
     key = network, forced, x.shape, given[1].shape, x.get_device(), len(given)
     for plan in _plans.get(key, ()):
-        if plan.matches(*given) and (plan.precision is None or plan.precision() == plan.setting):
+        if plan.matches(*given) and (plan.tf32 is None or plan.tf32 == is_fast(torch.float32)):
             return plan
     if needs_plain_torch(*given) or any(tensor.layout != torch.strided for tensor in given):
         return None
     if len(_plans) >= _MOST_KEYS:
         _plans.clear()
-    plan = _plan(network, forced, tensors, given)
+    plan = _new_plan(network, forced, tensors, given)
     _plans[key] = [plan, *_plans.get(key, ())][:_MOST_PLANS]
     return plan
 
@@ -161,8 +149,11 @@ def may_be_whole(x: Any, forced: str) -> bool:
 
 def whole(network: CompiledNetwork, forced: str, tensors: Sequence[Any]) -> Tensor | None:
     """The output for x and then each layer's weight, bias and `inner`; or None if it must run layer by layer."""
+    x = tensors[0]
+    if (x.is_cuda or forced in _TRITON_ROUTES) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+        tensors = _under_autocast(*tensors)
     given = [tensor for tensor in tensors if tensor is not None]
-    plan = plan_of(network, forced, tensors, given)
+    plan = _plan(network, forced, tensors, given)
     if plan is None or plan.passes is None:
         return None
     if not plan.is_dense:
@@ -170,6 +161,15 @@ def whole(network: CompiledNetwork, forced: str, tensors: Sequence[Any]) -> Tens
     if plan.needs_grad and torch.is_grad_enabled():
         return _apply(plan, *given)
     return plan.passes.forward(given)
+
+
+def _under_autocast(x: Tensor, *parameters: Any) -> list[Any]:
+    """Backward then keeps the copies, as that of `nn.Linear` does, so an optimiser may step before it runs."""
+    tensors: list[Any] = [x]
+    for at in range(0, len(parameters), 3):
+        weight, bias, inner = parameters[at : at + 3]
+        tensors += *match_parameters(x, weight, bias), inner
+    return tensors
 
 
 class TNNetwork(torch.autograd.Function):
