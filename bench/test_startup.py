@@ -38,7 +38,7 @@ def test_first_call(record, device, name, tmp_path):
     script = SCRIPT.format(expression=E, device=device, call=FIRST_CALLS[name])
 
     def measure():
-        first, second = in_child(script, TRITON_CACHE_DIR=str(tmp_path))
+        first, second = in_child(script, TRITON_CACHE_DIR=str(tmp_path), TNLEARN_CACHE_DIR=str(tmp_path))
         return {name: {"first call, s": first, "second call, s": second}}
 
     record("Cold start: a new process after `import torch`, with an empty kernel cache", measure)

@@ -99,10 +99,8 @@ class CompiledNeuron:
         """
         values = {}
         for parameter in self.description.learned:
-            rows = torch.tensor(parameter.starts, device=device, dtype=dtype)[:, None]
-            values[parameter.name] = (rows[0] if parameter.term is None else rows).repeat_interleave(
-                features, -1
-            )
+            rows = torch.tensor(parameter.starts, device=device, dtype=dtype)[:, None].repeat(1, features)
+            values[parameter.name] = rows[0].clone() if parameter.term is None else rows
         return values
 
     def expand(self, x: Tensor, inner: Inner | None = None) -> Tensor:
@@ -144,19 +142,16 @@ class CompiledNeuron:
             raise InputError("the input must be a real floating-point tensor with an axis")
         features = x.shape[axis]
         if inner is None:
-            return list(
-                self.starting_values(features, x.device, torch.promote_types(x.dtype, torch.float32)).values()
-            )
+            dtype = torch.promote_types(x.dtype, torch.float32)
+            return list(self.starting_values(features, x.device, dtype).values())
         tensors = []
         for parameter in self.description.learned:
             if parameter.name not in inner:
                 raise InputError(
                     f"inner lacks '{parameter.name}'; this neuron learns {', '.join(self.learned)}"
                 )
-            tensor, shape = (
-                inner[parameter.name],
-                (features,) if parameter.term is None else (parameter.rows, features),
-            )
+            tensor = inner[parameter.name]
+            shape = (features,) if parameter.term is None else (parameter.rows, features)
             if tensor.shape != shape or tensor.device != x.device or tensor.dtype not in DTYPES:
                 raise InputError(
                     f"for an input of {tuple(x.shape)} on {x.device}, '{parameter.name}' must be {shape}, floating "
@@ -185,17 +180,13 @@ class CompiledNeuron:
         Returns:
             A `Resources` for each kernel's name, with `registers`, `spills`, `shared`, `tensor_cores` and `ptx`.
         """
-        if (
-            route not in ("fused", "expand")
-            or dtype not in DTYPES
-            or min(in_features, out_features, rows) < 1
-        ):
+        sizes = (rows, in_features, out_features)
+        if route not in ("fused", "expand") or dtype not in DTYPES or min(sizes) < 1:
             raise ValueError(
                 "resources needs the route 'fused' or 'expand', a floating dtype and positive sizes"
             )
         if lacking := missing(self.basis.nodes, "triton"):
             raise BackendError(f"there are no kernels: Triton has no {', '.join(lacking)}")
-        sizes = (rows, in_features, out_features)
         launches = record_launches(self.basis, gpus.named(gpu), route, is_fast(dtype), dtype, *sizes)
         return {found.kernel: found for found in compile_launches(launches)}
 

@@ -1,5 +1,6 @@
 """TNMLP against its formula, written out in plain torch."""
 
+import copy
 import pickle
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import DEVICE, assert_near, assert_same_function
-from tnlearn import TNMLP
+from tnlearn import TNMLP, TNLinear, backend
 
 
 def test_every_layer_has_the_neuron_and_the_last_has_no_activation():
@@ -76,3 +77,15 @@ def test_compiles_whole():
 def test_bad_arguments(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         TNMLP(*arguments)
+
+
+def test_a_subclass_may_compute_its_weight():
+    class Doubled(TNLinear):
+        weight = property(lambda self: 2 * nn.Module.__getattr__(self, "weight"))
+
+    mlp, x = TNMLP((3, 4, 2), "tanh", "x + sin(x)", device=DEVICE), torch.randn(5, 3, device=DEVICE)
+    twin = copy.deepcopy(mlp)
+    twin.layers[0].weight.data *= 2
+    mlp.layers[0].__class__ = Doubled
+    with backend("fused"):
+        assert_near(mlp(x), twin(x))

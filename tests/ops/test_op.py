@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import tnlearn
-from tests.support import DEVICE, ROUTES, assert_near, value_and_grads
+from tests.support import DEVICE, ROUTES, assert_near, guarded_launches, value_and_grads
 
 OPTIONS = {"symbolic_expression": "x + x**2 + cos(x)", "device": DEVICE, "dtype": torch.float64}
 LAYERS = {
@@ -44,6 +44,19 @@ def test_an_input_that_outlived_its_transform(call_and_input, route):
     torch.func.grad(lambda x: leaked.append(x) or x.sum())(x)
     with tnlearn.backend(route):
         assert_near(call(leaked[0]), call(x))
+
+
+@pytest.mark.parametrize("name", ["linear", "depthwise", "LSTM"])
+def test_no_kernel_reads_a_weight_that_shrank_after_the_forward_pass(name):
+    make, shape = LAYERS[name]
+    layer, x = make(**OPTIONS), torch.randn(shape, device=DEVICE, dtype=torch.float64, requires_grad=True)
+    with tnlearn.backend("fused"):
+        y = tree_leaves(layer(x))[0]
+    for parameter in layer.parameters():
+        parameter.data = parameter.data[:1].clone()
+    with guarded_launches() as launched, pytest.raises(RuntimeError):
+        y.sum().backward()
+    assert not launched
 
 
 class Wrapper(torch.Tensor):

@@ -13,7 +13,7 @@ from tnlearn.modules.curves.edges import EdgeModule
 from tnlearn.modules.starts import Weight
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.linear.op import route
+from tnlearn.ops.linear.op import linear, route
 
 
 def _must_be_called(layer: nn.Module, args: object) -> None:
@@ -75,7 +75,8 @@ class _Linear(EdgeModule):
         """`input` is (..., in_features), and the output is (..., out_features)."""
         if isinstance(input, Proxy):
             return fx_call(self, input)
-        neuron, weight = self.neuron, self.weight
+        neuron = self.neuron
+        weight, bias = own_parameters(self) or (self.weight, self.bias)
         if neuron.blocks > 1 and weight.shape[-1] != neuron.blocks * self.in_features:
             # Half of the weight's columns would fit half of the input, but they are other terms' columns.
             raise InputError(
@@ -83,7 +84,8 @@ class _Linear(EdgeModule):
                 f"{weight.shape[-1]} columns in all; a layer cannot run on a slice of them, as a rowwise plan "
                 "of Hugging Face makes it do in inference"
             )
-        return neuron.linear(input, weight, self.bias, self.inner if neuron.learned else None)
+        learned = neuron.parameters(self.inner, input) if neuron.learned else ()
+        return linear(neuron.basis, input, weight, bias, learned)
 
     def route(self, x: Tensor) -> str:
         return route(self.neuron.basis, x, self.weight)
@@ -139,3 +141,14 @@ class _NoTwinLinear(_Linear):
 
 
 _NoTwinLinear.__name__ = "TNLinear"
+
+
+def own_parameters(layer: nn.Module) -> tuple[Any, Any] | None:
+    """The weight and bias of a `TNLinear`, in a fifth of the time that its attributes take.
+
+    It is None for any other class, whose attributes may be properties, and if pruning or the like computes one.
+    """
+    if type(layer) is not TNLinear and type(layer) is not _NoTwinLinear:
+        return None
+    own = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else None

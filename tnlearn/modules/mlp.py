@@ -115,8 +115,9 @@ class TNMLP(TaskModule):
     def forward(self, input: Tensor) -> Tensor:
         """`input` is (..., layer_sizes[0]), and the output is (..., layer_sizes[-1])."""
         modules: Any = self._modules  # an attribute costs a microsecond
-        if (output := run_whole(modules["layers"], modules["activations"], input)) is not None:
+        layers, activations = [*modules["layers"]], modules["activations"]
+        if (output := run_whole(layers, activations, input)) is not None:
             return output
-        for layer, activation in zip(self.layers, self.activations):
+        for layer, activation in zip(layers, activations):
             input = activation(layer(input))
-        return self.layers[-1](input)
+        return layers[-1](input)

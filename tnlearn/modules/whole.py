@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.reading.parser import parse
-from tnlearn.modules.linear import TNLinear
+from tnlearn.modules.linear import own_parameters
 from tnlearn.modules.tracing import foreign_hooks
 from tnlearn.ops.network.op import apply_prologue, may_be_whole, whole
 from tnlearn.runtime.basis import Basis
@@ -126,18 +126,14 @@ def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[Compi
     stages: list[tuple[Prologue, Basis]] = []
     tensors: list[Any] = []
     for prologue, layer in zip(prologues, layers):
-        if prologue is None or type(layer).forward is not TNLinear.forward or _is_changed(layer):
+        own = own_parameters(layer)
+        if prologue is None or own is None or _is_changed(layer):
             return None
-        own, neuron = layer._parameters, layer.neuron  # a parametrization moves its tensor out of these
-        if "weight" not in own or "bias" not in own:
-            return None
-        inner = (
-            neuron.basis.join_learned([layer.inner[name] for name in neuron.learned])
-            if neuron.learned
-            else None
-        )
+        neuron, inner = layer.neuron, None
+        if neuron.learned:
+            inner = neuron.basis.join_learned([layer.inner[name] for name in neuron.learned])
         stages.append((prologue, neuron.basis))
-        tensors += (own["weight"], own["bias"], inner)
+        tensors += *own, inner
     return network_of(tuple(stages)), tensors
 
 
@@ -145,10 +141,11 @@ def run_whole(layers: Collection[Any], activations: Iterable[Any], x: Any) -> Te
     """What the modules give for `x`, from one operation; or None if the caller must call them one by one."""
     if not may_be_whole(x, forced := forced_route()):
         return None
-    for layer in layers if x.is_cpu and forced == "auto" else ():
-        weight, neuron = layer._parameters.get("weight"), vars(layer).get("neuron")
-        if weight is None or neuron is None or is_too_wide(weight, neuron.basis.is_elementary):
-            return None
+    if x.is_cpu and forced == "auto":
+        for layer in layers:
+            own = own_parameters(layer)
+            if own is None or is_too_wide(own[0], layer.neuron.basis.is_elementary):
+                return None
     found = as_network(layers, activations)
     return whole(found[0], forced, [x, *found[1]]) if found else None
 

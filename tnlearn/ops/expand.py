@@ -61,8 +61,9 @@ class TritonExpansion:
         if inner is None:
             self.contract(x, g, dx, e)
             return dx, None
-        self.contract(x, g, dx, e, inner.contiguous(), parts := self.parts.empty(x))
-        self.parts.add(parts, dinner := inner.new_empty(inner.shape), None)
+        parts, dinner = self.parts.empty(x), inner.new_empty(inner.shape)
+        self.contract(x, g, dx, e, inner.contiguous(), parts)
+        self.parts.add(parts, dinner, None)
         return dx, dinner
 
 
@@ -76,9 +77,8 @@ class TorchExpansion:
         torch.cat(self.basis.torch.terms(widen(x)), -1, out=e)
 
     def backward(self, x: Tensor, inner: Tensor | None, g: Tensor) -> Grads:
-        return torch.empty_like(x).copy_(
-            self.basis.torch.backward(widen(x), *self.basis.split(widen(g)))
-        ), None
+        dx = self.basis.torch.backward(widen(x), *self.basis.split(widen(g)))
+        return torch.empty_like(x).copy_(dx), None
 
 
 def torch_terms(basis: Basis, x: Tensor, learned: Sequence[Tensor] = ()) -> Sequence[Tensor]:

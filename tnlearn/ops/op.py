@@ -288,15 +288,22 @@ class _Function(torch.autograd.Function):
             ctx.set_materialize_grads(False)
         shown = len(outputs) - op.hidden(call)
         ctx.save_for_backward(*tensors, *outputs[shown:])
+        ctx.sizes = _sizes(tensors)
         return outputs[:shown]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (op, call, plan), needs = ctx.job, ctx.needs_input_grad[1:]
         saved = ctx.saved_tensors  # a hook may have unpacked these as anything
-        if torch.is_grad_enabled() or needs_plain_torch() or (plain := addressable(grads + saved)) is None:
+        fits = _sizes(saved[: len(needs)]) == ctx.sizes  # `weight.data = ...` may have changed one since
+        plain = addressable(grads + saved) if fits else None
+        if plain is None or torch.is_grad_enabled() or needs_plain_torch():
             return None, *reference_backward(partial(op.reference, call), needs, grads, saved)
         return None, *op.backward(plan, needs, plain[: len(grads)], *plain[len(grads) :])
+
+
+def _sizes(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [tensor.numel() for tensor in tensors if tensor is not None]
 
 
 def reference_backward(

@@ -59,13 +59,11 @@ class Basis(Kernels):
 
     def split_weight(self, weight: Tensor, axis: int = 1) -> dict[int, Tensor]:
         """The weights of each use, by its `block`, as views. A family's has those of all its members."""
-        sizes = {
-            block: self.description.sizes[k] for _, k, block in self.description.uses if block != UNWEIGHTED
-        }
-        starts, width = sorted(sizes), weight.shape[axis] // max(self.blocks, 1)
-        return (
-            dict(zip(starts, weight.split([sizes[start] * width for start in starts], axis))) if sizes else {}
-        )
+        description, width = self.description, weight.shape[axis] // max(self.blocks, 1)
+        sizes = {block: description.sizes[k] for _, k, block in description.uses if block != UNWEIGHTED}
+        if not (starts := sorted(sizes)):
+            return {}
+        return dict(zip(starts, weight.split([sizes[start] * width for start in starts], axis)))
 
     def join_learned(self, learned: Sequence[Tensor]) -> Tensor | None:
         """The learned parameters as the one matrix, (rows, features), that an operation takes as `inner`."""

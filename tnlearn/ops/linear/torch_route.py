@@ -67,10 +67,8 @@ def _backward(basis: Basis, needs: Sequence[bool], dy: Tensor, x: Tensor, weight
     """The gradients of `x`, (rows, in), of the weight and of the bias."""
     # In other types than float32, a product for each term is slow at any width.
     joins = x.shape[1] < _NARROW or weight.dtype != torch.float32
-    weights, wide = (
-        [weight] if joins else basis.split(weight),
-        torch.promote_types(weight.dtype, torch.float32),
-    )
+    weights = [weight] if joins else basis.split(weight)
+    wide = torch.promote_types(weight.dtype, torch.float32)
     dx = x.new_empty(x.shape) if needs[0] else None
     dw = weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None
     db = weight.new_zeros(weight.shape[0], dtype=wide) if needs[2] else None

@@ -37,11 +37,8 @@ def route(description: Description, shape: LinearShape, rows: int) -> str | None
     if _may_spill(description, shape):
         return "expand"
     # With products, the expand route makes three of them for each use, and a small layer waits for the host.
-    if (
-        not description.is_sum
-        and rows * shape.n_in * shape.n_out * uses <= 1 << 30
-        and shape.n_in * uses <= 3072
-    ):
+    is_small = rows * shape.n_in * shape.n_out * uses <= 1 << 30 and shape.n_in * uses <= 3072
+    if is_small and not description.is_sum:
         return "fused"
     # A fused program walks all of a row's terms alone, so long rows need many programs; and each tile of
     # outputs computes the terms again.
@@ -118,10 +115,10 @@ def shares_pass(description: Description, shape: LinearShape, tile: Tile) -> boo
 
 def forward(shape: LinearShape) -> Tile:
     outs = cover(shape.n_out, 128 if shape.fast else 64)
-    if not shape.fast:
-        tile = (
-            Tile(64, cover(shape.n_in, 32), outs, 4, 2) if shape.itemsize == 4 else Tile(64, 16, outs, 4, 3)
-        )
+    if shape.itemsize == 8:
+        tile = Tile(64, 16, outs, 4, 3)
+    elif not shape.fast:
+        tile = Tile(64, cover(shape.n_in, 32), outs, 4, 2)
     else:
         cols = cover(shape.n_in, 64 if shape.n_in <= 64 and shape.n_in % 32 and outs <= 32 else 32)
         tile = Tile(128, cols, outs, 4 if max(cols, outs) <= 32 and shape.itemsize == 2 else 8, 3)

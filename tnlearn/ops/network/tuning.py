@@ -48,9 +48,4 @@ def forward(network: Network, shapes: Sequence[LinearShape]) -> NetworkTile | No
         d.is_sum and d.is_elementary and not d.prologue.norm for d in network
     )
     rows = 128 if is_light and shapes[0].itemsize == 2 else tuning.rows_beside(max(blocks), shapes[0])
-    return NetworkTile(
-        rows,
-        (min(first.cols, 32), *blocks),
-        4,
-        min(first.stages, 2),
-    )
+    return NetworkTile(rows, (min(first.cols, 32), *blocks), warps=4, stages=min(first.stages, 2))
