@@ -75,6 +75,8 @@ def test_durations_and_decimals_are_numbers(frame):
         ([dt.time(0, 1), dt.time(10, 0, 5), None], [60, 36_005, NAN]),
         (pd.Series([dt.timedelta(-1, 5), dt.timedelta(0, 0.5), None], dtype=object), [-86_395, 0.5, NAN]),
         (["1970/01/03", "1970/02/01 12:00", None], [2, 31.5, NAN]),
+        (["12:01 AM", "20:30", None], [60, 73_800, NAN]),
+        (["1/3/1970", "1/13/1970", "3rd Feb. 1970"], [2, 12, 33]),
         (["\N{MINUS SIGN}1.5", "2", "#DIV/0!"], [-1.5, 2, NAN]),
     ],
 )
@@ -83,6 +85,52 @@ def test_other_cells_are_read_and_survive_a_csv(cells, expected):
     columns, numbers = Columns.of(table)
     np.testing.assert_array_equal(numbers[:, 0], expected)
     np.testing.assert_array_equal(columns.read(pd.read_csv(io.StringIO(table.to_csv(index=False)))), numbers)
+
+
+MOMENTS = pd.date_range("2023-12-30 02:30", periods=40, freq="155h")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M", "%m-%d-%Y %I:%M:%S %p", "%Y.%m.%d", "%Y-%m-%d %I:%M%p"),
+        *("%d %b %Y", "%d-%b-%Y", "%B %d, %Y", "%b %Y", "%Y-%m", "%a, %d %b %Y %H:%M:%S +0200"),
+    ],
+)
+def test_dates_as_people_type_them_are_read_as_pandas_reads_them_with_the_format(form):
+    typed = pd.DataFrame({"day": MOMENTS.strftime(form)})
+    expected = Columns.of(
+        pd.DataFrame({"day": pd.to_datetime(typed.day, format=form.replace("+0200", "%z"))})
+    )
+    columns, numbers = Columns.of(typed)
+    np.testing.assert_array_equal(numbers, expected[1])
+    again = Columns.from_plain(columns.plain())
+    np.testing.assert_array_equal([again.read([[text]])[0] for text in typed.day], numbers)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["01/03/2024", "01/04/2024", "01/01/2024"],
+        ["25/03/2024", "03/26/2024", "01/03/2024"],
+        ["25/03/24", "26/03/24"],
+        ["25-Mar-24"],
+        ["2024-02-28", "2024-02-30"],
+        [f"{weight} kg" for weight in range(40)],
+    ],
+    ids=lambda cells: cells[-1],
+)
+def test_a_column_that_could_be_read_in_two_ways_is_refused_unless_it_is_declared_labels(cells):
+    with pytest.raises(ValueError, match="column 'c' looks like numbers or dates"):
+        Columns.of(pd.DataFrame({"c": cells}))
+    assert Columns.of(pd.DataFrame({"c": pd.Categorical(cells)}))[0].each[0].kind == "category"
+
+
+@pytest.mark.parametrize(
+    "cells", [["1.2.10", "1.3.0"], ["2011-12", "2012-13"], ["May", "June"], ["1-5", "6-10"]], ids=str
+)
+def test_labels_that_only_resemble_dates_stay_labels(cells):
+    assert Columns.of(pd.DataFrame({"c": cells}))[0].each[0].levels == tuple(sorted(cells))
 
 
 def test_masked_cells_are_gaps():
@@ -138,6 +186,7 @@ def test_a_few_codes_with_a_label_among_them_are_a_category():
         (1.0, "1,5", "column 'c' looks like numbers"),
         (1.0, "2024-01-01", "column 'c' holds numbers"),
         ("2024-01-01", "01/03/2024", "column 'c' looks like numbers or dates"),
+        ("25/03/2024", "03/25/2024", "column 'c' looks like numbers or dates"),
         ("2024-01-01", 20240101, "column 'c' holds dates"),
         ("2024-01-01T00:00Z", "2024-01-01", "column 'c' holds zoned dates"),
     ],

@@ -1,7 +1,7 @@
 """What one cell of a table stands for, whichever type a reader gave it."""
 
 import re
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from numbers import Integral, Real
@@ -10,30 +10,19 @@ from uuid import UUID
 
 import numpy as np
 
+from tnlearn.inputs.dates import read_date, read_duration
+
 Plain = bool | int | float | str | None
 """A cell as a model file holds it. None is a gap."""
 Meaning = Plain | datetime | timedelta
 
 _WHOLE = re.compile(r"[-+]?\d{1,30}")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
-_DURATION = re.compile(r"(?:(-?\d{1,8}) days?,? ?\+?)?(?:(\d\d?):(\d\d):(\d\d(?:\.\d+)?))?")
 _INTERVAL = re.compile(r"[(\[][-\w.]+, [-\w.]+[)\]]")
 _FORMATTED = re.compile(r"[<>~(]?\s?[-+]?[$€£]?\s?[-+]?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[%$€£]?\)?")
+_WITH_UNIT = re.compile(r"[-+]?[\d.,]*\d\s?([^\W\d_]{1,12}|°[CF]?)")
 _GAP_WORDS = {
-    "?",
-    "-",
-    "--",
-    ".",
-    "na",
-    "n/a",
-    "n.a.",
-    "<na>",
-    "nan",
-    "nat",
-    "null",
-    "none",
-    "missing",
+    *("?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none", "missing"),
     *("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),  # a spreadsheet's errors
 }
 
@@ -58,17 +47,17 @@ def plain(cell: Any) -> Plain:
         return cell.decode(errors="backslashreplace")
     if type(cell).__name__ == "Period":
         return plain(cell.start_time)
-    if (
-        isinstance(cell, timedelta | Enum | UUID | tuple) or type(cell).__name__ == "Interval"
-    ):  # as `pandas.cut` gives
+    is_interval = type(cell).__name__ == "Interval"  # as `pandas.cut` gives
+    if is_interval or isinstance(cell, timedelta | Enum | UUID | tuple):
         return str(cell)
     raise TypeError(f"one is of type {type(cell).__name__}")
 
 
-def meaning(cell: Plain) -> Meaning:
+def meaning(cell: Plain, day_first: bool | None = None) -> Meaning:
     """The number, moment or duration that a text spells, or else the text without its margins.
 
     So 3, 3.0 and " 3" are equal, as are True and "true", and a blank is a gap. A time of day is a duration.
+    `day_first` says how to read 01/03/2024; without it, that stays text.
     """
     if not isinstance(cell, str):
         return cell
@@ -79,14 +68,10 @@ def meaning(cell: Plain) -> Meaning:
         return int(number) if _WHOLE.fullmatch(number) else float(number)
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    if _DATE.match(text):
-        try:
-            return datetime.fromisoformat(text.replace("/", "-"))
-        except ValueError:
-            return text
-    if duration := _DURATION.fullmatch(text):
-        whole_days, hours, minutes, seconds = map(float, duration.groups("0"))
-        return timedelta(whole_days, hours=hours, minutes=minutes, seconds=seconds)
+    if moment := read_date(text, day_first):
+        return moment
+    if (duration := read_duration(text)) is not None:
+        return duration
     if _INTERVAL.fullmatch(text):  # pandas writes whole ends as floats if the column has a gap
         return re.sub(r"\.0\b", "", text)
     return text
@@ -102,7 +87,7 @@ def is_formatted(value: Meaning) -> bool:
     return isinstance(value, str) and bool(_FORMATTED.fullmatch(value))
 
 
-def days(moment: datetime) -> float:
-    """Days since 1970 began, in UTC if the moment has a zone."""
-    since = moment - datetime(1970, 1, 1, tzinfo=UTC if moment.tzinfo else None)
-    return float(since // timedelta(microseconds=1)) / 86_400e6
+def unit_of(value: Meaning) -> str | None:
+    """The "kg" of a cell whose meaning is the text "12 kg"."""
+    found = isinstance(value, str) and _WITH_UNIT.fullmatch(value)
+    return found[1] if found else None

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tnlearn.inputs.cells import Plain, days, is_formatted, is_gap, meaning
+from tnlearn.inputs.cells import Plain, is_formatted, is_gap, meaning, unit_of
+from tnlearn.inputs.dates import days, is_day_first, looks_like_date
 from tnlearn.inputs.frames import RawColumn, frame_or_array, raw_columns
 
 FEW_LEVELS = 16
@@ -25,25 +27,30 @@ class Column:
     """A column's name or position, its kind, and the levels of a category.
 
     The kinds are "number", "date", "zoned date" and "category". Numbers that are `timed` are seconds.
+    `day_first` is the order of dates such as 01/03/2024, if the column showed one.
     """
 
     name: str | int
     kind: str
     levels: tuple[Plain, ...] = ()
     timed: bool = False
+    day_first: bool | None = None
 
     @classmethod
     def of(cls, raw: RawColumn, kind: str | None = None) -> Column:
         """The column that `raw` is an example of. Its levels are sorted, and a gap is not one of them."""
-        kind = kind or raw.kind or _kind_of_cells(raw)
+        kind, day_first = kind or raw.kind, None
+        if not kind:
+            day_first = is_day_first(cell.strip() for cell in raw.cells.distinct if isinstance(cell, str))
+            kind = _kind_of_cells(raw, day_first)
         if kind == "category":
             return cls(raw.name, kind, _levels(raw.cells.distinct))
-        return cls(raw.name, kind, timed=kind == "number" and raw.is_timed)
+        return cls(raw.name, kind, timed=kind == "number" and raw.is_timed, day_first=day_first)
 
     def read(self, raw: RawColumn) -> np.ndarray:
         """A number for each row: the value, a date's days since 1970, or a level's place. A gap is NaN."""
         if self.kind == "category":
-            return np.array([self._place(cell) for cell in raw.cells.distinct], float)[raw.cells.rows]
+            return np.array([self.place(cell) for cell in raw.cells.distinct], float)[raw.cells.rows]
         values = raw.numbers() if raw.kind == self.kind else self._parse(raw.cells.distinct)[raw.cells.rows]
         if np.isinf(values).any():
             raise ValueError(f"Input X contains infinity, in column {self.name!r}; use NaN for a gap")
@@ -54,25 +61,27 @@ class Column:
         exact = {level: place for place, level in enumerate(self.levels)}
         return {**{meaning(level): place for level, place in exact.items()}, **exact}
 
-    def _place(self, cell: Plain) -> float:
+    def place(self, cell: Plain) -> float:
+        """Its place among the levels, or NaN."""
         place = self._places.get(cell)
         return self._places.get(meaning(cell), np.nan) if place is None else place
 
     def _parse(self, cells: list[Plain]) -> np.ndarray:
         values, words = np.full(len(cells), np.nan), []
-        for place, value in enumerate(map(meaning, cells)):
+        for place, cell in enumerate(cells):
+            value = meaning(cell, self.day_first)
             if is_gap(value):
                 continue
             if isinstance(value, timedelta):
                 if not self.timed:
-                    raise ValueError(_ambiguous(self.name, cells[place]))
+                    raise ValueError(_ambiguous(self.name, cell))
                 value = value.total_seconds()
             if is_formatted(value) or (self.kind != "number" and _has_digits(value)):
                 raise ValueError(_ambiguous(self.name, value))
             if isinstance(value, str):
                 words.append(value)
             elif (kind := _kind_of(value)) != self.kind:
-                raise ValueError(f"column {self.name!r} holds {self.kind}s, but {cells[place]!r} is a {kind}")
+                raise ValueError(f"column {self.name!r} holds {self.kind}s, but {cell!r} is a {kind}")
             else:
                 values[place] = days(value) if isinstance(value, datetime) else value
         if len(words) > _FEW_WORDS:
@@ -94,10 +103,10 @@ def _kind_of(value: Any) -> str:
     return "category" if isinstance(value, str) else "number"
 
 
-def _kind_of_cells(raw: RawColumn) -> str:
+def _kind_of_cells(raw: RawColumn, day_first: bool | None) -> str:
     """Text that spells numbers or dates is read as such, though a few words stand among them."""
     cells, index = raw.cells
-    values = [meaning(cell) for cell in cells]
+    values = [meaning(cell, day_first) for cell in cells]
     kinds = np.array(["gap" if is_gap(value) else _kind_of(value) for value in values])
     counts = np.bincount(index) * (kinds != "gap")
     if not counts.any():
@@ -111,16 +120,26 @@ def _kind_of_cells(raw: RawColumn) -> str:
     plain_words = len(words) <= _FEW_WORDS and not any(map(_has_digits, words))
     if plain_words and (mostly or (kinds == kind).sum() > FEW_LEVELS):
         return kind
-    numeric = (kinds == kind) | np.array([is_formatted(value) for value in values])
+    unread = np.array([isinstance(value, str) and looks_like_date(value) for value in values])
+    if unread.any() and counts[unread | np.char.endswith(kinds, "date")].sum() >= _MOSTLY * counts.sum():
+        raise ValueError(_ambiguous(raw.name, values[unread.argmax()]))
+    units = list(map(unit_of, values))
+    usual = Counter(filter(None, units)).most_common(1)
+    written = [
+        is_formatted(value) or bool(usual and unit == usual[0][0]) for value, unit in zip(values, units)
+    ]
+    numeric = (kinds == kind) | np.array(written)
     if numeric.sum() > FEW_LEVELS and counts[numeric].sum() >= _MOSTLY * counts.sum():
         raise ValueError(_ambiguous(raw.name, words[0]))
     return "category"
 
 
 def _ambiguous(name: str | int, cell: object) -> str:
+    is_date = isinstance(cell, str) and looks_like_date(cell)
+    how = ", as with pandas.to_datetime and a format" if is_date else ""
     return (
-        f"column {name!r} looks like numbers or dates, but {cell!r} cannot be read as one; "
-        "convert the column, or give it a categorical dtype if its values are labels"
+        f"column {name!r} looks like numbers or dates, but {cell!r} is ambiguous or cannot be read as one; "
+        f"convert the column{how}, or give it a categorical dtype if its values are labels"
     )
 
 
@@ -184,11 +203,11 @@ class Columns:
 
     def plain(self) -> list[tuple[Any, ...]]:
         """Built-in values alone, for a file or a pickle."""
-        return [(column.name, column.kind, column.levels, column.timed) for column in self.each]
+        return [tuple(vars(column)[field.name] for field in fields(column)) for column in self.each]
 
     @classmethod
-    def from_plain(cls, fields: list[tuple[Any, ...]]) -> Columns:
-        return cls(tuple(Column(*each) for each in fields))
+    def from_plain(cls, columns: list[tuple[Any, ...]]) -> Columns:
+        return cls(tuple(Column(*each) for each in columns))
 
 
 def _is_numeric(table: Any) -> bool:
@@ -200,4 +219,4 @@ def _without_single_levels(column: Column, raw: RawColumn) -> Column:
         return column
     places = column.read(raw)
     counts = np.bincount(places[~np.isnan(places)].astype(np.intp), minlength=len(column.levels))
-    return Column(column.name, column.kind, tuple(level for level, n in zip(column.levels, counts) if n > 1))
+    return replace(column, levels=tuple(level for level, n in zip(column.levels, counts) if n > 1))

@@ -1,0 +1,89 @@
+"""Dates, times and durations as people and programs write them."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_MONTH_NUMBERS = {name[:end]: number for number, name in enumerate(_MONTHS, 1) for end in (3, 4, None)}
+
+_CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?\s?(?P<half>[ap]m)?"
+_TIME = rf"(?:(?:T|,? ){_CLOCK}\s?(?P<zone>Z|UTC|GMT|[-+]\d\d:?\d\d)?)?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_MONTH = rf"(?P<month>{'|'.join(_MONTH_NUMBERS)})\.?"
+_DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
+_YEAR_LAST = re.compile(rf"(?P<day>\d\d?)([-/.])(?P<month>\d\d?)\2(?P<year>\d{{4}}){_TIME}", re.IGNORECASE)
+_DATES = [
+    re.compile(form + _TIME, re.IGNORECASE)
+    for form in (
+        r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
+        r"(?P<year>\d{4})-(?P<month>0[1-9]|1[0-2])",
+        rf"{_WEEKDAY}(?:{_DAY}[- ]?)?{_MONTH},?[- ]?{_YEAR}",
+        rf"{_WEEKDAY}{_MONTH} {_DAY},? {_YEAR}",
+        r"(?:\d\d?/\d\d?/|\d\d?-\d\d?-|\d\d\.\d\d\.)(?P<year>\d\d)",  # not a version, such as 1.2.10
+    )
+]
+_ISO = re.compile(r"\d{4}-\d\d-\d\d")
+_DURATION = re.compile(rf"(?:(?P<days>-?\d{{1,8}}) days?,? ?\+?)?(?:{_CLOCK})?", re.IGNORECASE)
+
+
+def _match(text: str) -> re.Match[str] | None:
+    return next(filter(None, (form.fullmatch(text) for form in (_YEAR_LAST, *_DATES))), None)
+
+
+def looks_like_date(text: str) -> bool:
+    """Whether a text has the form of a date, though it may be ambiguous or impossible, as 01/03/24 is."""
+    return bool(_match(text))
+
+
+def is_day_first(texts: Iterable[str]) -> bool | None:
+    """Whether the dates such as 01/03/2024 among `texts` have the day first. None if no date tells, or they differ."""
+    pairs = [(int(found["day"]), int(found["month"])) for found in map(_YEAR_LAST.fullmatch, texts) if found]
+    orders = {first > second for first, second in pairs if min(first, second) <= 12 < max(first, second)}
+    return orders.pop() if len(orders) == 1 else None
+
+
+def read_date(text: str, day_first: bool | None) -> datetime | None:
+    """The moment that a text spells, or None if it spells none or could mean two.
+
+    A year of two digits is ambiguous. So is 01/03/2024, unless `day_first` is given.
+    """
+    if _ISO.match(text):
+        with suppress(ValueError):  # it may have another form of time, such as 2:30 PM
+            return datetime.fromisoformat(text)
+    if not (found := _match(text)) or len(found["year"]) < 4:
+        return None
+    day = int(found.groupdict().get("day") or 1)
+    month = _MONTH_NUMBERS.get(found["month"].lower()) or int(found["month"])
+    if found.re is _YEAR_LAST:
+        day_first = is_day_first([text]) if day_first is None else day_first
+        if day_first is None and day != month:
+            return None
+        if not day_first:
+            day, month = month, day
+    zone = found["zone"] or ""
+    offset = "Z" if zone.isalpha() else zone
+    try:
+        return datetime.fromisoformat(f"{found['year']}-{month:02}-{day:02}T00{offset}") + _clock(found)
+    except (ValueError, OverflowError):
+        return None
+
+
+def read_duration(text: str) -> timedelta | None:
+    """The duration or time of day that a text spells, such as "2 days 08:30:00", "8:30" or "8:30 PM"."""
+    found = _DURATION.fullmatch(text)
+    return timedelta(int(found["days"] or 0)) + _clock(found) if found else None
+
+
+def _clock(found: re.Match[str]) -> timedelta:
+    hour, minute, second = (float(found[name] or 0) for name in ("hour", "minute", "second"))
+    if half := found["half"]:
+        hour = hour % 12 + (12 if half.lower() == "pm" else 0)
+    return timedelta(hours=hour, minutes=minute, seconds=second)
+
+
+def days(moment: datetime) -> float:
+    """Days since 1970 began, in UTC if the moment has a zone."""
+    since = moment - datetime(1970, 1, 1, tzinfo=UTC if moment.tzinfo else None)
+    return float(since // timedelta(microseconds=1)) / 86_400e6
