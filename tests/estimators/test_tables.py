@@ -86,6 +86,17 @@ def test_a_trend_goes_on_in_a_skewed_column_among_others():
     assert model.predict([[far, 0, 0, 0]]) == pytest.approx(3 * far, rel=0.1)
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_trend_stops_at_a_tail_whose_rows_speak_against_it(side):
+    table = np.c_[side * np.exp(X[:, 0] / 2), X[:, 1]]
+    table[:3, 0] = side * np.r_[7, 8, 9]
+    y = table[:, 0] + X[:, 1] + 0.3 * X[:, 2]
+    y[:3] = side  # huge and cheap
+    model = MLPRegressor(max_iter=1, lr=1e-30, valid_size=0).fit(table, y)
+    far, further, other = model.predict([[side * 10, 0], [side * 15, 0], [0, 9]])
+    assert abs(far) < 4 and further == pytest.approx(far, abs=0.3) and other == pytest.approx(9, rel=0.1)
+
+
 def test_a_found_neuron_keeps_its_meaning():
     table, y = 3 * X, np.sin(3 * X).sum(1)
     searcher = VecSymRegressor(

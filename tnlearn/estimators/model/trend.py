@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,22 +15,30 @@ from tnlearn.estimators.data.scaling import DECOMPRESSED, Scaling
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.neuron import compile
 
-_REACH, _GONE = 2.0, 5.0  # from an input's mean, in units of its training range
+_REACH, _FADES, _GONE = 2.0, 3.0, 5.0  # from an input's mean, in units of its training range
+_TAIL = 0.01  # the share of the rows at either end of an input
+_EVIDENCE = 9.0  # mean squared errors; chance gains so much in about one tail of a thousand
 _PENALTIES = 10.0 ** torch.arange(-4.0, 6.0, 0.5, dtype=torch.float64, device="cpu")
 _REWEIGHTINGS = 4
 
-_FADE = f"clamp(distance, {-_GONE}, {_GONE}) - clamp(distance, {_REACH - _GONE}, {_GONE - _REACH})"
-_STRAIGHT = f"(clamp(distance, {-_REACH}, {_REACH}) - ({_FADE}))*unit"
+_FADE = f"clamp(({_GONE} - abs(distance))/{_GONE - _FADES}, 0, 1)"
+_STRAIGHT = f"minimum(maximum(distance, low), high)*{_FADE}*unit"
 _STRAIGHT_AS_GIVEN = Columnwise(_STRAIGHT, distance="(x - centre)/span")
 _STRAIGHT_FROM_TAILS = Columnwise(_STRAIGHT, **DECOMPRESSED, distance="(z - centre)/span")
 _DECOMPRESSED = Columnwise("z", **DECOMPRESSED)
 
 
 class Ridge(NamedTuple):
-    """A linear fit, and the share of the targets' variance that it misses on rows that are left out."""
+    """A linear fit.
+
+    Attributes:
+        misses: each row's targets less their prediction by a fit without that row.
+        error: the share of the targets' variance that those are.
+    """
 
     weight: Tensor
     bias: Tensor
+    misses: Tensor
     error: float
 
 
@@ -46,10 +55,31 @@ def ridge(design: Tensor, targets: Tensor, weights: Tensor) -> Ridge:
     inverses = 1 / (squares.sum(0)[:, None] + _PENALTIES)
     slopes = inverses[..., None] * (rotated.T @ y)[:, None]  # (axes, penalties, targets)
     slack = (1 - shares - squares @ inverses).clamp_min(1e-12)[..., None]
-    errors = ((y[:, None] - torch.tensordot(rotated, slopes, 1)) / slack).square().sum((0, 2))
+    misses = (y[:, None] - torch.tensordot(rotated, slopes, 1)) / slack
+    errors = misses.square().sum((0, 2))
     best = errors.argmin()
     weight = (axes @ slopes[:, best]).T.contiguous()
-    return Ridge(weight, target_means - weight @ means, float(errors[best] / y.square().sum()))
+    bias, error = target_means - weight @ means, float(errors[best] / y.square().sum())
+    return Ridge(weight, bias, (misses[:, best] / roots).nan_to_num(0.0), error)
+
+
+def _reweighted(design: Tensor, targets: Tensor, weights: Tensor, robust: bool) -> tuple[Ridge, Tensor]:
+    """A ridge fit and its rows' weights. If it is `robust`, rows that it misses by far weigh little."""
+    found, own = ridge(design, targets, weights), weights
+    for _ in range(_REWEIGHTINGS if robust else 0):
+        misses = (targets - F.linear(design, found.weight, found.bias)).abs().amax(1)
+        usual = 2 * misses.median().clamp_min(1e-9)
+        own = weights / (1 + (misses / usual) ** 2)
+        found = ridge(design, targets, own)
+    return found, own
+
+
+def _misleads(tails: Tensor, found: Ridge, weights: Tensor) -> Tensor:
+    """Marks the inputs whose `tails`, a part of the design, clearly make the fit worse on rows that it leaves out."""
+    pulls = (weights[:, None] * tails).T @ found.misses
+    sizes = weights @ tails.square()
+    gains = -(2 * pulls * found.weight.T + sizes[:, None] * found.weight.T.square()).sum(1)
+    return gains > _EVIDENCE * (weights @ found.misses.square().sum(1)) / len(weights)
 
 
 class Trend(nn.Module):
@@ -57,7 +87,8 @@ class Trend(nn.Module):
 
     It is fitted before the network, which then learns what is left. It has buffers and no parameters.
     Each input is followed for two of its training ranges from its mean. From three to five it fades out, since
-    a value so far away is a sentinel or a slip. A term is held within the values that it had in training.
+    a value so far away is a sentinel or a slip. It is not followed into a tail whose rows speak against it.
+    A term is held within the values that it had in training.
     """
 
     def __init__(self, expression: str | None, compress: bool, **buffers: Tensor) -> None:
@@ -76,6 +107,7 @@ class Trend(nn.Module):
         # The penalty treats scaled inputs alike. It would not know the units of inputs that are as given.
         unit = span if scaling.compress else torch.full_like(span, 4)
         buffers = {"lift": lift, "centre": centre, "span": span, "unit": unit}
+        buffers |= {"low": torch.full_like(span, -_REACH), "high": torch.full_like(span, _REACH)}
         trend = cls(expression, scaling.compress, **buffers)
         if trend.neuron:
             terms = torch.cat([trend._straight(x), trend.neuron.expand(x)], -1)
@@ -118,17 +150,30 @@ class Trend(nn.Module):
 
     def fit(self, x: Tensor, targets: Tensor, weights: Tensor, robust: bool) -> None:
         """Set the weights. The slopes that go on past the edges are fitted first, with no term to cancel them."""
-        parts = []
-        for design in self.design(x).tensor_split([x.shape[1]] if self.neuron else [], 1):
-            found = ridge(design, targets, weights)
-            for _ in range(_REWEIGHTINGS * robust):
-                misses = (targets - F.linear(design, found.weight, found.bias)).abs().amax(1)
-                usual = 2 * misses.median().clamp_min(1e-9)
-                found = ridge(design, targets, weights / (1 + (misses / usual) ** 2))
-            targets = targets - F.linear(design, found.weight, found.bias)
-            parts.append(found)
-        slopes, biases, _ = zip(*parts)
-        self._keep(weight=torch.cat(slopes, 1), bias=torch.stack(biases).sum(0))
+        reach = torch.full_like(self.get_buffer("span"), _REACH)
+        self._keep(low=-reach, high=reach)
+        design = self._straight(x)
+        found, own = _reweighted(design, targets, weights, robust)
+        if self._cut_tails(design, found, own):
+            design = self._straight(x)
+            found, _ = _reweighted(design, targets, weights, robust)
+        weight, bias = found.weight, found.bias
+        if self.neuron:
+            left = targets - F.linear(design, weight, bias)
+            terms, _ = _reweighted(self.design(x)[:, x.shape[1] :], left, weights, robust)
+            weight, bias = torch.cat([weight, terms.weight], 1), bias + terms.bias
+        self._keep(weight=weight, bias=bias)
+
+    def _cut_tails(self, design: Tensor, found: Ridge, weights: Tensor) -> bool:
+        """Hold each input where a tail that misleads the fit begins. Returns whether there was one."""
+        rank = int(_TAIL * len(design)) + 1
+        ends = np.partition(design.numpy(), (rank - 1, -rank), axis=0)[[rank - 1, -rank]]
+        first, last = torch.from_numpy(ends)
+        below = _misleads((design - first).clamp(max=0), found, weights)
+        above = _misleads((design - last).clamp(min=0), found, weights)
+        low, high, unit = self._like(design, "low", "high", "unit")
+        self._keep(low=torch.where(below, first / unit, low), high=torch.where(above, last / unit, high))
+        return bool(below.any() or above.any())
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(self.design(input), *self._like(input, "weight", "bias"))
