@@ -92,6 +92,22 @@ def test_equal_rows_are_spread_over_the_folds(jobs):
     assert [len(rows) for rows in held_out(jobs[0])] == [4] * 10
 
 
+@pytest.mark.parametrize("sizes", [(3, 2), (5, 5, 10), (385, 10, 5)], ids=str)
+def test_every_fold_has_its_share_of_each_class(sizes, jobs):
+    y = np.repeat(range(len(sizes)), sizes)
+    model = MLPClassifier("auto", **SMALL).fit(X[: len(y)], y)
+    labels = jobs[0].train.y.flatten().long()
+    counts = np.array([np.bincount(labels[fold], minlength=len(sizes)) for fold in jobs[0].folds])
+    assert (np.abs(counts - np.divide(sizes, 5)) < 1).all() and counts.sum(1).min() == len(y) // 5
+    assert model.best_validation_score_ is not None
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5])
+def test_each_member_holds_out_the_share_that_is_asked_for(share, jobs):
+    MLPRegressor("auto", valid_size=share, **SMALL).fit(X, Y)
+    assert [len(fold) for fold in jobs[0].folds] == pytest.approx([share * len(X)] * 10, abs=1)
+
+
 def test_rows_of_your_own_replace_the_folds(jobs):
     model = MLPRegressor("auto", **SMALL).fit(X[:300], Y[:300], X_val=X[300:], y_val=Y[300:])
     assert not jobs[0].folds and len(jobs[0].train.x) == 300

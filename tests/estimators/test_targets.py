@@ -97,17 +97,21 @@ def test_a_bad_quantile_is_named(quantile):
         MLPRegressor(quantile=quantile).fit(X, Y)
 
 
-def test_class_weights_are_weights_on_rows():
-    labels = np.where(Y + NOISE > 5, "rare", "usual")
-    rare = labels == "rare"
+@pytest.mark.parametrize(
+    ("names", "key"),
+    [(("rare", "usual"), "rare"), (("1", "0"), "1"), (("1", "0"), 1), (("07", "7"), "07"), ((1.0, 2.0), "1")],
+)
+def test_class_weights_are_weights_on_rows(names, key):
+    rare = Y + NOISE > 5
+    labels = np.where(rare, *names)
     for given, weights in [
-        ({"rare": 3}, 1 + 2 * rare),
+        ({key: 3}, 1 + 2 * rare),
         ("balanced", np.where(rare, (~rare).sum(), rare.sum())),
     ]:
         model = MLPClassifier(class_weight=given, max_iter=1).fit(X, labels)
         expected = MLPClassifier(max_iter=1).fit(X, labels, weights)
         np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=1e-5)
-    for bad in ("even", {"rare": -1}, {"Rare": 2}):
+    for bad in ("even", {key: -1}, {"Rare": 2}):
         with pytest.raises(ValueError, match="class_weight"):
             MLPClassifier(class_weight=bad).fit(X, labels)
 
@@ -153,6 +157,7 @@ def test_a_row_never_moves_from_training_to_validation(cls, y, monkeypatch, tmp_
         (50 * X + 1000, Y, "feature 0, feature 1"),
         (X + np.r_[0, 0, 20, 0], Y, "of feature 2 are"),
         (X / 1000, Y, "feature 0"),
+        (X / np.r_[1, 1000, 1, 1], Y, "of feature 1 are"),
         (X, Y + 1000, "of y are"),
     ],
 )
@@ -160,6 +165,20 @@ def test_going_on_in_other_units_is_refused_by_name(table, y, named, tmp_path):
     MLPRegressor(max_iter=1).fit(X, Y).save(tmp_path / "model.pth")
     with pytest.raises(ValueError, match=named):
         MLPRegressor().load(tmp_path / "model.pth").fit(table, y)
+
+
+@pytest.mark.parametrize(
+    ("neurons", "column"),
+    [("x", 170 + 60 * NOISE), ("x", np.exp(2 * NOISE)), ("sin(x)", 3 * NOISE)],
+    ids=["heights", "incomes", "as given"],
+)
+def test_going_on_with_one_feature_in_a_larger_unit_is_refused(neurons, column):
+    table, y = np.c_[np.arange(2000), column], np.sin(3 * NOISE)
+    model = MLPRegressor(neurons, max_iter=1, warm_start=True).fit(table, y)
+    with pytest.raises(ValueError, match="the values of feature 1 are far"):
+        model.fit(table / [1, 1000], y)
+    table[:, 0] = 2000 + table[:, 0] / 1000  # a later, shorter stretch of time
+    assert model.fit(table, y).n_iter_ == 2
 
 
 def test_going_on_with_targets_in_a_larger_unit_is_refused():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from tnlearn.estimators.data.split import FOLDS
 from tnlearn.estimators.model.architecture import Architecture, Weights, layer_weights
 from tnlearn.estimators.training.optimizers import OPTIMIZERS, Optimizer
 
@@ -35,7 +36,7 @@ KINDS = (
     Kind("g*x + waves(x, 3, learn=True) + steps(x, 3, sharpness=5, learn=True); g=1", 1.5, 1e-2),
     Kind("g*x + waves(x, 4, learn=True) + steps(x, 2, sharpness=16, learn=True); g=1", 10.0, 1.5e-3),
 )
-FOLDS, LAYERS, ACTIVATION, RATE = 5, (96, 64), "silu", 0.025
+LAYERS, ACTIVATION, RATE = (96, 64), "silu", 0.025
 
 _ROWS = 3000  # the decay and the sparsities suit a table of this length
 _DECAY = 0.1

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tnlearn.estimators import pickles, race
 from tnlearn.estimators.data.losses import Loss
-from tnlearn.estimators.data.split import Part
+from tnlearn.estimators.data.split import Examples, Part
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model import file as model_file
 from tnlearn.estimators.model.effects import Effect, importances
@@ -26,7 +26,7 @@ from tnlearn.estimators.model.fitted import FittedModel
 from tnlearn.estimators.model.imported import imported_model
 from tnlearn.estimators.options import architecture_params
 from tnlearn.estimators.training.devices import read_devices
-from tnlearn.estimators.training.fitting import Examples, Fit, Memory
+from tnlearn.estimators.training.fitting import Fit, Memory
 from tnlearn.inputs.arrays import from_torch, read_weights
 from tnlearn.inputs.columns import Columns
 from tnlearn.inputs.frames import frame_or_array
@@ -229,9 +229,9 @@ class BaseMLP(BaseEstimator):
         elif not (X_val is None and y_val is None and sample_weight_val is None):
             raise ValueError("X_val and y_val must be given together, and sample_weight_val only with them")
         stratify = is_classifier(self) and y.ndim == 1
-        examples = Examples(columns, X, y, self._row_weights(y, weights, own), len(X) - own, stratify)
+        examples = Examples(X, y, self._row_weights(y, weights, own), len(X) - own, stratify)
         with _own_modes(), torch.enable_grad():
-            fit = Fit(self.get_params(deep=False), examples, self._task, start)
+            fit = Fit(self.get_params(deep=False), columns, examples, self._task, start)
             model, memory = fit.run(self._memory if start else None)
         self._adopt(model, getattr(draft, "feature_names_in_", None), memory, just_loaded=False)
         fit.progress.finish()

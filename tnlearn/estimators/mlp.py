@@ -15,6 +15,8 @@ from tnlearn.estimators.data.losses import LOSSES, Loss
 from tnlearn.estimators.data.split import Part
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.fitted import FittedModel
+from tnlearn.inputs.cells import plain
+from tnlearn.inputs.columns import Column
 from tnlearn.inputs.parameters import choice, number
 
 _LINKS = {"bce": "sigmoid", "crossentropy": "softmax", "poisson": "exp"}
@@ -27,6 +29,28 @@ def _quantiles(quantile: Any) -> tuple[float, ...]:
     if not quantiles or len(set(quantiles)) < len(quantiles):
         raise ValueError(f"quantile must be a number or a list of different numbers, not {quantile!r}")
     return quantiles
+
+
+def _class_factors(class_weight: Any, y: np.ndarray, own: int) -> np.ndarray:
+    """The factor on each row's weight. "balanced" counts the first `own` rows.
+
+    A dict's keys are matched to the labels as cells are to levels, so 1 and "1" both name the label "1".
+    """
+    if y.ndim == 1:
+        classes, y = np.unique(y, return_inverse=True)
+        if isinstance(class_weight, Mapping):
+            labels = Column("y", "category", tuple(map(plain, classes)))
+            places = {key: labels.place(plain(key)) for key in class_weight}
+            given = {int(place): class_weight[key] for key, place in places.items() if not np.isnan(place)}
+            # A rare class may be absent from one fold of a cross-validation, but then the others are all named.
+            if len(given) < min(len(class_weight), len(classes)):
+                raise ValueError(
+                    f"class_weight names {list(class_weight)[:10]}, but the labels are {classes.tolist()[:10]}"
+                )
+            return np.array([given.get(place, 1) for place in range(len(classes))], dtype=float)[y]
+    return compute_sample_weight(
+        class_weight, y, indices=np.arange(own) if class_weight == "balanced" else None
+    )
 
 
 def _with_parameters(cls: Any) -> Any:
@@ -149,8 +173,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             raise ValueError(f"y_val has labels that y lacks: {sorted(new)[:10]}")
         if self.class_weight is None:
             return weights
-        counted = np.arange(own) if self.class_weight == "balanced" else None  # not those of y_val
-        factors = compute_sample_weight(self.class_weight, y, indices=counted)
+        factors = _class_factors(self.class_weight, y, own)
         weights = weights * factors
         if not (np.isfinite(factors).all() and factors.min() >= 0 and weights[:own].any()):
             raise ValueError("class_weight must be finite, not negative, and not 0 for every row")

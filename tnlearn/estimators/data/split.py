@@ -4,10 +4,14 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tnlearn.estimators.data.scaling import chunks
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+FOLDS = 5
+_ARC, _STRIDE = 1000, 619  # a fold's seats, and a step that visits them all and leaves no wide gap
 
 
 class Part(NamedTuple):
@@ -22,7 +26,72 @@ class Part(NamedTuple):
         return cls(rows, weights / weights.mean())
 
 
-def shuffled(weights: np.ndarray, seed: int) -> np.ndarray:
+class Examples(NamedTuple):
+    """The rows of a fit, read and checked. The last `held_out` are those of X_val."""
+
+    X: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    held_out: int
+    stratify: bool
+
+
+class Seen(NamedTuple):
+    """The rows that a model was trained on, which a later fit must keep from validating.
+
+    Attributes:
+        fingerprints: theirs, sorted.
+        seats: with folds, the seat of each, which decides the folds that hold it out.
+        share: with folds, the share of the seats that each member has never trained on.
+    """
+
+    fingerprints: Tensor = torch.empty(0, dtype=torch.int32, device="cpu")
+    seats: Tensor = torch.empty(0, dtype=torch.int16, device="cpu")
+    share: float = 0.0
+
+
+class Division(NamedTuple):
+    """The rows of a fit, divided.
+
+    Attributes:
+        folds: in place of `valid`, the places among the training rows that each fold holds out.
+        trained: marks the rows of X that an earlier fit trained on.
+        seen: the training rows of this fit and of those before it.
+    """
+
+    train: Part
+    valid: Part | None
+    folds: list[np.ndarray]
+    trained: np.ndarray
+    seen: Seen
+
+
+def divide(examples: Examples, share: float, seed: int, in_folds: bool, before: Seen) -> Division:
+    """Hold out the rows of X_val, or else a `share` of the rows: once, or with `in_folds` for each fold."""
+    X, y, weights, held_out, stratify = examples
+    own, known = len(X) - held_out, before.fingerprints.numpy()
+    prints, places = _fingerprints(X[:own], y[:own]), np.full(own, -1)
+    if len(known):
+        places = _places_among(prints, known, _shuffled(weights[:own], seed))
+    trained, share = places >= 0, 0 if held_out else share
+    train, valid = split(y, weights[:own], 0 if in_folds else share, stratify, seed, trained)
+    if held_out:
+        rows = own + _shuffled(weights[own:], seed)
+        valid = Part.of(rows, weights[rows])
+    new = train.rows[~trained[train.rows]]
+    prints = np.concatenate([known, prints[new]])
+    if not in_folds:
+        return Division(train, valid, [], trained, Seen(torch.from_numpy(np.sort(prints))))
+    seats = np.concatenate([before.seats.numpy(), _new_seats(_strata(y[new], stratify), len(known))])
+    places[new] = np.arange(len(known), len(prints))
+    least = min(share, before.share) if len(known) else share
+    folds = _folds(seats[places[train.rows]], np.where(trained[train.rows], least, share))
+    order = np.argsort(prints, kind="stable")
+    seen = Seen(torch.from_numpy(prints[order]), torch.from_numpy(seats[order]), least if folds else 0.0)
+    return Division(train, valid, folds, trained, seen)
+
+
+def _shuffled(weights: np.ndarray, seed: int) -> np.ndarray:
     """The numbers of the rows that have any weight, in a random order."""
     return np.random.default_rng(seed).permutation(np.flatnonzero(weights))
 
@@ -39,8 +108,8 @@ def split(
 
     The rows that are marked as `trained` never validate.
     """
-    rows = shuffled(weights, seed)
-    strata = np.unique(y[rows], return_inverse=True)[1] if stratify else np.zeros(len(rows), dtype=int)
+    rows = _shuffled(weights, seed)
+    strata = _strata(y[rows], stratify)
     sizes = np.bincount(strata)
     quotas = np.minimum(np.rint(share * sizes), sizes - 1)  # even the rarest class keeps a row to train on
     held = np.ones(len(rows), dtype=bool) if trained is None else ~trained[rows]
@@ -51,21 +120,29 @@ def split(
     return Part.of(train, weights[train]), Part.of(valid, weights[valid]) if len(valid) else None
 
 
-def folds(
-    prints: np.ndarray, rows: np.ndarray, shares: np.ndarray, count: int, seed: int
-) -> list[np.ndarray]:
-    """For each of `count` members, the places among `rows` that it holds out; or no list, if there are too few.
+def _new_seats(strata: np.ndarray, taken: int) -> np.ndarray:
+    """A seat at a round table for each row, after so many `taken` ones. The rows are in a random order.
 
-    Each row's fingerprint puts it on a circle, so a later fit holds it out from the same members. A member
-    has the arc of `shares` (one for each row) from its own start. Equal rows are spread round the circle.
+    The rows of each stratum are dealt to the folds in turn, and spread evenly over each fold's seats.
     """
-    bits = prints.astype(np.uint64) + np.uint64(seed)
-    for _ in range(2):
-        bits *= _GOLDEN
-        bits ^= bits >> 32
-    angles = ((bits + _ranks(prints).astype(np.uint64) * _GOLDEN)[rows] >> 11) / 2.0**53
-    found = [np.flatnonzero((angles - member / count) % 1 < shares) for member in range(count)]
-    return found if all(0 < len(fold) < len(rows) for fold in found) else []
+    turns = np.empty(len(strata), dtype=np.int64)
+    turns[np.argsort(strata, kind="stable")] = taken + np.arange(len(strata))
+    rounds, fold = np.divmod(turns, FOLDS)
+    return (fold * _ARC + rounds * _STRIDE % _ARC).astype(np.int16)
+
+
+def _folds(seats: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
+    """For each fold, the places of the rows that it holds out; or no list, if there are too few rows.
+
+    A fold has the seats from its own first one on, for a share of the table. Each row has its own of `shares`.
+    """
+    table = FOLDS * _ARC
+    found = [np.flatnonzero((seats - fold * _ARC) % table < np.rint(shares * table)) for fold in range(FOLDS)]
+    return found if all(0 < len(fold) < len(seats) for fold in found) else []
+
+
+def _strata(y: np.ndarray, stratify: bool) -> np.ndarray:
+    return np.unique(y, return_inverse=True)[1] if stratify else np.zeros(len(y), dtype=int)
 
 
 def _ranks(keys: np.ndarray) -> np.ndarray:
@@ -85,7 +162,7 @@ def merged(X: np.ndarray, y: np.ndarray, train: Part) -> Part:
     return Part.of(rows[first], np.bincount(groups.ravel(), train.weights))
 
 
-def fingerprints(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _fingerprints(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     """A 32-bit hash of each row and its target, by which a later fit knows the rows that were trained on."""
     if y.dtype.kind not in "fiub":
         labels, places = np.unique(y, return_inverse=True)
@@ -104,11 +181,12 @@ def fingerprints(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     return found
 
 
-def were_trained(prints: np.ndarray, before: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Which rows are among the sorted fingerprints `before`. Of equal rows, the last in `order` are.
+def _places_among(prints: np.ndarray, before: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Each row's place among the sorted fingerprints `before`, or -1. Of equal rows, the last in `order` get one.
 
     `split` holds out the first, so the same rows are split in the same way again.
     """
-    own, trained = prints[order[::-1]], np.zeros(len(prints), dtype=bool)
-    trained[order[::-1]] = _ranks(own) < np.searchsorted(before, own, "right") - np.searchsorted(before, own)
-    return trained
+    own, places = prints[order[::-1]], np.full(len(prints), -1)
+    found = np.searchsorted(before, own) + _ranks(own)
+    places[order[::-1]] = np.where(found < np.searchsorted(before, own, "right"), found, -1)
+    return places

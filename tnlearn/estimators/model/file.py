@@ -16,6 +16,7 @@ from tnlearn.estimators.data.encoding import Encoding
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import LOSSES, Loss
 from tnlearn.estimators.data.scaling import Scaling
+from tnlearn.estimators.data.split import Seen
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.model.effects import Effect
@@ -42,7 +43,7 @@ def plain(model: FittedModel, feature_names: Sequence[str] | None) -> dict[str, 
         "standardized": model.standardized,
         "targets": _plain_targets(model.targets),
         "loss": tuple(model.loss),
-        "history": asdict(model.history),
+        "history": asdict(model.history) | {"seen": tuple(model.history.seen)},
         "effects": [(e.values.tolist(), e.curve.float(), e.variance) for e in model.effects or ()],
         "feature_names": None if feature_names is None else [str(name) for name in feature_names],
     }
@@ -87,6 +88,7 @@ def from_plain(contents: dict[str, Any]) -> FittedModel:
         raise ValueError("its targets or its loss do not fit its layers")
     each = list(zip(architecture.expressions, contents["members"], contents["weights"], strict=True))
     trend, effects = contents["trend"] and Trend(**contents["trend"]), contents["effects"]
+    history = contents["history"]
     return FittedModel(
         architecture,
         [architecture.network(member, weights, trend) for member, (*_, weights) in enumerate(each)],
@@ -95,7 +97,7 @@ def from_plain(contents: dict[str, Any]) -> FittedModel:
         contents["standardized"],
         targets,
         Loss(*contents["loss"]),
-        TrainingRecord(**contents["history"]),
+        TrainingRecord(**history | {"seen": Seen(*history.get("seen", ()))}),
         [Effect(np.array(values), *rest) for values, *rest in effects] or None,
     )
 

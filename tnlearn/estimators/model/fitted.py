@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import Loss
+from tnlearn.estimators.data.split import Seen
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.architecture import Architecture, Weights
 from tnlearn.estimators.model.inference import outputs
@@ -25,10 +26,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainingRecord:
-    """Losses by epoch, and what a continued fit needs to keep its validation rows apart.
+    """Losses by epoch, and what a continued fit needs to keep its validation rows apart: `seed` and `seen`.
 
-    That is the seed of the split, and the sorted fingerprints of the rows that were `trained` on.
-    With folds, each member has never trained on the share `held_out` of those.
+    `was_long` says that the fit was long enough to compile native code, so that predictions compile too.
     """
 
     seed: int
@@ -36,8 +36,8 @@ class TrainingRecord:
     valid_loss: list[float]
     best_epoch: int
     valid_score: float | None
-    trained: Tensor | None = None
-    held_out: float = 0.0
+    seen: Seen = field(default_factory=Seen)
+    was_long: bool = False
 
 
 @dataclass(frozen=True)

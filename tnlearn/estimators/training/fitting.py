@@ -14,7 +14,7 @@ from tnlearn.estimators import auto, options, race
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.data.scaling import Scaling, chunks, is_indicator
-from tnlearn.estimators.data.split import Part, fingerprints, folds, merged, shuffled, split, were_trained
+from tnlearn.estimators.data.split import FOLDS, Examples, Part, Seen, divide, merged
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.model.effects import measure_effects
@@ -23,7 +23,6 @@ from tnlearn.estimators.model.inference import blame
 from tnlearn.estimators.model.portfolio import Member
 from tnlearn.estimators.training import distributed, preparing
 from tnlearn.estimators.training.batches import Table
-from tnlearn.estimators.training.capacity import check_fits
 from tnlearn.estimators.training.devices import read_devices
 from tnlearn.estimators.training.epoch import Job, is_small
 from tnlearn.estimators.training.flat import FlatNetworks
@@ -31,6 +30,7 @@ from tnlearn.estimators.training.judging import Judge, Verdict
 from tnlearn.estimators.training.loop import Epoch
 from tnlearn.estimators.training.optimizers import Penalties
 from tnlearn.estimators.training.progress import Progress
+from tnlearn.estimators.training.refusals import check_memory, check_units
 from tnlearn.inputs.columns import Columns
 from tnlearn.inputs.parameters import flag, number, read_seed
 from tnlearn.modules.mlp import TNMLP
@@ -53,17 +53,6 @@ class Memory(NamedTuple):
         return same and bool((scales <= 3 * old_scales).all())
 
 
-class Examples(NamedTuple):
-    """The arguments of `fit`, read and checked. The last `held_out` rows are those of X_val."""
-
-    columns: Columns
-    X: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
-    held_out: int
-    stratify: bool
-
-
 Task = Callable[[np.ndarray, Part, FittedModel | None], tuple[Values | Labels, Loss]]
 """The targets and the loss, from y, the training rows, and the model that the fit goes on from."""
 
@@ -75,7 +64,12 @@ class Fit:
     prepared: preparing.Prepared
 
     def __init__(
-        self, params: Mapping[str, Any], examples: Examples, task: Task, start: FittedModel | None
+        self,
+        params: Mapping[str, Any],
+        columns: Columns,
+        examples: Examples,
+        task: Task,
+        start: FittedModel | None,
     ) -> None:
         self.X, self.y, self.start = examples.X, examples.y, start
         self.recipe = start.architecture.recipe if start else options.read_recipe(params["neurons"])
@@ -85,13 +79,22 @@ class Fit:
         self.progress = Progress(params, self.settings.epochs, start.history if start else None)
         seed = start.history.seed if start else read_seed(params["random_state"])
         self.seed = distributed.shared_seed(seed, self.devices[0])
-        trained = self._split(examples, number("valid_size", params["valid_size"], below=1))
+        share, seen = (
+            number("valid_size", params["valid_size"], below=1),
+            start.history.seen if start else Seen(),
+        )
+        self.train, self.valid, folds, trained, self.seen = divide(
+            examples, share, self.seed, self.recipe == "auto", seen
+        )
+        self.folds = folds * len(auto.KINDS)
+        if not (share or self.valid) and len(self.train.rows) <= self.settings.batch_size:
+            self.train = merged(self.X, self.y, self.train)
         self.targets, self.loss = task(self.y, self.train, start)
         y = self.targets.encode(self.y, self.train.rows, self.loss)
         if start:
             self._continue(start, params, y, trained)
         else:
-            self._begin(examples.columns, params, y)
+            self._begin(columns, params, y)
         self.train_table = self._table(self.prepared.x, y, self.train)
         if self.recipe == "race" and not start:
             classes = self.targets.n_out if y.dim() == 1 else 0
@@ -99,37 +102,9 @@ class Fit:
             self.architecture = replace(self.architecture, expressions=found)
             self._lay_out()
 
-    def _split(self, examples: Examples, share: float) -> np.ndarray:
-        """Choose the parts, and record the rows that train. Returns which rows an earlier fit trained on."""
-        _, X, y, weights, held_out, stratify = examples
-        own = len(X) - held_out
-        prints, before = fingerprints(X[:own], y[:own]), self.start.history.trained if self.start else None
-        known = np.empty(0, np.int32) if before is None else before.numpy()
-        trained = np.zeros(own, dtype=bool)
-        if len(known):
-            trained = were_trained(prints, known, shuffled(weights[:own], self.seed))
-        in_folds = self.recipe == "auto" and not held_out
-        self.train, self.valid = split(
-            y, weights[:own], 0 if held_out or in_folds else share, stratify, self.seed, trained
-        )
-        self.folds, self.held_out = [], 0.0
-        if in_folds and share:
-            rows, least = self.train.rows, min(share, self.start.history.held_out if self.start else 1)
-            shares = np.where(trained[rows], least, share)
-            self.folds = folds(prints, rows, shares, auto.FOLDS, self.seed) * len(auto.KINDS)
-            self.held_out = least if self.folds else 0.0
-        new = self.train.rows[~trained[self.train.rows]]
-        self.fingerprints = torch.from_numpy(np.sort(np.concatenate([known, prints[new]])))
-        if held_out:
-            rows = own + shuffled(weights[own:], self.seed)
-            self.valid = Part.of(rows, weights[rows])
-        elif not share and len(self.train.rows) <= self.settings.batch_size:
-            self.train = merged(X, y, self.train)
-        return trained
-
     def _lay_out(self) -> None:
         self.flat = FlatNetworks(self.architecture)
-        check_fits(self.flat, len(self.X), self.settings.batch_size, self.devices[0])
+        check_memory(self.flat, len(self.X), self.settings.batch_size, self.devices[0])
 
     def _begin(self, columns: Columns, params: Mapping[str, Any], y: Tensor) -> None:
         rows = preparing.encode(columns, self.X, self.train, y)
@@ -163,7 +138,7 @@ class Fit:
         self._lay_out()
         self.prepared = preparing.prepare_again(start.features, start.trend, self.X, self.train, y, trained)
         if self.standardize:
-            preparing.check_not_adrift(self.prepared, y)
+            check_units(start, self.prepared, self.X, self.train.rows, y)
 
     @backend("torch")
     def _table(self, x: Tensor, y: Tensor, part: Part) -> Table:
@@ -276,7 +251,8 @@ class Fit:
         best_epoch = int(last.best_epoch[weights.argmax()])
         if self.start and best_epoch == job.epochs_done:  # no epoch beat the starting weights
             best_epoch = self.start.history.best_epoch
-        history = TrainingRecord(self.seed, *curves, best_epoch, score, self.fingerprints, self.held_out)
+        was_long = not is_small(job) or bool(self.start and self.start.history.was_long)
+        history = TrainingRecord(self.seed, *curves, best_epoch, score, self.seen, was_long)
         model = FittedModel(
             self.architecture, networks, members, features, self.standardize, self.targets, self.loss, history
         )
@@ -287,7 +263,7 @@ class Fit:
         features, count = self.prepared.features, len(networks)
         judge = Judge(self.X, self.y, features, self.targets, self.loss, self.devices[0], not is_small(job))
         # With a member missing, the others of its kind do not cover the rows. All then weigh the same.
-        alike = 1 if self.recipe != "auto" else auto.FOLDS if last.alive.all() else count
+        alike = 1 if self.recipe != "auto" else FOLDS if last.alive.all() else count
         if job.folds:
             own = [job.folds[member] for member in np.flatnonzero(last.alive)]
             return judge.on_folds(networks, job.train.x, self.train, own, alike)

@@ -25,8 +25,6 @@ _WIDE = 512  # inputs; with more, a trend is fitted on a quarter of those rows, 
 _ANY_CURVE = "x**2 + x**3"  # a network learns what these terms explain with no help
 _ROWS_PER_TERM = 16  # enough to compare fits by
 _GAIN, _EXACT = 0.05, 0.02  # shares of the targets' variance
-_DWARFS, _ENOUGH = 20.0, 30  # a ratio of deviations, and the rows to measure it on
-_ADRIFT = 4.4  # a scaled value of six deviations
 
 
 class Encoded(NamedTuple):
@@ -173,36 +171,3 @@ def prepare_again(
     woken = scaling.std.isinf() & (sample.amax(0) > sample.amin(0))
     scaling = replace(scaling, std=torch.where(woken, spread, scaling.std))
     return Prepared(replace(features, scaling=scaling), trend, rows.scaled(scaling))
-
-
-@backend("torch")
-def _dwarfs(trend: Trend | None, x: Tensor, y: Tensor) -> bool:
-    """Whether the trend varies far more over the rows `x` than their targets do, which then have another unit."""
-    if trend is None or len(x) < _ENOUGH:
-        return False
-    spread = y[: len(x)].std(0)
-    return bool(((spread > 0) & (trend(x).std(0) > _DWARFS * spread)).any())
-
-
-def check_not_adrift(prepared: Prepared, y: Tensor) -> None:
-    """Refuse to go on with rows that the kept scaling would press into its tails, or into a point."""
-    features, x = prepared.features, prepared.x[:_SAMPLE]
-    scaling = features.scaling
-    if scaling.limits is not None:
-        low, high = scaling.limits.float()
-        adrift = ((x <= low) | (x >= high)).float().mean(0) > 0.5
-        spread = 12 * x.std(0, correction=0) / (high - low)
-    else:
-        adrift = (x if scaling.lift is None else x - scaling.lift).abs().median(0).values > _ADRIFT
-        spread = x.std(0, correction=0)
-    if 0 < spread.max() < 0.02:
-        adrift |= spread > 0
-    places = sorted({features.encoding.sources[place] for place in adrift.nonzero()[:, 0]})
-    names = [f"feature {features.columns.each[place].name!r}" for place in places[:5]]
-    if y.is_floating_point() and (y.abs().median() > 6 or (not names and _dwarfs(prepared.trend, x, y))):
-        names.append("y")
-    if names:
-        raise ValueError(
-            f"this fit goes on from fitted or loaded weights, but the values of {', '.join(names)} are far from "
-            "those that they were trained on; to start afresh, fit sklearn.clone(estimator)"
-        )
