@@ -43,6 +43,7 @@ def estimator_state(old: dict[str, Any]) -> dict[str, Any]:
     if "_model" in old:
         fields, names = dict(vars(old["_model"])), old.get("feature_names_in_")
         features = Features.of_numbers(fields.pop("scaling"), None if names is None else list(names))
+        fields["history"] = TrainingRecord(**vars(fields["history"]))
         state["_model"] = file.plain(FittedModel(features=features, **fields), names)
         was_auto = isinstance(state["neurons"], str) and fields["architecture"].portfolio
         if was_auto and (state["warm_start"] or state["_just_loaded"]):
