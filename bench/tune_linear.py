@@ -1,4 +1,4 @@
-"""The measurements behind the linear tiles and routes: python -m bench.tune_linear [bf16 ROWS IN OUT].
+"""The measurements behind the linear tiles and routes: python -m bench.tune_linear [bf16 ROWS IN OUT [TERMS]].
 
 With a layer it sweeps that layer's tiles; without one, it compares the routes. It needs a GPU.
 """
@@ -14,6 +14,7 @@ import torch
 import tnlearn
 from bench.sweep import NEEDS, show
 from bench.test_linear import BASES
+from tnlearn.compiler.backends.triton import GROUP
 from tnlearn.ops.linear import op as linear_op
 from tnlearn.ops.linear import tuning
 from tnlearn.runtime.tiles import Tile, cover
@@ -48,8 +49,8 @@ def prepare(layer, what, tile=None):
     return run
 
 
-def tile_jobs(precision, rows, n_in, n_out):
-    layer = (precision, 3, int(rows), int(n_in), int(n_out))
+def tile_jobs(precision, rows, n_in, n_out, terms=3):
+    layer = (precision, int(terms), int(rows), int(n_in), int(n_out))
     n_in, n_out = cover(layer[3], 64), cover(layer[4], 128)
     widths = [cols for cols in (16, 32, 64) if n_in // 2 <= cols <= n_in]
     for rows, cols, warps in itertools.product((64, 128), widths, (4, 8)):
@@ -57,14 +58,15 @@ def tile_jobs(precision, rows, n_in, n_out):
             yield layer, "forward", Tile(rows, cols, n_out, warps, 3)
             yield layer, "grad_input", Tile(rows, cols, min(n_out, 64), warps, 3)
     for rows, cols, what in itertools.product((16, 32), widths, ("grad_weight", "both")):
-        yield layer, what, Tile(rows, cols, n_out, cols // 16, 3)
+        if what != "both" or layer[1] <= GROUP:
+            yield layer, what, Tile(rows, cols, n_out, cols // 16, 3)
 
 
 def route_jobs():
     widths = [(4, 4), (32, 32), (64, 64), (256, 16), (16, 256), (128, 128), (64, 256), (256, 256)]
     layers = [(name, 3, (1 << 24) // max(pair), *pair) for name in ("bf16", "fp32") for pair in widths]
     layers += [(name, 3, (1 << 24) // n, n, n) for name in ("tf32", "fp64") for n in (32, 128)]
-    layers += [("bf16", terms, (1 << 24) // n, n, n) for terms in (1, 8) for n in (32, 128)]
+    layers += [("bf16", terms, (1 << 24) // n, n, n) for terms in (1, 8, 32) for n in (32, 128)]
     layers += [(name, 3, rows, 4096, 32) for name in ("bf16", "fp32") for rows in (128, 4096)]
     return [(layer, route) for layer in layers for route in ("fused", "expand")]
 

@@ -109,7 +109,7 @@ def match_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Te
         raise InputError(f"the input is on {device}, but the weight and bias are not both there")
     if dtype not in DTYPES or x.dtype not in DTYPES:
         raise InputError(f"the input and weight must be real floating point, not {x.dtype} and {dtype}")
-    kind = "cuda" if x.is_cuda else device.type  # the test is cheaper than the name
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else device.type  # the tests are cheaper than the name
     if kind != "meta" and torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, x.dtype):
         dtype = torch.get_autocast_dtype(kind)
         return weight.to(dtype), None if bias is None else bias.to(dtype)

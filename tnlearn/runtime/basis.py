@@ -24,6 +24,7 @@ class Basis(Kernels):
         nodes: the distinct functions of one element.
         size: how many values they give for each element; a family gives one for each member.
         blocks: how many blocks of weights a layer has. Without products of projections, that is `size`.
+        use_members: by the first block of each use, in order, how many blocks it has.
         added: the projections that the formula only adds, so that a bias may join one.
         summed, projections: with products of elementary terms, the plain sum of all `nodes`, and that of each
             projection's. A convolution is put together from those.
@@ -35,6 +36,8 @@ class Basis(Kernels):
         self.description = description = describe(written)
         self.nodes, self.size = description.terms, description.offsets[-1]
         self.blocks = len(description.block_members)
+        uses = sorted((block, k) for _, k, block in description.uses if block != UNWEIGHTED)
+        self.use_members = {block: description.sizes[k] for block, k in uses}
         self.is_identity = written == (X,)
         self.is_sum, self.is_elementary = description.is_sum, description.is_elementary
         self.learns = bool(description.learned)
@@ -55,15 +58,14 @@ class Basis(Kernels):
     def split(self, joined: Tensor, axis: int = -1) -> Sequence[Tensor]:
         """Each term's part of a tensor that has all their values side by side on `axis`, as views."""
         width = joined.shape[axis] // self.size
-        return joined.split([size * width for size in self.description.sizes], axis)
+        return joined.split_with_sizes([size * width for size in self.description.sizes], axis)
 
     def split_weight(self, weight: Tensor, axis: int = 1) -> dict[int, Tensor]:
         """The weights of each use, by its `block`, as views. A family's has those of all its members."""
-        description, width = self.description, weight.shape[axis] // max(self.blocks, 1)
-        sizes = {block: description.sizes[k] for _, k, block in description.uses if block != UNWEIGHTED}
-        if not (starts := sorted(sizes)):
+        members, width = self.use_members, weight.shape[axis] // max(self.blocks, 1)
+        if not members:
             return {}
-        return dict(zip(starts, weight.split([sizes[start] * width for start in starts], axis)))
+        return dict(zip(members, weight.split_with_sizes([n * width for n in members.values()], axis)))
 
     def join_learned(self, learned: Sequence[Tensor]) -> Tensor | None:
         """The learned parameters as the one matrix, (rows, features), that an operation takes as `inner`."""

@@ -26,6 +26,11 @@ class _Forced(threading.local):  # not a ContextVar, which torch.compile cannot 
 
 _forced = _Forced()
 
+# Every call of a layer looks for this variable. os.environ raises and catches two errors to say that it is not
+# set, which was a fifteenth of a small call. So we look in the dict behind it first; but not under
+# torch.compile, which would then compile again whenever any variable is added.
+_ENVIRONMENT, _BACKEND_KEY = vars(os.environ)["_data"], os.environ.encodekey("TNLEARN_BACKEND")
+
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
@@ -53,6 +58,8 @@ def forced_route() -> str:
     """The route that this thread or the environment asks for, or "auto"."""
     if _forced.route:
         return _forced.route
+    if not torch.compiler.is_compiling() and _BACKEND_KEY not in _ENVIRONMENT:
+        return "auto"
     name = os.environ.get("TNLEARN_BACKEND")
     return _known(name, "TNLEARN_BACKEND") if name else "auto"
 
