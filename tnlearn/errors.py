@@ -18,7 +18,8 @@ class ExpressionError(ValueError):
             return self.cause
         start, end = self.span[0], min(self.span[1], self.span[0] + 2 * _SHOWN)
         first, last = max(0, start - _SHOWN), end + _SHOWN
-        before, after = "..." * (first > 0), "..." * (last < len(self.text))
+        before = "..." if first > 0 else ""
+        after = "..." if last < len(self.text) else ""
         shown = "".join(c if c.isprintable() else " " for c in self.text[first:last])
         marks = " " * (len(before) + start - first) + "^" * max(1, end - start)
         return f"{self.cause} (column {start + 1})\n  {before}{shown}{after}\n  {marks}"

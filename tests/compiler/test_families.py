@@ -67,6 +67,11 @@ def test_the_canonical_text(text, expression, blocks):
         ("chebyshev(x, x)", "must be a number"),
         ("bspline(x, 5, 3, 1, 1)", "lo < hi"),
         ("rbf(x, 1)", "n >= 2"),
+        ("bspline(x, lo=0, hi=1e-320)", "/grid >= 1e-9"),
+        ("rbf(x, 4, 0, 1e-10, learn=True)", "/n >= 1e-9"),
+        ("rbf(x, 4, -1e308, 1e308)", "lo >= -1e15"),
+        ("steps(x, 3, 0, 1e50)", "hi <= 1e15"),
+        ("steps(x, 3, sharpness=1e300)", "sharpness"),
         ("fourier(x, 2, learn=2)", "True or False"),
         ("fourier(x, 1e300, learn=True)", "past the limit of 4096"),
     ],
@@ -81,6 +86,32 @@ def test_the_source_does_not_grow_with_a_family(family):
     small, large = (tnlearn.compile(f"{family}(x, {n})") for n in (8, 1000))
     for name in ("source", "torch_source"):
         assert getattr(small, name).count("\n") == getattr(large, name).count("\n")
+
+
+@pytest.mark.parametrize("ends", ["lo=0, hi=4.1e-9", "lo=-1e15, hi=1e15", "lo=1e15 - 1, hi=1e15"])
+@pytest.mark.parametrize(
+    "family",
+    ["bspline(x, 4, {})", "rbf(x, 4, {})", "rbf(x, 4, {}, learn=True)", "steps(x, 4, {}, sharpness=1e15)"],
+)
+def test_the_widest_and_narrowest_ranges_are_finite_in_float32(family, ends):
+    layer = tnlearn.TNLinear(1, 2, family.format(ends))
+    x = torch.tensor([[-1e3], [0], [1e-9], [1], [1e15]], requires_grad=True)
+    y = layer(x)
+    assert all(t.isfinite().all() for t in (y, *torch.autograd.grad(y.sum(), [x, *layer.parameters()])))
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [
+        ("sin(a*x); a=1e300", None),
+        ("rbf(x, 4, 0, 1e6, learn=True)", torch.float16),
+        ("rbf(x, 4, 0, 1e-8, learn=True)", torch.float16),
+    ],
+)
+def test_a_starting_value_must_fit_the_dtype(text, dtype):
+    with pytest.raises(tnlearn.ExpressionError, match=r"starts at .* float(32|16) cannot hold"):
+        tnlearn.TNLinear(2, 2, text, dtype=dtype)
+    tnlearn.TNLinear(2, 2, text, dtype=torch.float64)
 
 
 def test_no_name_that_a_user_chose_reaches_the_code():

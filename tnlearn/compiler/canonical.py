@@ -14,10 +14,9 @@ from typing import Any
 
 import sympy
 
-from tnlearn.compiler.families import FAMILIES
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, learned_in, make, transform, walk
-from tnlearn.compiler.loops import size_of
-from tnlearn.compiler.projections import misuse, name_weights, projections_in, unlearned
+from tnlearn.compiler.loops import is_family, size_of
+from tnlearn.compiler.projections import kept_coefficients, misuse, name_weights, projections_in
 from tnlearn.compiler.reading.parser import MAX_DEPTH, Reader, call, fault
 from tnlearn.compiler.reading.printer import show, show_neuron
 from tnlearn.compiler.reading.syntax import MAX_LENGTH, Span, fail
@@ -25,15 +24,14 @@ from tnlearn.errors import ExpressionError
 
 MAX_TERMS = 512
 MAX_MEMBERS = 4096
-_CHAIN = ("mul", "div", "neg", "at")
+_CHAIN = ("mul", "div", "neg", "at")  # the operations that a product is made of
 
 
 def read_terms(expression: str | Sequence[str]) -> tuple[Node, ...]:
     """The distinct terms of an expression, in written order. Each entry of a list is one term."""
     is_list = not isinstance(expression, str)
     texts = list(expression) if is_list else [str(expression)]
-    if len(texts) > MAX_TERMS:
-        raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
+    _check_count(len(texts), "terms")
     terms: dict[Any, Node] = {}
     coefficients: dict[Node, float] = {}
     fresh_weights = 0
@@ -48,12 +46,12 @@ def read_terms(expression: str | Sequence[str]) -> tuple[Node, ...]:
                 if not (term := _checked_term(product.bare())).is_const:
                     term = terms.setdefault(product.key, term)
                     coefficients[term] = coefficients.get(term, 0) + scale * product.above / product.below
-                if len(terms) > MAX_TERMS:
-                    raise ExpressionError(f"the number of terms is past the limit of {MAX_TERMS}")
+                _check_count(len(terms), "terms")
     with _placed("" if is_list else texts[0]):
         if not terms:
             raise ExpressionError("there is no term in x")
-        named = name_weights([_Product(term).times(c) for term, c in unlearned(coefficients).items()])
+        kept = kept_coefficients(coefficients)
+        named = name_weights([_Product(term).times(kept[term]) for term in kept])
         _check_neuron(named)
     return named
 
@@ -67,9 +65,14 @@ def _placed(text: str, span: Span | None = None) -> Iterator[None]:
         fail(text, error.cause, span or (0, len(text)))
 
 
+def _check_count(count: int, what: str) -> None:
+    if count > MAX_TERMS:
+        raise ExpressionError(f"the number of {what} is past the limit of {MAX_TERMS}")
+
+
 def _checked_term(term: Node) -> Node:
     nodes = walk([_checked(term)])
-    if any(node.op in FAMILIES for node in nodes[:-1]):
+    if any(map(is_family, nodes[:-1])):
         raise ExpressionError(
             "a family is a whole term; it cannot be multiplied, or stand inside anything else"
         )
@@ -83,8 +86,7 @@ def _checked_term(term: Node) -> Node:
 
 def _check_neuron(terms: Sequence[Node]) -> None:
     projections = {node for term in terms for node in projections_in(term)}
-    if len(projections) > MAX_TERMS:
-        raise ExpressionError(f"the number of projections is past the limit of {MAX_TERMS}")
+    _check_count(len(projections), "projections")
     if sum(map(size_of, terms)) > MAX_MEMBERS:
         raise ExpressionError(f"the members of the families are past the limit of {MAX_MEMBERS}")
     # Only the entries of a list can disagree on a name.
@@ -126,24 +128,24 @@ def canonical(node: Node, factor: bool = False) -> Node:
     A product is collected once, at its top. With `factor`, the caller does that for `node` itself.
     """
     tops = {arg for part in walk([node]) if part.op not in _CHAIN for arg in part.args}
-    tops |= set() if factor else {node}
+    if not factor:
+        tops.add(node)
 
     def visit(old: Node, args: list[Node]) -> Node:
         if old.op not in _CHAIN:
-            return _visit(old, args)
+            return _canonical_call(old, args)
         product = args[0] if old.op == "at" else _checked(call(old.op, *args))
         return _Product(product).scaled() if old in tops else product
 
     return transform([node], visit)[0]
 
 
-def _visit(old: Node, args: list[Node]) -> Node:
+def _canonical_call(old: Node, args: list[Node]) -> Node:
+    """The operation of `old`, which is not one of a product, on canonical arguments."""
     if old.op == "project":
         return _projection(old.name, [_Product(arg) for arg in args])
-    if not args:
-        return _checked(old)
-    if old.op in FAMILIES:
-        return _checked(make(old.op, *args))
+    if not args or is_family(old):
+        return _checked(old.with_args(args))
     if old.op == "where" and args[0].is_const:
         return args[1] if args[0].value else args[2]
     node = _checked(call(old.op, *args))

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 from typing import NamedTuple
 
 from tnlearn.compiler.canonical import canonical_term
-from tnlearn.compiler.ir import Node, learned_in, make, transform, var, walk
+from tnlearn.compiler.ir import Node, learned_in, make, replaced, var, walk
 from tnlearn.compiler.loops import is_family, learnable_starts, size_of
 from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.network import Prologue
@@ -77,8 +77,9 @@ class Description:
         """For each block of weights, the place among all terms' values of the one that it meets first."""
         places: dict[int, int] = {}
         for _, term, block in self.uses:
-            for member in range(self.sizes[term] * (block != UNWEIGHTED)):
-                places.setdefault(block + member, self.offsets[term] + member)
+            if block != UNWEIGHTED:
+                for member in range(self.sizes[term]):
+                    places.setdefault(block + member, self.offsets[term] + member)
         return tuple(places[block] for block in range(len(places)))
 
     @compiled_once
@@ -127,16 +128,17 @@ class Description:
 def describe(written: Sequence[Node]) -> Description:
     """The description of canonical terms. Blocks are in written order, and all plain terms share one projection."""
     blocks: dict[str | Node, int] = {}
-    free = 0
+    next_block = 0
 
     def weighted(node: Node) -> tuple[Node, int]:
         """The function that a term or projection sums, and its first block."""
-        nonlocal free
+        nonlocal next_block
         if node.op == "project" and not node.name:
             return canonical_term(make("mul", *node.args)), UNWEIGHTED
         key, function = (node.name, node.args[0]) if node.op == "project" else (node, node)
         if key not in blocks:
-            blocks[key], free = free, free + size_of(function)
+            blocks[key] = next_block
+            next_block += size_of(function)
         return function, blocks[key]
 
     plain: dict[Node, int] = {}
@@ -150,27 +152,25 @@ def describe(written: Sequence[Node]) -> Description:
         else:
             products.append(term)
             factors.update({node: weighted(node) for node in found or [term]})
-    numbers = {node: i for i, node in enumerate(factors, start=bool(plain))}
-    summands = [var("p0")] * bool(plain) + _replaced(products, {n: var(f"p{i}") for n, i in numbers.items()})
+    summands = [var("p0")] if plain else []
+    numbers = {node: i for i, node in enumerate(factors, start=len(summands))}
+    summands += replaced(products, {node: var(f"p{i}") for node, i in numbers.items()})
     pairs = [(0, *pair) for pair in plain.items()] + [(numbers[node], *factors[node]) for node in factors]
     terms = list(dict.fromkeys(function for _, function, _ in pairs))
     names = {node: var(f"a{i}") for i, node in enumerate(learned_in(terms))}
     return Description(
-        tuple(_replaced(terms, names)),
+        tuple(replaced(terms, names)),
         tuple(Use(projection, terms.index(function), block) for projection, function, block in pairs),
         make("add", *summands) if len(summands) > 1 else summands[0],
         _learned(terms),
     )
 
 
-def _replaced(roots: Sequence[Node], new: dict[Node, Node]) -> list[Node]:
-    return transform(roots, lambda node, args: new.get(node) or (make(node.op, *args) if args else node))
-
-
 def _learned(terms: Sequence[Node]) -> tuple[Learned, ...]:
     found = {node.name: Learned(node.name, 1, None, (node.value,)) for node in learned_in(terms)}
     for k, term in enumerate(terms):
         for stem, starts in learnable_starts(term).items():
-            name = next(name for n in count(1) if (name := stem + f"_{n}" * (n > 1)) not in found)
+            numbered = (f"{stem}_{n}" for n in count(2))
+            name = next(name for name in chain([stem], numbered) if name not in found)
             found[name] = Learned(name, len(starts), k, starts)
     return tuple(found.values())

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from tnlearn.compiler.functions import Function
 
@@ -46,18 +45,21 @@ def _spline_pieces(settings: dict[str, float]) -> list[str]:
                 (-1) ** j * math.comb(order + 1, j) * (interval - j) ** (order - power)
                 for j in range(interval + 1)
             )
-            factor = float(Fraction(math.comb(order, power) * total, math.factorial(order)))
-            text = repr(factor) if text == "0" else f"({text})*u" + f" + {factor!r}" * bool(factor)
+            factor = math.comb(order, power) * total / math.factorial(order)
+            added = f" + {factor!r}" if factor else ""
+            text = repr(factor) if text == "0" else f"({text})*u{added}"
         pieces.append(text if order else "1 + 0*u")  # NaN comes through
     return pieces
 
 
-_COUNT = "(n >= 1) & (n == floor(n))"
+_COUNT = "n >= 1; n == floor(n)"
+# Past these limits, the squares of a distance or of one over the spacing would overflow float32.
+_RANGE = "lo < hi; lo >= -1e15; hi <= 1e15; (hi - lo)/{} >= 1e-9"
 
 # fmt: off
 TABLE: tuple[Family, ...] = (
     Family("bspline", signature="u, grid=5, order=3, lo=-1, hi=1",
-           requires="(grid >= 1) & (grid == floor(grid)) & (0 <= order <= 10) & (order == floor(order)) & (lo < hi)",
+           requires=f"grid >= 1; grid == floor(grid); 0 <= order <= 10; order == floor(order); {_RANGE.format('grid')}",
            steps="grid + order", position="u*(grid/(hi - lo)) + (order - lo*(grid/(hi - lo)))", pieces=_spline_pieces),
     Family("chebyshev", signature="u, n!", requires=_COUNT,
            state={"before": "1; now", "now": "u; 2*u*now - before",
@@ -69,13 +71,14 @@ TABLE: tuple[Family, ...] = (
            members="sin(frequencies*u); cos(frequencies*u)", learnable={"frequencies": "m + 1"},
            state={"s": "sin(u); s*cos(u) + c*sin(u)", "c": "cos(u); c*cos(u) - s*sin(u)"},
            recurrence="s; c", slopes="(m + 1)*c; -(m + 1)*s"),
-    Family("rbf", signature="u, n!, lo=-2, hi=2, learn=0", requires="(n >= 2) & (n == floor(n)) & (lo < hi)",
+    Family("rbf", signature="u, n!, lo=-2, hi=2, learn=0", requires=f"n >= 2; n == floor(n); {_RANGE.format('n')}",
            members="exp((u - centres)**2*(-1/widths**2))",
            learnable={"centres": "lo + m*((hi - lo)/(n - 1))", "widths": "(hi - lo)/(n - 1)"}),
     Family("waves", signature="u, n!, learn=0", requires=_COUNT,
            members="heights*sin(frequencies*u + phases)",
            learnable={"heights": "1", "frequencies": "m + 1", "phases": "m"}),
-    Family("steps", signature="u, n!, lo=-2, hi=2, sharpness=8, learn=0", requires=f"{_COUNT} & (lo < hi)",
+    Family("steps", signature="u, n!, lo=-2, hi=2, sharpness=8, learn=0",
+           requires=f"{_COUNT}; {_RANGE.format('n')}; abs(sharpness) <= 1e15",
            members="heights*tanh(slopes*(u - knots))",
            learnable={"heights": "1", "slopes": "sharpness", "knots": "lo + (m + 0.5)*((hi - lo)/n)"}),
 )

@@ -1,7 +1,8 @@
-"""THE table: every function of the language, with its gradient and its spelling in each backend."""
+"""The table of functions: each with its gradient and its spelling in each backend."""
 
 from dataclasses import dataclass
 
+from tnlearn.compiler.ir import Node
 from tnlearn.locks import compiled_once
 
 
@@ -21,7 +22,7 @@ class Function:
         definition: the value in terms of other rows. Without one, NumPy or `scipy.special` folds constants.
         signature: the parameters. One with a `!` or a default is a setting, which must be a number.
         ufunc: its name in NumPy or `scipy.special`, where that differs.
-        requires: a condition on the settings.
+        requires: conditions on the settings, separated by ";".
         boolean: whether the result is a mask.
     """
 
@@ -43,8 +44,7 @@ class Function:
     def native(self) -> str:
         """The native spelling: an operator's own, or a call of the vectorised function. The rest is as for Triton."""
         if self.name in _VECTORISED:
-            holes = ", ".join(f"{{{i}}}" for i in range(len(self.parameters)))
-            return f"{_VECTORISED[self.name]}({holes})"
+            return f"{_VECTORISED[self.name]}({_holes(self.signature)})"
         return self.torch if self.torch == self.triton else ""
 
     @compiled_once
@@ -79,25 +79,29 @@ _SCALE, _ALPHA = 1.0507009873554805, 1.6732632423543772  # of selu
 _GELU_TANH = "tanh(sqrt(2/pi)*(x + 0.044715*x**3))"
 
 
+def _holes(signature: str) -> str:
+    return ", ".join(f"{{{i}}}" for i in range(signature.count(",") + 1))
+
+
 def _plain(names: str, gradient: str, triton: str = "", signature: str = "x", ufunc: str = "") -> Function:
-    """A row that torch has under its printed name; `triton` is "tl", "libdevice", "FAST" or ""."""
-    name, holes = names.split()[0], ", ".join(f"{{{i}}}" for i in range(signature.count(",") + 1))
-    spelling = f"{name}({holes}, FAST)" if triton == "FAST" else triton and f"{triton}.{name}({holes})"
+    """A row that torch has under its printed name.
+
+    `triton` is the module that has it, "tl" or "libdevice"; or "FAST", for a helper of kernels/common.py.jinja.
+    """
+    name, holes = names.split()[0], _holes(signature)
+    spellings = {"": "", "FAST": f"{name}({holes}, FAST)"}
+    spelling = spellings.get(triton, f"{triton}.{name}({holes})")
     return Function(names, gradient, f"torch.{name}({holes})", spelling, signature=signature, ufunc=ufunc)
 
 
-def _special(
-    names: str, gradient: str, signature: str = "x", ufunc: str = "", requires: str = ""
-) -> Function:
+def _special(names: str, gradient: str, signature: str = "x", requires: str = "") -> Function:
     """A row of `torch.special` that Triton lacks."""
-    spelling = _plain(names, gradient, signature=signature).torch.replace("torch.", "torch.special.")
-    return Function(names, gradient, spelling, signature=signature, ufunc=ufunc, requires=requires)
+    return _defined(f"torch.special.{names}", gradient, "", signature, requires)
 
 
 def _defined(call: str, gradient: str, definition: str, signature: str = "x", requires: str = "") -> Function:
     """A row that Triton computes from other rows. `call` is torch's name for it, then any aliases."""
-    space, _, names = call.rpartition(".")
-    spelling = _plain(names, gradient, signature=signature).torch.replace("torch", space, 1)
+    names, spelling = call.rpartition(".")[2], f"{call.split()[0]}({_holes(signature)})"
     return Function(names, gradient, spelling, "", definition, signature, requires=requires)
 
 
@@ -196,7 +200,7 @@ TABLE: tuple[Function, ...] = (
     _special("log_ndtr", "g*(exp(-(y + x**2/2))/sqrt(2*pi))"),
     _plain("lgamma gammaln", "g*digamma(x)", ufunc="gammaln"),
     _special("digamma psi", "g*polygamma(1, x)"),
-    _special("polygamma", "g*polygamma(n + 1, x)", "n!, x", requires="(n >= 0) & (n <= 100) & (n == floor(n))"),
+    _special("polygamma", "g*polygamma(n + 1, x)", "n!, x", requires="0 <= n <= 100; n == floor(n)"),
     _special("i0", "g*i1(x)"),
     _special("i0e", "g*(i1e(x) - sign(x)*y)"),
     _special("i1", "g*where(x == 0, 0.5, i0(x) - y/x)"),
@@ -216,7 +220,7 @@ TABLE: tuple[Function, ...] = (
     _plain("trunc fix", "0", "libdevice"),
     Function("round rint", "0", "torch.round({0})", "libdevice.rint({0})", ufunc="rint"),
     Function("round_to round", "0", "torch.round({0}, decimals=int({1}))", "", "round(x*10**decimals)/10**decimals",
-             "x, decimals!", requires="(abs(decimals) <= 15) & (decimals == floor(decimals))"),
+             "x, decimals!", requires="abs(decimals) <= 15; decimals == floor(decimals)"),
     _defined("torch.frac", "g", "x - trunc(x)"),
     _plain("fmod", "g; -g*trunc(x/other)", "libdevice", _PAIR),
     _defined("torch.remainder mod", "g; -g*floor_divide(x, other)",
@@ -297,6 +301,11 @@ TABLE: tuple[Function, ...] = (
 
 FUNCTIONS: dict[str, Function] = {row.name: row for row in TABLE if row.torch}
 """The rows that can be a node's `op`."""
+
+
+def is_mask(node: Node) -> bool:
+    return node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
+
 
 ONE_PASS_GRADIENTS = {
     "relu": ("torch.ops.aten.threshold_backward({0}, {1}, 0)", "x"),

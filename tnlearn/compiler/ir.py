@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -32,6 +32,10 @@ class Node:
     @property
     def is_const(self) -> bool:
         return self.op == "const"
+
+    def with_args(self, args: Iterable[Node]) -> Node:
+        """The same operation on other arguments. A leaf stays as it is."""
+        return make(self.op, *args, name=self.name) if self.args else self
 
 
 _NODES: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
@@ -97,3 +101,8 @@ def transform(roots: Iterable[Node], visit: Callable[[Node, list[T]], T]) -> lis
     for node in walk(roots):
         results[node] = visit(node, [results[arg] for arg in node.args])
     return [results[root] for root in roots]
+
+
+def replaced(roots: Iterable[Node], new: Mapping[Node, Node]) -> list[Node]:
+    """`roots` with each node of `new` replaced. Nothing is folded."""
+    return transform(roots, lambda node, args: new.get(node) or node.with_args(args))

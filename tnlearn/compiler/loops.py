@@ -9,7 +9,7 @@ from tnlearn.compiler.ir import ONE, ZERO, Node, const, make, transform, var, wa
 from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.reading.parser import call, rule, substitute
 
-U, STEP = var("u"), var("m")
+U, STEP, FIRST = var("u"), var("m"), var("first")
 
 
 class Loop(NamedTuple):
@@ -48,9 +48,6 @@ class Loop(NamedTuple):
         return {name: values for name, values in self.state.items() if name in needed}
 
 
-FIRST = var("first")
-
-
 def is_family(node: Node) -> bool:
     return node.op in FAMILIES
 
@@ -62,8 +59,9 @@ def size_of(term: Node) -> int:
 
 def learnable_starts(term: Node) -> dict[str, tuple[float, ...]]:
     """The parameters that a term learns as a family, each with its starting value for every step."""
-    if not is_family(term) or not (settings := _settings(term)).get("learn", ZERO).value:
+    if not is_family(term) or not loop_of(term).own:
         return {}
+    settings = _settings(term)
     steps = [{**settings, "m": const(m)} for m in range(loop_of(term).steps)]
     starts = FAMILIES[term.op].learnable.items()
     return {name: tuple(substitute(rule(text), step).value for step in steps) for name, text in starts}
@@ -80,7 +78,7 @@ def loop_of(family: Node, recurrent: bool = True) -> Loop:
         return _piecewise(position, steps, [rule(piece) for piece in pieces])
     learns = bool(settings.get("learn", ZERO).value)
     if row.members and (learns or not recurrent or not row.recurrence):
-        own = tuple(var(f"c{i}") for i in range(len(row.learnable) * learns))
+        own = tuple(var(f"c{i}") for i in range(len(row.learnable))) if learns else ()
         values = own or [substitute(rule(text), settings) for text in row.learnable.values()]
         members = _formulas(row.members, {**settings, **dict(zip(row.learnable, values))})
         slopes = tuple(tuple(gradient(member, ONE, of) for of in (U, *own)) for member in members)

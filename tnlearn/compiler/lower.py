@@ -1,10 +1,10 @@
 """From terms to what a backend can spell: gradients, then definitions, products for powers, and casts."""
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 
 from tnlearn.compiler.backends import BACKENDS
-from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
+from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS, is_mask
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, make, transform, walk
 from tnlearn.compiler.reading.parser import rule, substitute
 
@@ -15,7 +15,6 @@ _PASSES_ON = {
 }
 
 
-@lru_cache(maxsize=1024)  # each kernel asks for the same ones
 def gradient(term: Node, g: Node, of: Node = X, one_pass: bool = False) -> Node:
     """The gradient of `of`, given the gradient `g` of `term`.
 
@@ -23,26 +22,32 @@ def gradient(term: Node, g: Node, of: Node = X, one_pass: bool = False) -> Node:
     it gives sqrt(relu(x)) a slope of inf * 0 for negative x, where torch gives 0.
     `one_pass` uses torch's own backward operations, as nodes "backward" named after their function.
     """
+    return _gradients(term, g, one_pass).get(of, ZERO)
+
+
+@lru_cache(maxsize=1024)  # each kernel asks for the same ones
+def _gradients(term: Node, g: Node, one_pass: bool) -> dict[Node, Node]:
+    """The gradient of each node under `term` that has one."""
     grads = {term: g}
     for node in reversed(walk([term])):
-        if node not in grads or not node.args or FUNCTIONS[node.op].boolean:
-            continue
-        row = FUNCTIONS[node.op]
-        scope = {**dict(zip(row.parameters, node.args)), "y": node, "g": grads[node]}
-        operands = [arg for arg, setting in zip(node.args, row.settings) if not setting]
-        pairs = (
-            zip(node.args, "g" * len(node.args))
-            if node.op == "add"
-            else zip(operands, row.gradient.split(";"))
-        )
-        for arg, formula in pairs:
-            if one_pass and node.op in ONE_PASS_GRADIENTS:
-                part = make("backward", grads[node], scope[ONE_PASS_GRADIENTS[node.op][1]], name=node.op)
-            else:
-                part = ZERO if arg.is_const else substitute(rule(formula), scope)
-            if part is not ZERO:
-                grads[arg] = make("add", grads[arg], part) if arg in grads else part
-    return grads.get(of, ZERO)
+        if node in grads and node.args and not is_mask(node):
+            for arg, part in _passed_back(node, grads[node], one_pass):
+                if part is not ZERO:
+                    grads[arg] = make("add", grads[arg], part) if arg in grads else part
+    return grads
+
+
+def _passed_back(node: Node, g: Node, one_pass: bool) -> list[tuple[Node, Node]]:
+    """Each argument of `node` that varies, with its share of the gradient `g` of `node`."""
+    if node.op == "add":
+        return [(arg, g) for arg in node.args if not arg.is_const]
+    row = FUNCTIONS[node.op]
+    scope = {**dict(zip(row.parameters, node.args)), "y": node, "g": g}
+    if one_pass and node.op in ONE_PASS_GRADIENTS:
+        return [(node.args[0], make("backward", g, scope[ONE_PASS_GRADIENTS[node.op][1]], name=node.op))]
+    operands = [arg for arg, is_setting in zip(node.args, row.settings) if not is_setting]
+    pairs = zip(operands, row.gradient.split(";"))
+    return [(arg, substitute(rule(formula), scope)) for arg, formula in pairs if not arg.is_const]
 
 
 def lower(roots: Iterable[Node], backend: str) -> list[Node]:
@@ -53,7 +58,7 @@ def lower(roots: Iterable[Node], backend: str) -> list[Node]:
 
     def inline(old: Node, args: list[Node]) -> Node:
         if old.op == "backward":
-            return make(old.op, *map(_number, args), name=old.name)
+            return old.with_args(map(_number, args))
         if old.op not in FUNCTIONS:
             return args[0] if old.op == "at" else old
         row = FUNCTIONS[old.op]
@@ -80,15 +85,13 @@ def at_zero(term: Node) -> float | None:
     """f(0), if every precision gets a finite value for it. That of sin(x + b) depends on what b learns."""
     if any(node.op == "var" and node is not X for node in walk([term])):
         return None
-    values = transform(
-        walk([term]), lambda node, args: substitute(make(node.op, *args), {}) if args else _zero(node)
-    )
-    tame = all(value is ZERO or 1e-30 < abs(value.value) < 6e4 for value in values)
-    return values[-1].value if tame else None
 
+    def visit(node: Node, args: list[Node]) -> Node:
+        return ZERO if node is X else substitute(node.with_args(args), {})
 
-def _zero(leaf: Node) -> Node:
-    return leaf if leaf.is_const else ZERO
+    values = transform(walk([term]), visit)
+    in_range = all(value is ZERO or 1e-30 < abs(value.value) < 6e4 for value in values)
+    return values[-1].value if in_range else None
 
 
 def _primitive(op: str, args: list[Node], backend: str) -> Node:
@@ -96,15 +99,15 @@ def _primitive(op: str, args: list[Node], backend: str) -> Node:
         return substitute(make(op, *args), {})
     if op == "where" and args[0].is_const:
         return args[1] if args[0].value else args[2]
-    masks = len(args) if op.startswith("logical") else int(op == "where")
-    args = [_mask(arg) if i < masks else _number(arg) for i, arg in enumerate(args)]
+    if op == "where":
+        return make(op, _mask(args[0]), *map(_number, args[1:]))
+    if op.startswith("logical"):
+        return make(op, *map(_mask, args))
+    args = [_number(arg) for arg in args]
     if op in ("copysign", "atan2"):  # these see the sign of a zero, which Triton's 0 - x loses
         args = [make("mul", const(-1), arg.args[0]) if arg.op == "neg" else arg for arg in args]
     if op == "add":
-        total = args[0]
-        for arg in args[1:]:
-            total = _add(total, arg, backend)
-        return total
+        return reduce(partial(_add, backend=backend), args)
     if op in ("mul", "div") and args[1] is ONE:
         return args[0]
     if op == "mul" and args[0] is ONE:
@@ -159,13 +162,9 @@ def _whole_power(base: Node, power: int) -> Node:
     return make("mul", half, half)
 
 
-def _is_mask(node: Node) -> bool:
-    return node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
-
-
 def _mask(node: Node) -> Node:
-    return node if _is_mask(node) else make("ne", node, const(0))
+    return node if is_mask(node) else make("ne", node, const(0))
 
 
 def _number(node: Node) -> Node:
-    return make("number", node) if _is_mask(node) else node
+    return make("number", node) if is_mask(node) else node

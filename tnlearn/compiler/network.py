@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tnlearn.compiler.ir import Node, X, make, transform
+from tnlearn.compiler.ir import Node, X
 
 if TYPE_CHECKING:
     from tnlearn.compiler.description import Description
@@ -20,15 +20,6 @@ class Prologue(NamedTuple):
     activation: Node = X
     norm: Literal["", "layer", "rms"] = ""
     epsilon: float = 0.0
-
-
-def composed(term: Node, activation: Node) -> Node:
-    """`term` of the activation of x."""
-
-    def visit(node: Node, args: list[Node]) -> Node:
-        return make(node.op, *args, name=node.name) if args else activation if node is X else node
-
-    return transform([term], visit)[0]
 
 
 Network = tuple["Description", ...]

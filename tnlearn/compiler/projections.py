@@ -27,7 +27,7 @@ def misuse(term: Node) -> str:
     return "projections can only be multiplied, or raised to a whole power"
 
 
-def unlearned(coefficients: dict[Node, float]) -> dict[Node, float]:
+def kept_coefficients(coefficients: dict[Node, float]) -> dict[Node, float]:
     """The part of each term's coefficient that its weights cannot learn, as the -1 of `<a, x>**2 - <b, x>**2`."""
     degrees = {term: _degrees(term) for term in coefficients}
     users = Counter(name for names in degrees.values() for name in names)
@@ -58,7 +58,7 @@ def name_weights(terms: Sequence[Node]) -> tuple[Node, ...]:
     def visit(node: Node, args: list[Node]) -> Node:
         if node.op == "project" and node.name.startswith("#"):
             return make("project", *args, name=next(free))
-        return make(node.op, *args, name=node.name) if args else node
+        return node.with_args(args)
 
     plain = (t.args[0] if t.op == "project" and t.name and uses[t.name] == 1 else t for t in terms)
     return tuple(dict.fromkeys(transform(plain, visit)))

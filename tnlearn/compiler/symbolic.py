@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from tnlearn.compiler.functions import FUNCTIONS
+from tnlearn.compiler.functions import FUNCTIONS, is_mask
 from tnlearn.compiler.ir import Node, X, transform
 from tnlearn.compiler.reading.parser import rule
 from tnlearn.compiler.reading.printer import number
@@ -32,10 +32,6 @@ def _compare(name: str, a: Any, b: Any) -> Any:
     # With x on both sides, as in -0.5*x > 2.5*x, SymPy swaps them without end.
     sides = (a, b) if b.is_number else (a - b, 0)
     return sympy.Piecewise((1, getattr(sympy, name.title())(*sides)), (0, True))
-
-
-def _is_mask(node: Node) -> bool:
-    return node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
 
 
 def _where(mask: Any, a: Any, b: Any) -> Any:
@@ -96,7 +92,7 @@ Monomial = tuple[tuple[Node, int], ...]
 """A product of whole powers."""
 
 
-def is_arithmetic(node: Node) -> bool:
+def _is_arithmetic(node: Node) -> bool:
     """Whether the top of `node` makes a polynomial of polynomials."""
     if node.op == "pow":
         return node.args[1].is_const and node.args[1].value in range(1, _MOST_SUMMANDS)
@@ -115,7 +111,7 @@ def multiplied_out(node: Node) -> dict[Monomial, float]:
     """
     parts, factors = [node], {X: None}
     for part in parts:
-        if is_arithmetic(part):
+        if _is_arithmetic(part):
             parts += [arg for arg in dict.fromkeys(part.args) if arg not in parts]
         elif not part.is_const:
             factors[part] = None
@@ -189,7 +185,7 @@ def to_sympy(node: Node, scope: dict[str, Any] | None = None) -> Any:
             return args[0]
         if part.op.startswith("logical"):  # any number but 0 is true
             args = [
-                it if _is_mask(arg) else _compare("ne", it, sympy.S.Zero) for arg, it in zip(part.args, args)
+                it if is_mask(arg) else _compare("ne", it, sympy.S.Zero) for arg, it in zip(part.args, args)
             ]
         if part.op in _FORMS:
             return _FORMS[part.op](*args)

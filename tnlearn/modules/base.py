@@ -13,6 +13,11 @@ from tnlearn.runtime.private_torch import was_written
 
 def learned_parameters(neuron: CompiledNeuron, features: int, **factory: Any) -> nn.ParameterDict:
     """The parameters inside the terms of `neuron`, at their starting values. `factory` is device and dtype."""
+    limits = torch.finfo(factory.get("dtype") or torch.get_default_dtype())
+    for learned in neuron.description.learned:
+        start = max(learned.starts, key=abs)
+        if start and not limits.smallest_normal * limits.eps <= abs(start) <= limits.max:
+            raise ExpressionError(f"'{learned.name}' starts at {start:g}, which {limits.dtype} cannot hold")
     parameters = nn.ParameterDict()
     for name, value in neuron.starting_values(features, **factory).items():
         if hasattr(parameters, name):

@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends import BACKENDS
+from tnlearn.compiler.backends.torch import source as torch_source
+from tnlearn.compiler.backends.triton import source as triton_source
 from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.description import UNWEIGHTED, describe
 from tnlearn.compiler.ir import Node, X
@@ -42,7 +43,7 @@ class Basis(Kernels):
         self.is_sum, self.is_elementary = description.is_sum, description.is_elementary
         self.learns = bool(description.learned)
         self.added = [p for p, slope in enumerate(description.slopes) if slope.op == "var"]
-        self.torch_source = BACKENDS["torch"].source(description)
+        self.torch_source = torch_source(description)
         self.torch = load(self.torch_source)
         if self.is_elementary and not self.is_sum:
             self.summed = basis_of(self.nodes)
@@ -53,7 +54,7 @@ class Basis(Kernels):
 
     @compiled_once
     def source(self) -> str:
-        return BACKENDS["triton"].source(self.description)
+        return triton_source(self.description)
 
     def split(self, joined: Tensor, axis: int = -1) -> Sequence[Tensor]:
         """Each term's part of a tensor that has all their values side by side on `axis`, as views."""

@@ -1,11 +1,6 @@
-"""The table of backends. Each has a column of spellings in the function table, and an emitter in this folder."""
+"""The table of backends. Each has a column of spellings in the function table."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tnlearn.compiler.description import Description
 
 
 @dataclass(frozen=True)
@@ -13,7 +8,7 @@ class Backend:
     """One row. In its spellings `{0}` is a number, and `{like}` a variable of the wanted type and shape.
 
     Args:
-        name: its column in the function table, and the module of its emitter.
+        name: its column in the function table, and the module of its emitter in this folder.
         routes: the ways in which it runs a layer.
         devices: the kinds of device on which "auto" may take it; empty for all.
         constant: a number where a function wants a tensor.
@@ -32,10 +27,6 @@ class Backend:
     number: str = "{0}.to({like}.dtype)"
     is_compiled: bool = False
     rounds_literals: bool = False
-
-    def source(self, description: "Description") -> str:
-        """The module that computes `description`, forward and backward."""
-        return import_module(f"{__name__}.{self.name}").source(description)
 
 
 _TILE = "tl.full({like}.shape, {0}, {like}.dtype)"

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tnlearn.compiler.backends import BACKENDS
-from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS
+from tnlearn.compiler.functions import FUNCTIONS, ONE_PASS_GRADIENTS, is_mask
 from tnlearn.compiler.ir import Node, walk
 from tnlearn.compiler.lower import lower
 
 _LONGEST = 60  # characters; a longer subexpression gets a line of its own
 _ARITHMETIC = {"add": 1, "sub": 1, "mul": 2, "div": 2, "neg": 3}  # how tightly each binds
 _CONDITION, _ATOM = 0, 4
-_EXTRA = {
+_EXTRA = {  # operations that are no rows of the table: lowering and the torch emitters make them
     "sub": "{0} - {1}",
     "addcmul": "torch.addcmul({0}, {1}, {2}, value={3})",
     "multiply_add": "torch.addcmul({0}, {1}, {2})",
@@ -31,7 +31,7 @@ class Code(NamedTuple):
 
 def as_tuple(codes: Sequence[Code]) -> Code:
     """One code for the values of several."""
-    values = ", ".join(code.value for code in codes) + "," * (len(codes) == 1)
+    values = f"{codes[0].value}," if len(codes) == 1 else ", ".join(code.value for code in codes)
     return Code([line for code in codes for line in code.setup], f"({values})")
 
 
@@ -43,7 +43,7 @@ def spell(roots: Sequence[Node], backend: str, like: str = "x", prefix: str = "t
 def spell_lowered(roots: Sequence[Node], backend: str, like: str = "x", prefix: str = "t") -> list[Code]:
     uses = Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
     texts: dict[Node, tuple[str, int]] = {}
-    degrees: dict[Node, int] = {}
+    degrees: dict[Node, int] = {}  # of the powers of x, which are named x2, x3, ...
     names: set[str] = set()
     codes = []
     for root in roots:
@@ -80,7 +80,7 @@ def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: str, like: st
         form = BACKENDS[backend].number
     else:
         form = _EXTRA.get(node.op) or getattr(FUNCTIONS[node.op], backend)
-    mask = node.op in FUNCTIONS and FUNCTIONS[node.op].boolean
+    mask = is_mask(node)
     binding = _CONDITION if mask else _ARITHMETIC.get(node.op, _ATOM)
     parts = []
     for position, arg in enumerate(node.args):
@@ -91,8 +91,10 @@ def _text(node: Node, texts: dict[Node, tuple[str, int]], backend: str, like: st
             text, inner = BACKENDS[backend].constant.format(text, like=like), _ATOM
         if node.op == "number" or mask:
             bracket = inner == _CONDITION
-        else:  # floating-point operations do not associate
-            bracket = binding < _ATOM and inner < binding + (position > 0 or node.op == "neg")
+        elif position > 0 or node.op == "neg":  # floating-point operations do not associate
+            bracket = inner <= binding < _ATOM
+        else:
+            bracket = inner < binding < _ATOM
         parts.append(f"({text})" if bracket else text)
     return form.format(*parts, like=like), binding
 
@@ -101,7 +103,8 @@ def _takes_literal(node: Node, position: int, backend: str) -> bool:
     """Whether a bare number keeps its precision here. Most of torch's functions also want a tensor."""
     if node.op in _ARITHMETIC or (node.op == "addcmul" and position == 3):
         return True
-    if node.op not in FUNCTIONS or all(arg.is_const for arg in node.args[node.op == "where" :]):
+    operands = node.args[1:] if node.op == "where" else node.args
+    if node.op not in FUNCTIONS or all(arg.is_const for arg in operands):
         return False
     row = FUNCTIONS[node.op]
     if BACKENDS[backend].rounds_literals:  # even in a float64 kernel

@@ -11,7 +11,7 @@ from numpy.polynomial import Polynomial
 
 from tnlearn.compiler.backends.spell import Code, as_tuple, spell
 from tnlearn.compiler.description import Description
-from tnlearn.compiler.ir import Node, const, make, transform, var, walk
+from tnlearn.compiler.ir import Node, const, replaced, transform, var, walk
 from tnlearn.compiler.loops import STEP, Loop, U, hoisted, loop_of
 from tnlearn.compiler.reading.parser import substitute
 from tnlearn.compiler.reading.printer import show
@@ -46,7 +46,7 @@ def _broadcast(loop: Loop) -> _Parts:
         first, last = (substitute(node, {STEP.name: const(m)}).value for m in (0, loop.steps - 1))
         arguments = f"{first!r}, {last!r}, {loop.steps}, dtype=x.dtype, device=x.device"
         forward.append(f"{name.name} = torch.linspace({arguments}).unsqueeze(1)")
-    roots = transform(roots, lambda node, args: ramps.get(node) or (make(node.op, *args) if args else node))
+    roots = replaced(roots, ramps)
     codes = spell(roots, "torch", like="u", prefix="v")
     if count == 1:
         return (

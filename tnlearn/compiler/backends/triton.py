@@ -1,15 +1,16 @@
 """The Triton emitter: a module of kernels, from the templates and a description."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tnlearn.compiler.backends.spell import Code, as_tuple, spell
 from tnlearn.compiler.backends.templates import called_by, docstring, fill, listed
 from tnlearn.compiler.description import UNWEIGHTED, Description
-from tnlearn.compiler.ir import ZERO, Node, X, var
+from tnlearn.compiler.ir import ZERO, Node, X, replaced, var
 from tnlearn.compiler.loops import hoisted, is_family, loop_of
 from tnlearn.compiler.lower import at_zero, gradient, missing
-from tnlearn.compiler.network import Network, Prologue, composed
+from tnlearn.compiler.network import Network, Prologue
 from tnlearn.compiler.reading.printer import show
 
 GROUP = 4
@@ -44,7 +45,7 @@ class Term(NamedTuple):
         return [*self.gradient.setup, f"dx += {self.gradient.value}  # {self.text}", *shares]
 
 
-class Members:
+class FamilyTerm:
     """What a template knows about one family. `argument` takes the gradient g<k> of its argument on to dx."""
 
     def __init__(self, terms: "Terms", k: int) -> None:
@@ -66,16 +67,13 @@ class Members:
         self.results = as_tuple([as_tuple([next(codes) for _ in nodes]) for nodes in results])
 
     def step(self, step: str, cols: str, width: str) -> str:
-        own = f"inner_ptr, {cols}, {width}, " * bool(self.own)
+        own = f"inner_ptr, {cols}, {width}, " if self.own else ""
         return f"f, slopes, state{self.k} = {self.name}_step(state{self.k}, {step}, x, {own}FAST)"
 
     def member(self, step: str, j: int, first: int) -> str:
         """The number of member j of `step`, where the family's first member has the number `first`."""
-        return (
-            f"({first + j} + {step})"
-            if len(self.members) == 1
-            else f"({first + j} + {len(self.members)} * {step})"
-        )
+        earlier = step if len(self.members) == 1 else f"{len(self.members)} * {step}"
+        return f"({first + j} + {earlier})"
 
     def add_gradients(self, real: str, width: str) -> list[str]:
         """Given the gradients d0, d1, ... of step m's members, add to g<k>, and store those of what it learns."""
@@ -107,9 +105,8 @@ def weight_groups(description: Description) -> list[WeightGroup]:
     groups = [WeightGroup(range(i, i + 1), blocks[start : start + GROUP]) for i, start in enumerate(starts)]
     for _, k, block in families:
         size, first = description.sizes[k], groups[-1].programs.stop if groups else 0
-        groups.append(
-            WeightGroup(range(first, first - (-size // GROUP)), range(block, block + min(size, GROUP)), k)
-        )
+        programs = range(first, first + math.ceil(size / GROUP))
+        groups.append(WeightGroup(programs, range(block, block + min(size, GROUP)), k))
     return groups
 
 
@@ -139,10 +136,11 @@ class Terms:
         self.declared = "".join(f"{name.name}, " for name in description.declared)
         self._code: dict[tuple[Any, ...], list[Term]] = {}
         # Past an edge, the input and its normalisation are 0, but the activation of that need not be.
-        self._at_zero = [None if is_family(node) else at_zero(composed(node, activation)) for node in nodes]
+        activated = replaced(nodes, {X: activation})
+        self._at_zero = [None if is_family(node) else at_zero(node) for node in activated]
         self.activation = spell([activation], "triton")[0]
         self.activation_gradient = spell([gradient(activation, var("g"))], "triton")[0]
-        self.families = {k: Members(self, k) for k, node in enumerate(nodes) if is_family(node)}
+        self.families = {k: FamilyTerm(self, k) for k, node in enumerate(nodes) if is_family(node)}
         self.all = (
             [k for k in range(len(nodes)) if k not in self.families] if self.families else range(len(nodes))
         )
@@ -174,7 +172,7 @@ class Terms:
         node, g = self.description.terms[k], var(f"g{k}")
         node = loop_of(node).argument if is_family(node) else node
         roots = {"": node if values else X, X.name: gradient(node, g) if gradients else X}
-        for name in self.description.declared * gradients:
+        for name in self.description.declared if gradients else ():
             if (found := gradient(node, g, name)) is not ZERO:
                 roots[name.name] = found
         return roots
@@ -203,7 +201,8 @@ class Terms:
         return [f"a{i} = load_learned(inner_ptr, {i}, {cols}, {width}, {like})" for i in rows]
 
     def zero_gradients(self, like: str = "x", of_x: bool = True) -> list[str]:
-        return [f"d{name.name} = tl.zeros_like({like})" for name in (X,) * of_x + self.description.declared]
+        names = (X, *self.description.declared) if of_x else self.description.declared
+        return [f"d{name.name} = tl.zeros_like({like})" for name in names]
 
     def store_declared(self, width: str, axis: int, at: str = "dinner_ptr") -> list[str]:
         rows = range(len(self.description.declared))
@@ -219,10 +218,11 @@ def render(kinds: Iterable[str], title: str, standalone: bool = False, **context
     bases = [context["basis"]] if "basis" in context else dict.fromkeys(context.get("layers", ()))
     own = [fill(name, basis=basis).strip() for basis in bases for name in ("families", "prologue")]
     helpers = "\n\n\n".join(filter(None, [fill("common").strip(), *own]))
-    header = f"{docstring(title)}\n\n" + "import numpy as np\nimport torch\n" * standalone
-    header += "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+    imports = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+    if standalone:
+        imports = f"import numpy as np\nimport torch\n{imports}"
     launcher = [fill("standalone", **context)] if standalone else []
-    return "\n\n".join([header, kernels, called_by(kernels, helpers), *launcher])
+    return "\n\n".join([docstring(title), imports, kernels, called_by(kernels, helpers), *launcher])
 
 
 def source(description: Description, only: str | None = None) -> str:
@@ -250,5 +250,8 @@ def network_source(network: Network) -> str:
 
 def _named(description: Description) -> str:
     activation, norm, _ = description.prologue
-    steps = [f"{norm} normalisation"] * bool(norm) + [show(activation)] * (activation is not X)
-    return f"the basis {listed(description.terms)}" + f" after {' and '.join(steps)}" * bool(steps)
+    steps = [f"{norm} normalisation"] if norm else []
+    if activation is not X:
+        steps.append(show(activation))
+    basis = f"the basis {listed(description.terms)}"
+    return f"{basis} after {' and '.join(steps)}" if steps else basis

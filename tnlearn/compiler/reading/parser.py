@@ -16,7 +16,7 @@ import numpy as np
 from lark import Token, Tree
 
 from tnlearn.compiler.families import FAMILIES
-from tnlearn.compiler.functions import FUNCTIONS, REFUSED
+from tnlearn.compiler.functions import FUNCTIONS, REFUSED, is_mask
 from tnlearn.compiler.ir import ONE, ZERO, Node, X, const, learned, make, transform, var
 from tnlearn.compiler.reading.arguments import CALLS, bind
 from tnlearn.compiler.reading.syntax import Span, fail, read_tree, span_of
@@ -54,7 +54,7 @@ def substitute(node: Node, values: Mapping[str, Node]) -> Node:
             return values.get(old.name, old)
         if old.op == "where" and args[0].is_const:
             return args[1] if args[0].value else args[2]
-        return call(old.op, *args) if old.op in FUNCTIONS else make(old.op, *args, name=old.name)
+        return call(old.op, *args) if old.op in FUNCTIONS else old.with_args(args)
 
     return transform([node], visit)[0]
 
@@ -164,7 +164,7 @@ class Reader:
 
     def condition(self, tree: Tree[Token]) -> Node:
         node = self.build(tree)
-        if not (node.is_const or (node.op in FUNCTIONS and FUNCTIONS[node.op].boolean)):
+        if not (node.is_const or is_mask(node)):
             self.fail("'&', '|' and '~' take comparisons, as in (x > 0) & (x < 1)", tree)
         return node
 
@@ -227,11 +227,14 @@ class Reader:
         if name == "x" or self.free:
             return var(name)
         if name in CALLS:
-            self.fail(f"'{token}' is a function; call it, as in {name}(x{', 5' * (name in FAMILIES)})", token)
+            example = f"{name}(x, 5)" if name in FAMILIES else f"{name}(x)"
+            self.fail(f"'{token}' is a function; call it, as in {example}", token)
         if name in _NOT_FINITE:
             self.fail("an infinite constant or NaN cannot stand in an expression", token)
-        remedy = f", and a learned parameter is declared at the end, as in '; {token[:40]}=1'" * self.neuron
-        self.fail(f"unknown name '{token[:40]}'; the input is called x{remedy}", token)
+        cause = f"unknown name '{token[:40]}'; the input is called x"
+        if self.neuron:
+            cause += f", and a learned parameter is declared at the end, as in '; {token[:40]}=1'"
+        self.fail(cause, token)
 
     def indexed(self, tree: Tree[Token], name: Token, index: Token) -> Node:
         if name.lower() == "x":
@@ -256,7 +259,7 @@ class Reader:
     def method(self, tree: Tree[Token], owner: Any, name: Token, arguments: Tree[Token]) -> Node:
         given, word = list(arguments.children), name.lower()
         if not _is_namespace(owner):
-            given.insert(int(word in ("where", "polygamma")), owner)  # x.where(c, y) is where(c, x, y)
+            given.insert(1 if word in ("where", "polygamma") else 0, owner)  # x.where(c, y) is where(c, x, y)
         node = self.invoke(tree, name, given)
         if word in ("max", "min") and node.args and node.args[1].is_const:
             self.fail(f"with a number, this '{name}' reduces over an axis; write {word}imum", name)
@@ -280,8 +283,9 @@ class Reader:
             if setting and not args[-1].is_const and not self.free:
                 self.fail(f"'{parameter}' of {name} must be a number", bound[parameter])
         scope = dict(zip(row.parameters, args))
-        if row.requires and not self.free and substitute(rule(row.requires), scope) is not ONE:
-            self.fail(f"{name} requires {row.requires}", tree)
+        for condition in row.requires.split("; ") if row.requires and not self.free else ():
+            if substitute(rule(condition), scope) is not ONE:
+                self.fail(f"{name} requires {condition}", tree)
         if name in FAMILIES:
             return make(name, *args)
         return call(row.name, *args) if row.torch else substitute(rule(row.definition), scope)

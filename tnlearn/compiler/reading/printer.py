@@ -30,7 +30,8 @@ def show_term(node: Node) -> str:
 def show_neuron(terms: Sequence[Node]) -> str:
     """The text that is read back as these terms, with the declaration of each learned parameter."""
     declarations = ", ".join(f"{node.name}={number(node.value)}" for node in learned_in(terms))
-    return " + ".join(map(show_term, terms)) + f"; {declarations}" * bool(declarations)
+    text = " + ".join(map(show_term, terms))
+    return f"{text}; {declarations}" if declarations else text
 
 
 def _operand(node: Node, least: int) -> str:
@@ -56,20 +57,20 @@ def _show(node: Node) -> tuple[str, int]:
         text = _operand(args[0], _PRODUCT)
         return f"-({text})" if text[0] == "-" else f"-{text}", _PRODUCT
     if op in ("mul", "div"):
-        return (
-            f"{_operand(args[0], _PRODUCT)}{'*' if op == 'mul' else '/'}{_operand(args[1], _POWER)}",
-            _PRODUCT,
-        )
+        sign = "*" if op == "mul" else "/"
+        return _operand(args[0], _PRODUCT) + sign + _operand(args[1], _POWER), _PRODUCT
     if op == "pow":
         return f"{_operand(args[0], _ATOM)}**{_operand(args[1], _SIGNED)}", _POWER
     row = FUNCTIONS.get(op) or FAMILIES[op]
     if row.boolean and not op.startswith("logical"):
         return row.torch.format(*(_operand(arg, _SUM) for arg in args)), _CONDITION
-    shown = [(name, arg) for name, arg in zip(row.parameters, args) if name != "learn"]
-    flag = ", learn=True" * (len(shown) < len(args) and args[-1] is ONE)
-    while shown[-1][1].is_const and row.defaults.get(shown[-1][0]) == shown[-1][1].value:
-        shown.pop()
-    return f"{op}({', '.join(show(arg) for _, arg in shown)}{flag})", _ATOM
+    given = dict(zip(row.parameters, args))
+    flag = ", learn=True" if given.pop("learn", None) is ONE else ""
+    for name, arg in reversed(list(given.items())):  # defaults at the end are left out
+        if not arg.is_const or arg.value != row.defaults.get(name):
+            break
+        del given[name]
+    return f"{op}({', '.join(map(show, given.values()))}{flag})", _ATOM
 
 
 def _constant(value: float) -> tuple[str, int]:
