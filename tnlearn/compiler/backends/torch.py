@@ -1,13 +1,13 @@
 """The torch emitter: a module of plain torch functions, printed from a description."""
 
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 from tnlearn.compiler.backends.spell import Code, as_tuple, spell, spell_lowered
 from tnlearn.compiler.backends.templates import docstring, listed
-from tnlearn.compiler.backends.torch_families import family_function
+from tnlearn.compiler.backends.torch_families import family_function, inputs_of
+from tnlearn.compiler.backends.torch_sums import lowered_sum
 from tnlearn.compiler.description import UNWEIGHTED, Description
-from tnlearn.compiler.ir import ZERO, Node, const, make, var
+from tnlearn.compiler.ir import Node, var
 from tnlearn.compiler.loops import is_family, loop_of
 from tnlearn.compiler.lower import gradient, lower
 from tnlearn.compiler.reading.printer import show
@@ -29,8 +29,10 @@ def source(description: Description) -> str:
         "import torch.nn.functional as F",
     ]
     functions = [header, _terms(description)]
-    functions += [] if description.learned else _gradients(terms)
-    functions += [] if description.is_sum else _combination(description)
+    if not description.learned:
+        functions += _gradients(terms)
+    if not description.is_sum:
+        functions += _combination(description)
     functions += [family_function(description, k) for k, term in enumerate(terms) if is_family(term)]
     return "\n\n\n".join("\n".join(lines) for lines in functions) + "\n"
 
@@ -48,8 +50,7 @@ def function_body(code: Code) -> list[str]:
 
 
 def _terms(description: Description) -> list[str]:
-    inputs = "x" + "".join(f", a{i}" for i in range(len(description.learned)))
-    terms = description.terms
+    inputs, terms = inputs_of(description), description.terms
     values = spell([var(f"family{k}({inputs})") if is_family(t) else t for k, t in enumerate(terms)], "torch")
     return [
         f"def terms({inputs}):",
@@ -66,7 +67,7 @@ def _gradients(terms: Sequence[Node]) -> list[list[str]]:
     # A family's own function takes its gradient as far as its argument.
     families = [f"    f{k}, g{k} = family{k}(x, g{k})" for k, term in enumerate(terms) if is_family(term)]
     functions = [loop_of(term).argument if is_family(term) else term for term in terms]
-    total = _sum(gradient(function, g, one_pass=True) for function, g in zip(functions, grads))
+    total = lowered_sum(gradient(function, g, one_pass=True) for function, g in zip(functions, grads))
     values = lower([var(f"f{k}") if is_family(term) else term for k, term in enumerate(terms)], "torch")
     return [
         [f"def backward({inputs}):", *families, *function_body(spell_lowered([total], "torch")[0])],
@@ -87,7 +88,7 @@ def _combination(description: Description) -> list[list[str]]:
             f"sum({text})" if block == UNWEIGHTED else f"<block {block}, {text}>" for text, block in uses
         )
         combine.append(f"    # p{i} = {' + '.join(parts)}")
-    total = _sum(formula.args if formula.op == "add" else [formula])
+    total = lowered_sum(formula.args if formula.op == "add" else [formula])
     return [
         combine + function_body(spell_lowered([total], "torch")[0]),
         [
@@ -95,30 +96,3 @@ def _combination(description: Description) -> list[list[str]]:
             *function_body(as_tuple(spell(description.slopes, "torch", like="g"))),
         ],
     ]
-
-
-def _sum(parts: Iterable[Node]) -> Node:
-    """The sum of `parts`, lowered."""
-    return reduce(_accumulate, lower(parts, "torch"), ZERO)
-
-
-def _accumulate(total: Node, part: Node) -> Node:
-    """total + part. Where part is a multiple of a product, that is one pass over memory in place of up to four."""
-    if ZERO in (total, part):
-        return part if total is ZERO else total
-    scale, product = _multiple(part)
-    if product.op == "mul":
-        (left_scale, left), (right_scale, right) = map(_multiple, product.args)
-        scale *= left_scale * right_scale
-        if 1e-4 < abs(scale) < 1e4:  # regrouped, a more extreme one could overflow or vanish
-            return make("addcmul", total, left, right, const(scale))
-    return make("add", total, part)
-
-
-def _multiple(node: Node) -> tuple[float, Node]:
-    """`node` as a number times the rest."""
-    scale = 1.0
-    while node.op == "neg" or (node.op == "mul" and any(arg.is_const for arg in node.args)):
-        *number, node = sorted(node.args, key=lambda arg: not arg.is_const)
-        scale *= number[0].value if number else -1
-    return scale, node

@@ -9,27 +9,34 @@ from typing import Any
 
 from numpy.polynomial import Polynomial
 
-from tnlearn.compiler.backends.spell import Code, as_tuple, spell
+from tnlearn.compiler.backends.spell import Code, as_tuple, spell, spell_lowered
+from tnlearn.compiler.backends.torch_sums import accumulate
 from tnlearn.compiler.description import Description
-from tnlearn.compiler.ir import Node, const, replaced, transform, var, walk
+from tnlearn.compiler.ir import ONE, Node, const, make, replaced, transform, var, walk
 from tnlearn.compiler.loops import STEP, Loop, U, hoisted, loop_of
+from tnlearn.compiler.lower import gradient, lower
 from tnlearn.compiler.reading.parser import substitute
 from tnlearn.compiler.reading.printer import show
 
 _Parts = tuple[list[str], list[str]]  # the lines that set `values`, and then those that set `du`
 
 
+def inputs_of(description: Description) -> str:
+    """The parameters of `terms`, and of a family's function."""
+    return ", ".join(["x", *(f"a{i}" for i in range(len(description.learned)))])
+
+
 def family_function(description: Description, k: int) -> list[str]:
-    loop = loop_of(description.terms[k], recurrent=False)
-    forward, backward = (_scattered if loop.pieces else _stepped if loop.state else _broadcast)(loop)
+    loop, inputs = loop_of(description.terms[k], recurrent=False), inputs_of(description)
+    emit = _scattered if loop.pieces else _stepped if loop.state else _broadcast
+    forward, backward = emit(loop)
     if description.learned:
-        inputs = "".join(f", a{i}" for i in range(len(description.learned)))
         own = [f"{name.name} = a{i}" for name, i in zip(loop.own, description.learned_by(k))]
         lines = [*own, *forward, "return values"]
     else:
-        inputs, split = ", g=None", f"g = g.unflatten(-1, ({loop.size}, x.shape[-1]))"
+        inputs, split = "x, g=None", f"g = g.unflatten(-1, ({loop.size}, x.shape[-1]))"
         lines = [*forward, "if g is None:", "    return values", split, *backward, "return values, du"]
-    return [f"def family{k}(x{inputs}):  # {show(description.terms[k])}", *(f"    {line}" for line in lines)]
+    return [f"def family{k}({inputs}):  # {show(description.terms[k])}", *(f"    {line}" for line in lines)]
 
 
 def _assigned(form: str, *codes: Code) -> list[str]:
@@ -38,26 +45,27 @@ def _assigned(form: str, *codes: Code) -> list[str]:
 
 def _broadcast(loop: Loop) -> _Parts:
     """All steps at once, on a new axis."""
-    count = len(loop.members)
     forward = _assigned("u = ({}).unsqueeze(-2)", *spell([loop.argument], "torch"))
-    roots = [*loop.members, *(slopes[0] for slopes in loop.slopes)]
-    ramps = {node: var(f"m{i}") for i, node in enumerate(_ramps(roots))}
+    ramps = {node: var(f"m{i}") for i, node in enumerate(_ramps(loop.members))}
     for node, name in ramps.items():
         first, last = (substitute(node, {STEP.name: const(m)}).value for m in (0, loop.steps - 1))
         arguments = f"{first!r}, {last!r}, {loop.steps}, dtype=x.dtype, device=x.device"
         forward.append(f"{name.name} = torch.linspace({arguments}).unsqueeze(1)")
-    roots = replaced(roots, ramps)
-    codes = spell(roots, "torch", like="u", prefix="v")
-    if count == 1:
-        return (
-            forward + _assigned("values = ({}).flatten(-2)", codes[0]),
-            _assigned("du = (g * ({})).sum(-2)", codes[1]),
-        )
-    products = " + ".join(f"g[..., {j}::{count}, :] * ({{}})" for j in range(count))
-    return (
-        forward + _assigned("values = torch.cat({}, -1).flatten(-2)", as_tuple(codes[:count])),
-        _assigned(f"du = ({products}).sum(-2)", *codes[count:]),
+    members, count = replaced(loop.members, ramps), len(loop.members)
+    # In one gradient of all members, what they share is differentiated once. It starts from the last summand.
+    summands = [make("mul", var(f"g{j}"), member) for j, member in enumerate(members)]
+    weighted = make("add", *reversed(summands))
+    roots = transform(
+        lower([*members, gradient(weighted, ONE, U)], "torch"),
+        lambda node, args: accumulate(*args) if node.op == "add" else node.with_args(args),
     )
+    *values, du = spell_lowered(roots, "torch", like="u", prefix="v")
+    if count == 1:
+        forward += _assigned("values = ({}).flatten(-2)", *values)
+    else:
+        forward += _assigned("values = torch.cat({}, -1).flatten(-2)", as_tuple(values))
+    grads = [f"g{j} = g[..., {j}::{count}, :]" for j in range(count)] if count > 1 else ["g0 = g"]
+    return forward, grads + _assigned("du = ({}).sum(-2)", du)
 
 
 def _ramps(roots: Sequence[Node]) -> list[Node]:
@@ -76,28 +84,29 @@ def _stepped(loop: Loop) -> _Parts:
     """A recurrence, one step after another."""
     loop = hoisted(loop)
 
-    def steps(roots: Sequence[Node], each: str) -> list[str]:
+    def steps(roots: Sequence[Node], each: str, in_numbers: bool) -> list[str]:
+        """`in_numbers` leaves a constant start a Python number, which saves the operation that fills a tensor."""
         state = loop.state_of(roots)
         names = as_tuple([Code([], name.name) for name in state]).value
-        starts, afters = (as_tuple(spell(nodes, "torch")) for nodes in zip(*state.values()))
+        starts, afters = (spell(nodes, "torch") for nodes in zip(*state.values()))
+        for i, (start, _) in enumerate(state.values()):
+            if in_numbers and start.is_const:
+                starts[i] = Code([], repr(start.value))
         body = _assigned(each, as_tuple(spell(roots, "torch")))
-        body += [
-            f"if m < {loop.steps - 1}:",
-            *(f"    {line}" for line in _assigned(f"{names} = {{}}", afters)),
-        ]
+        body.append(f"if m < {loop.steps - 1}:")
+        body += [f"    {line}" for line in _assigned(f"{names} = {{}}", as_tuple(afters))]
         return [
-            *_assigned(f"{names} = {{}}", starts),
+            *_assigned(f"{names} = {{}}", as_tuple(starts)),
             f"for m in range({loop.steps}):",
             *(f"    {line}" for line in body),
         ]
 
     slopes = [slopes[0] for slopes in loop.slopes]
+    forward = steps(loop.members, "members += {}", in_numbers=True)
+    backward = steps(slopes, "for slope in {}: du.addcmul_(next(grads), slope)", in_numbers=False)
     return (
-        ["members = []", *steps(loop.members, "members += {}"), "values = torch.cat(members, -1)"],
-        [
-            "du, grads = torch.zeros_like(x), iter(g.unbind(-2))",
-            *steps(slopes, "for slope in {}: du.addcmul_(next(grads), slope)"),
-        ],
+        ["members = []", *forward, "values = torch.cat(members, -1)"],
+        ["du, grads = torch.zeros_like(x), iter(g.unbind(-2))", *backward],
     )
 
 
