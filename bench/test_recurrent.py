@@ -76,6 +76,7 @@ CASES = [
     case("RNN", 256, 32, 64),
     case("RNN", 128, 32, 128),
     case("LSTM", 256, 1, 64, train=False),
+    case("LSTM", 1, 1, 32, CPU, train=False),
     case("LSTM", 2, 32, 64, CPU),
     case("GRU", 6, 32, 64, CPU),
     case("RNN", 6, 1, 32, CPU, train=False),
@@ -144,7 +145,7 @@ BASES = {"chebyshev(x, 8)": chebyshev, "rbf(x, 8)": rbf, "x + sin(a*x); a=1": le
 @pytest.mark.parametrize("expression", BASES)
 def test_families_and_learned_parameters(race, device, expression):
     layer = tnlearn.TNGRU(32, 32, symbolic_expression=expression, device=device)
-    x, inner = torch.rand(64, 32, 32, device=device) * 2 - 1, getattr(layer, "inner", {})
+    x, inner = torch.rand(64, 32, 32, device=device) * 2 - 1, layer.inner
     sides = [functools.partial(BASES[expression], a=inner.get(f"a_{side}_l0")) for side in ("ih", "hh")]
     contenders = {
         "tnlearn": contender(lambda x: layer(x)[0], layer, x),
@@ -165,9 +166,10 @@ def test_packed_stack(race, device):
 
 
 @pytest.mark.parametrize("kind", STEPS)
-def test_cell(race, device, kind):
-    cell, twin = pair(kind + "Cell", 64, device=device)
-    x = torch.randn(32, 32, 64, device=device)
+@pytest.mark.parametrize(("batch", "width", "train"), [(32, 64, True), (1, 32, False)])
+def test_cell(race, device, kind, batch, width, train):
+    cell, twin = pair(kind + "Cell", width, device=device)
+    x = torch.randn(32, batch, width, device=device)
 
     def stepped(module):
         def forward(x):
@@ -176,11 +178,12 @@ def test_cell(race, device, kind):
                 states.append(module(step, states[-1]))
             return torch.stack([state[0] if kind == "LSTM" else state for state in states[1:]])
 
-        return contender(forward, module, x)
+        return contender(forward, module, x, train)
 
-    eager = contender(loop(kind, cell, hoisted=False), cell, x)
+    eager = contender(loop(kind, cell, hoisted=False), cell, x, train)
     contenders = {"tnlearn": stepped(cell), "eager": eager, "twin (one term)": stepped(twin)}
-    race("Recurrent cells in a loop", f"{kind} 32x32x64", contenders, rounds=5, agree=["eager"])
+    name = f"{kind} 32x{batch}x{width}" + ", inference" * (not train)
+    race("Recurrent cells in a loop", name, contenders, rounds=5, agree=["eager"])
 
 
 def test_plain_x(race, device):

@@ -11,7 +11,8 @@ from bench.test_linear import BASES
 from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.ops.recurrent import tuning as recurrent
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
-from tnlearn.ops.recurrent.steps import Scan, SteppedRecurrence
+from tnlearn.ops.recurrent.scan import Scan
+from tnlearn.ops.recurrent.steps import SteppedRecurrence
 from tnlearn.ops.recurrent.tuning import RecurrentTile
 
 PRECISIONS = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32, "fp64": torch.float64}
@@ -37,7 +38,7 @@ def arguments(mode, precision, terms, width, batch, steps):
     )
     return scan, {
         "forward": (gates, weight, bias, (None, None), y, finals, kept),
-        "backward": (gates, weight, kept, y, finals, dp, dq, None, None),
+        "backward": (gates, weight, kept, y, (*finals, None)[:2], dp, dq, None, None),
     }
 
 

@@ -7,6 +7,7 @@ from tnlearn.estimators.model import native_prediction
 from tnlearn.ops import expand
 from tnlearn.ops.linear.op import LINEAR
 from tnlearn.ops.network import op
+from tnlearn.ops.recurrent import op as recurrent
 from tnlearn.runtime.native import tuning
 
 
@@ -17,6 +18,9 @@ def _automatic(monkeypatch):
         expand._on_cpu.cache_clear()
         native_prediction._known.clear()
         LINEAR.plans.cache_clear()
+        recurrent._native_plans.clear()
+        recurrent.plan_for.cache_clear()
+        recurrent.takes_native.cache_clear()
 
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("'auto' takes the native route only with AVX2")

@@ -86,7 +86,9 @@ def check(mode, expression="x + cos(x)", steps=4, batch=2, width=5, directions=1
 
     def ours(x, states, weights):
         x, sizes = (x[present], present.sum(1)) if lengths else (x, None)
-        return recurrent(basis, mode, x, sizes, states, weights)
+        biased = [(*own, None, None)[:4] for own in weights]
+        sides = [(w_ih, b_ih, [], w_hh, b_hh, []) for w_ih, w_hh, b_ih, b_hh in biased]
+        return recurrent(basis, mode, x, sizes, states, sides)
 
     def theirs(x, states, weights):
         y, *finals = textbook(mode, BASES[expression], x, ends, states, weights)

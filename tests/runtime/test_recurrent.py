@@ -8,7 +8,7 @@ import torch
 import tnlearn
 from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
-from tnlearn.ops.recurrent.steps import Scan
+from tnlearn.ops.recurrent.scan import Scan
 from tnlearn.ops.recurrent.tuning import RecurrentShape, route, tile
 from tnlearn.runtime.gpus import GPUS
 from tnlearn.runtime.offline.resources import Recorder, compile_launches

@@ -59,7 +59,19 @@ class Cell:
         updates = spell([rule(text) for text in self.updates.values()], "triton")
         return Code(lines + _assign(list(self.updates), updates), "")
 
-    def triton_backward(self) -> Code:
+    def native_forward(self) -> Code:
+        """The same from the input's sums p0, p1, ... and the state's, q0, q1, ..."""
+        lines = []
+        for k, (name, op) in enumerate(self.activations.items()):
+            if op:
+                total = make("add", var(f"p{k}"), var(f"q{k}"))
+                lines += _assign([name], spell([make(op, total)], "native", like="h"))
+            else:
+                lines += [f"{name}, c = q{k}, p{k}"]
+        updates = spell([rule(text) for text in self.updates.values()], "native", like="h")
+        return Code(lines + _assign(list(self.updates), updates), "")
+
+    def backward(self, backend: str) -> Code:
         """Statements that set d<gate> for each gate, and turn dc and dh into those of the step before."""
         names, roots = [], []
         for name, (grad, factor) in self.slopes().items():
@@ -68,7 +80,7 @@ class Cell:
                 root = make("where", *factor.args[:2], var(grad))
             names.append("dc" if name == "new_c" else f"d{name}")
             roots.append(make("add", var("dc"), root) if name == "new_c" else root)
-        return Code(_assign(names, spell(roots, "triton", like="dh")), "")
+        return Code(_assign(names, spell(roots, backend, like="dh")), "")
 
     def torch_source(self) -> str:
         """A module with `step(gates, h, c)`, which activates the gates in place and returns the new h and c.

@@ -60,9 +60,9 @@ class TNRNNCellBase(Recurrence, nn.RNNCellBase):
         weights = self._weights()
         if not self._is_twin():
             return self._layer(self.neuron, x, None, states, [weights])
-        pair, native = self.mode == "LSTM", getattr(torch, f"{self.mode.lower()}_cell")
+        pair, kernel = self.mode == "LSTM", getattr(torch, f"{self.mode.lower()}_cell")
         states = states or [x.new_zeros((x.shape[0], self.hidden_size))] * (1 + pair)
-        return native(x, states, *weights) if pair else [native(x, *states, *weights)]
+        return kernel(x, states, *weights) if pair else [kernel(x, *states, *weights)]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, symbolic_expression={self.symbolic_expression!r}"

@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from tnlearn.compiler.cells import CELLS, MODES
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule, restart_learned
 from tnlearn.modules.starts import Weight, start_, starts_as_twin
 from tnlearn.modules.tracing import fx_call
 from tnlearn.neuron import CompiledNeuron, compile
-from tnlearn.ops.linear import op as linear
 from tnlearn.ops.op import needs_plain_torch
-from tnlearn.ops.recurrent.op import joined, recurrent, route
-from tnlearn.ops.recurrent.unrolled import unrolled
+from tnlearn.ops.recurrent.op import recurrent, route
+from tnlearn.ops.recurrent.projected import joined
 from tnlearn.runtime.private_torch import is_transforming
 from tnlearn.runtime.router import allows_torch, forced_route
 
@@ -39,6 +37,7 @@ class Recurrence(NeuronModule):
     mode: str
     input_size: int
     hidden_size: int
+    bias: bool
     _widened: tuple[str, ...] = ()
 
     def _allocate(self, widened: Sequence[str], device: Device, dtype: torch.dtype | None) -> None:
@@ -125,21 +124,22 @@ class Recurrence(NeuronModule):
 
         `weights` has a list for each direction. `first` counts the directions of the layers before.
         """
-        if neuron.learned:
-            learned = [self._learned(name) for name in self._widened[2 * first : 2 * (first + len(weights))]]
-            weights = [
-                [*(*own, None, None)[:4], *learned[2 * d : 2 * d + 2]] for d, own in enumerate(weights)
-            ]
-        if neuron.learned or neuron.has_products:
-            return unrolled(CELLS[MODES.index(self.mode)], neuron.linear, x, sizes, states, weights)
-        return recurrent(neuron.basis, self.mode, x, sizes, states, weights)
+        sides = []
+        for k, own in enumerate(weights, first):
+            w_ih, w_hh, b_ih, b_hh = own if self.bias else (*own, None, None)
+            a_ih = a_hh = []
+            if neuron.learned:
+                a_ih = neuron.parameters(self._learned(self._widened[2 * k]), x)
+                a_hh = neuron.parameters(
+                    self._learned(self._widened[2 * k + 1]), x.new_empty((0, self.hidden_size))
+                )
+            sides.append((w_ih, b_ih, a_ih, w_hh, b_hh, a_hh))
+        return recurrent(neuron.basis, self.mode, x, sizes, states, sides)
 
     def _route(self, neuron: CompiledNeuron, x: Tensor, directions: int) -> str:
         """The route of `_layer`, for a sequence whose first step is `x`."""
-        w_hh = self._weights()[1]
-        if neuron.learned or neuron.has_products:
-            return linear.route(neuron.basis, x.new_empty((x.shape[0], self.hidden_size)), w_hh)
-        return "torch" if self._is_twin() else route(neuron.basis, self.mode, directions, x, w_hh)
+        w_ih, w_hh = self._weights()[:2]
+        return "torch" if self._is_twin() else route(neuron.basis, self.mode, directions, x, w_ih, w_hh)
 
 
 class TNRNNBase(Recurrence, nn.RNNBase):
@@ -219,7 +219,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         else:
             self._check_input(input, (2, 3), "a sequence with {0} features")
             x = input[:1] if input.dim() == 2 else input.select(int(self.batch_first), 0)
-        if self.basis_on == "input" and _native_kernel_serves():
+        if self.basis_on == "input" and _twin_kernel_serves():
             return "torch"
         return self._route(self._inner, x, 1 + self.bidirectional)
 
@@ -235,8 +235,8 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             weights[0], weights[each] = torch.block_diag(weights[0], weights[each]).chunk(2)
         elif on_input and not twin:
             x = self.neuron.expand(x, self._learned("weight_ih_l0"))
-        if (on_input or twin) and _native_kernel_serves():
-            return self._run_native(x, sizes, states, weights)
+        if (on_input or twin) and _twin_kernel_serves():
+            return self._run_twin_kernel(x, sizes, states, weights)
         if torch.jit.is_tracing():
             x = _with_traced_steps(x, sizes, [int(x.shape[0])] if sizes is None else sizes.tolist())
         finals = []
@@ -249,7 +249,9 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             finals.append(final)
         return [x, *joined(finals)]
 
-    def _run_native(self, x: Tensor, sizes: Tensor | None, states: Any, weights: Any) -> Sequence[Tensor]:
+    def _run_twin_kernel(
+        self, x: Tensor, sizes: Tensor | None, states: Any, weights: Any
+    ) -> Sequence[Tensor]:
         if not torch.compiler.is_compiling():
             self._update_flat_weights()
         if x.dtype != weights[0].dtype and not torch.is_autocast_enabled(x.device.type):
@@ -260,8 +262,8 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             states = [x.new_zeros(shape) for _ in range(1 + (self.mode == "LSTM"))]
         hx = states if self.mode == "LSTM" else states[0]
         options = (weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
-        native = getattr(torch, self.mode.lower())
-        return native(x, hx, *options, False) if sizes is None else native(x, sizes, hx, *options)
+        kernel = getattr(torch, self.mode.lower())
+        return kernel(x, hx, *options, False) if sizes is None else kernel(x, sizes, hx, *options)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr(), f"symbolic_expression={self.symbolic_expression!r}"]
@@ -269,7 +271,7 @@ class TNRNNBase(Recurrence, nn.RNNBase):
         return ", ".join(parts + ["basis_on='input'"] * (self.basis_on == "input"))
 
 
-def _native_kernel_serves() -> bool:
+def _twin_kernel_serves() -> bool:
     """Whether torch's own recurrent kernel may run.
 
     It has no rule for `vmap`, and `torch.compile` unrolls it or fails. `torch.export` keeps it as one call.

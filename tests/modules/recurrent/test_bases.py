@@ -123,16 +123,6 @@ def test_the_triton_routes(expression, route, kind, basis_on):
     assert launched and "recurrent_forward" not in launched
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="the native route is the CPU's")
-@pytest.mark.parametrize(("kind", "expression"), [("LSTM", FIXED), ("GRU", LEARNED)])
-def test_the_native_route(kind, expression):
-    layer = build(kind, expression, bidirectional=True, bias=kind == "GRU")
-    with tnlearn.backend("native"):
-        assert layer.route(torch.randn(5, 2, 3)) == "native"
-        check(layer, expression, [2, 6, 5], 1e-4)
-        check(layer, expression, [6, 6], 0.1, torch.autocast("cpu", torch.bfloat16)(layer))
-
-
 @expressions
 @pytest.mark.parametrize(("kind", "route"), [("RNN", "fused"), ("GRU", "expand"), ("LSTM", "auto")])
 def test_a_cell(kind, expression, route):

@@ -116,6 +116,7 @@ SHARED = {
     "blend": ("moves", "blend"),
     "epoch": ("moves", "epoch"),
     "splines": ("moves", "splines"),
+    "recurrent": ("moves", "recurrent"),
 }
 """The modules that serve every expression, and the templates of each."""
 

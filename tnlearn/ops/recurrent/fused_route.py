@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tnlearn.ops.recurrent.steps import Scan
+from tnlearn.ops.recurrent.scan import Scan, first_rows
 from tnlearn.ops.recurrent.tuning import RecurrentTile
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.tiles import cdiv
@@ -41,10 +40,10 @@ class FusedRecurrence:
     def backward(
         self, sizes: Any, gates: Tensor, w: Tensor, kept: Tensor, dy: Tensor, dfinals: Any, *grads: Any
     ) -> None:
-        self._run(self.backwards, sizes, *_dense(gates, w, kept, dy, *(*dfinals, None)[:2]), *grads)
+        self._run(self.backwards, sizes, *_dense(gates, w, kept, dy, *dfinals), *grads)
 
     def _run(self, launchers: Sequence[Launcher], sizes: Tensor | None, gates: Any, *tensors: Any) -> None:
-        starts = None if sizes is None else F.pad(sizes.cumsum(0), (1, 0)).to(gates.device, non_blocking=True)
+        starts = None if sizes is None else first_rows(sizes).to(gates.device, non_blocking=True)
         counts = gates.new_zeros(self.counts, dtype=torch.int64) if self.counts else None
         for launch in launchers:
             launch(gates, *tensors, starts, counts)

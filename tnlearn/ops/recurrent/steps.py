@@ -1,4 +1,4 @@
-"""The routes "torch", "native" and "expand" of a recurrence: one product a step, and as few other calls as can be.
+"""The routes "torch" and "expand" of a recurrence: one product a step, and as few other calls as can be.
 
 Steps go in chunks: runs of steps with one batch size that fit in the cache. Whatever does not wait for
 another step is done for a whole chunk at once.
@@ -13,28 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.cells import Cell
 from tnlearn.ops.expand import TritonExpansion
 from tnlearn.ops.op import widen
+from tnlearn.ops.recurrent.scan import Scan
 from tnlearn.ops.recurrent.unrolled import CELL_CODE
 from tnlearn.runtime.basis import Basis
-from tnlearn.runtime.native.expansion import NativeExpansion
 
 _CPU_CHUNK = 1 << 18  # gate values
 _OTHER_CHUNK = 1 << 24  # off the CPU, chunks only bound the memory
-
-
-class Scan(NamedTuple):
-    """The shape of a run over a sequence. Its rows are the steps' batches, one after another."""
-
-    basis: Basis
-    fast: bool
-    cell: Cell
-    directions: int
-    width: int
-    steps: int
-    batch: int
-    rows: int
 
 
 class SteppedRecurrence(NamedTuple):
@@ -213,8 +199,6 @@ class SteppedRecurrence(NamedTuple):
 @lru_cache(maxsize=1024)
 def _expansion(route: str, basis: Basis, batch: int, width: int, itemsize: int, fast: bool) -> Any:
     """The kernels that compute the terms of one step's states, or None on the "torch" route."""
-    if route == "native":
-        return NativeExpansion(basis.description, batch, width, itemsize)
     return None if route == "torch" else TritonExpansion(basis, batch, width, itemsize, fast)
 
 

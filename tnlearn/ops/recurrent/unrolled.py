@@ -32,20 +32,20 @@ def unrolled(
         x: (steps, batch, in); the rows of a packed sequence, (rows, in); or one step, (batch, in).
         sizes: a packed sequence's batch at each step, on the CPU.
         starts: the first h and c, each (D, batch, H), or for one step (batch, H). Without them, zeros.
-        weights: for each direction, the input's and the state's in turn: w_ih, w_hh, b_ih, b_hh, and so on.
+        weights: for each direction, the input's weight, bias and list of learned parameters, and then the state's.
         by_step: whether to project the input step by step, and not all at once.
     """
     if sizes is None and x.dim() == 2:
-        p = linear(x, *weights[0][::2])
-        new = _step(cell, p, linear, weights[0][1::2], starts or _zeros(cell, p))
+        p = linear(x, *weights[0][:3])
+        new = _step(cell, p, linear, weights[0][3:], starts or _zeros(cell, p))
         return new if p.itemsize > 2 else [state.to(p.dtype) for state in new]
     runs = []
     for direction, own in enumerate(weights):
-        inputs = x if by_step else linear(x, *own[::2])
+        inputs = x if by_step else linear(x, *own[:3])
         steps = inputs.unbind() if sizes is None else inputs.split(sizes.tolist())
-        states, outputs, of_state = [start[direction] for start in starts], [], own[1::2]
+        states, outputs, of_state = [start[direction] for start in starts], [], own[3:]
         for p in steps[::-1] if direction else steps:
-            p = linear(p, *own[::2]) if by_step else p
+            p = linear(p, *own[:3]) if by_step else p
             states = states or _zeros(cell, p, steps[0])
             if sizes is None or len(p) == len(states[0]):
                 new = states = _step(cell, p, linear, of_state, states)

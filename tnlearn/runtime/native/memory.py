@@ -4,7 +4,7 @@ Kernels hold no arrays and allocate nothing, so their machine code needs neither
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -200,6 +200,40 @@ def store(typing: Any, pointer: Any, vector: Any) -> Any:
     return types.void(pointer, vector), emit
 
 
+@intrinsic(prefer_literal=True)
+def load_first(typing: Any, pointer: Any, count: Any, lanes: Any) -> Any:
+    """`load`, but the lanes from `count` on are 0, and their memory is not read."""
+    kind = Vector(pointer.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        found = cgutils.alloca_once(builder, kind.llvm)
+        for count in _all_or_some(builder, values[1], kind.lanes):
+            builder.store(_load(builder, values[0], kind.lanes, count).value, found)
+        return builder.load(found)
+
+    return kind(pointer, types.int64, lanes), emit
+
+
+@intrinsic
+def store_first(typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
+    """Store the first `count` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        for count in _all_or_some(builder, values[2], vector.lanes):
+            _store(values[0], Lanes(builder, values[1]), count)
+        return context.get_dummy_value()
+
+    return types.void(pointer, vector, types.int64), emit
+
+
+def _all_or_some(builder: Any, count: Any, lanes: int) -> Iterator[Any]:
+    """Emit two branches, since masks are slow: one with None where `count` fills a vector, and one with `count`."""
+    with builder.if_else(builder.icmp_signed(">=", count, _WORD(lanes)), likely=True) as branches:
+        for branch, first in zip(branches, (None, count)):
+            with branch:
+                yield first
+
+
 def _row(builder: Any, first: Any, pitch: Any, i: int) -> Any:
     return builder.gep(first, [builder.mul(pitch, _WORD(i))])
 
@@ -243,14 +277,10 @@ def add_block(typing: Any, pointer: Any, pitch: Any, block: Any, count: Any) -> 
     """Add to memory the first `count` lanes of each vector."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        with builder.if_else(
-            builder.icmp_signed(">=", values[3], _WORD(block.lanes)), likely=True
-        ) as branches:
-            for branch, first in zip(branches, (None, values[3])):
-                with branch:
-                    for i, vector in enumerate(cgutils.unpack_tuple(builder, values[2])):
-                        row = _row(builder, values[0], values[1], i)
-                        _store(row, _load(builder, row, block.lanes, first) + Lanes(builder, vector), first)
+        for count in _all_or_some(builder, values[3], block.lanes):
+            for i, vector in enumerate(cgutils.unpack_tuple(builder, values[2])):
+                row = _row(builder, values[0], values[1], i)
+                _store(row, _load(builder, row, block.lanes, count) + Lanes(builder, vector), count)
         return context.get_dummy_value()
 
     return types.void(pointer, types.int64, block, types.int64), emit

@@ -223,6 +223,67 @@ class Blend(NamedTuple):
     work_size: int  # of one thread
 
 
+class Projection(NamedTuple):
+    """One side of a recurrent layer: its input's, or its state's."""
+
+    width: int
+    terms_at: int  # (rows, size * width), with each row padded to whole vectors
+    sums_at: int  # (rows, gates * the layer's width), or their gradient
+    dw_at: int  # the gradients of both sides end the working memory
+    db_at: int
+    d_inner_at: int
+
+
+class Recurrence(NamedTuple):
+    """A recurrent layer, for one shape of input. Its rows are the steps' batches, one after another."""
+
+    cell: int  # its place in `CELLS`
+    gates: int
+    keeps: int  # how many states each row keeps for the backward pass
+    directions: int
+    width: int
+    steps: int
+    batch: int
+    rows: int
+    group: int  # the most sequences that take a step together
+    most_held: int  # rows of a `Projection`'s terms and sums
+    size: int  # how many values the terms give for each element
+    learned: int
+    expand: int
+    contract: int
+    projections: int  # the address of two `Projection`s
+    inputs_at: int
+    spare_at: int
+    tile_at: int
+    work: int  # how many numbers one thread needs
+
+
+class Steps(NamedTuple):
+    """A pass over the steps from `start` to `stop`. In a backward pass, y and the states are their gradients.
+
+    The `Tensors` of the two sides follow it in memory, and in a backward pass then those of their gradients.
+    """
+
+    begun: int  # how many parts the threads have taken
+    ended: int
+    start: int
+    stop: int
+    parts: int
+    layer: int  # the address of a `Recurrence`
+    work: Numbers
+    learns: int  # whether a weight or a bias needs its gradient
+    starts: int  # the address of each step's first row and then the end, if the sequence is packed
+    x: Numbers
+    dx: Numbers
+    y: Numbers
+    gates: Numbers
+    kept: Numbers
+    first_h: Numbers  # or 0, for zeros
+    first_c: Numbers
+    h: Numbers  # the states, which each step updates
+    c: Numbers
+
+
 @cache
 def layout(kind: type) -> struct.Struct:
     return struct.Struct("".join("d" if field is float else "q" for field in kind.__annotations__.values()))
