@@ -180,6 +180,15 @@ def test_a_wide_layer_stays_on_torch_and_a_plan_follows_its_tensors():
             neuron.linear(*wrong)
 
 
+def test_a_wide_layer_with_a_family_has_native_terms_for_a_few_rows(monkeypatch):
+    layer, x = tnlearn.TNLinear(200, 200, "chebyshev(x, 3)"), torch.rand(1, 200)
+    monkeypatch.setattr(layer.neuron.basis.torch, "terms", None)
+    assert layer.route(x) == "native"
+    assert_near(
+        layer(x), F.linear(torch.cat([x, 2 * x**2 - 1, 4 * x**3 - 3 * x], 1), layer.weight, layer.bias)
+    )
+
+
 def test_the_source_is_the_text_that_runs(monkeypatch):
     loaded, load = [], library.load
     monkeypatch.setattr(library, "load", lambda *sources: loaded.extend(sources) or load(*sources))

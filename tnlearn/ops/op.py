@@ -96,6 +96,8 @@ def takes_autograd(basis: Basis, route: str, x: Tensor, weight: Tensor) -> bool:
     if needs_plain_torch(x, weight):
         return True
     limit = SMALL if basis.size > 1 else 4 * SMALL  # one term leaves blocks no expansion to avoid
+    if not basis.is_elementary:  # the planned backward computes the terms again, which is costly for a family
+        limit = 8 * SMALL
     return x.is_cpu and allows_torch(route) and x.numel() * basis.size < limit
 
 

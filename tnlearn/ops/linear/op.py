@@ -124,7 +124,7 @@ def linear(
         if y is not None:
             return y
     check_shapes(basis.blocks, x, weight, bias)
-    is_plain = basis.is_sum and not learned
+    is_plain = basis.is_sum and not learned and (basis.is_elementary or forced == "torch")
     if (
         is_plain
         and x.is_cpu
