@@ -16,7 +16,7 @@ from tnlearn.runtime.native import blends, epochs, library
 from tnlearn.runtime.native.records import Rule
 
 X, Y = regression()
-LEARNED = "x + sin(a*x) + bspline(x, 3); a=1.5"
+LEARNED = "x + sin(a*x) + bspline(x, 10); a=1.5"
 
 
 class Proposing(tnlearn.VecSymRegressor):
@@ -44,6 +44,7 @@ def routes(monkeypatch):
         (MLPClassifier, classification(5)[1], {"batch_size": 33}),
         (MLPRegressor, Y, {"neurons": "auto", "layers_list": [9, 8], "l1_reg": 1e-3, "batch_size": 100}),
         (MLPRegressor, Y, {"neurons": Proposing()}),
+        (MLPRegressor, Y, {"neurons": "<a, x>*<b, x> - <a, x>**3", "lr": 1e-3}),
     ],
 )
 def test_a_fit_and_its_continuation_are_those_of_torch(cls, y, params, routes, threads):
@@ -130,7 +131,7 @@ def trainee(model, **settings):
 def test_members_with_their_own_rows_rates_and_decays_follow_adamw():
     models = [tnlearn.TNMLP((4, 9, 2), "relu", [expression, "x"]) for expression in (EXPRESSION, "x")]
     table = epochs.Table(torch.randn(300, 4), torch.randn(300, 2), torch.rand(300))
-    orders, rates = [np.arange(250)[::-1].copy(), np.arange(100, 300)], np.linspace(0.02, 0.01, 5)
+    orders, rate = [np.arange(250)[::-1].copy(), np.arange(100, 300)], 0.02
     factors = [[1.0, 2.0, 0.5, 0.0], [1.0] * 4]
 
     def each(model, values):
@@ -140,11 +141,11 @@ def test_members_with_their_own_rows_rates_and_decays_follow_adamw():
     trainer = epochs.Trainer(
         trainees, epochs.Objective(rule("(x - y)**2")), Rule(first_decay=0.9, second_decay=0.95)
     )
-    trainer.train([table] * 2, orders, 50, rates, seed=0)
+    trainer.train(table, orders, 50, rate)
     for model, order, own, got in zip(models, orders, factors, trainer.weights):
         groups = [{"params": [p], "weight_decay": decay} for p, decay in zip(model.parameters(), own[::-1])]
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-        for rows, rate in zip(order.reshape(-1, 50), rates):
+        for rows in order.reshape(-1, 50):
             for group, factor in zip(optimizer.param_groups, own):
                 group["lr"] = rate * factor
             optimizer.zero_grad()
@@ -154,22 +155,4 @@ def test_members_with_their_own_rows_rates_and_decays_follow_adamw():
         want = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         torch.testing.assert_close(got[: len(want)], want, atol=1e-5, rtol=1e-4)
     with pytest.raises(ValueError, match="from 0 to 299"):
-        trainer.train([table] * 2, [orders[0], np.array([-1])], 50, 0.1, seed=0)
-
-
-def test_dropout_drops_its_share_and_the_gradient_follows():
-    """Each hidden unit is 1, and the loss is their sum. So a bias's gradient is the share of rows that kept it."""
-    model, rows = tnlearn.TNMLP((1, 40, 1), "relu"), 2000
-    for parameter, value in zip(model.parameters(), (0, 1, 1, 0)):
-        parameter.data.fill_(value)
-    table, order = epochs.Table(torch.zeros(rows, 1), torch.zeros(rows, 1), torch.ones(rows)), np.arange(rows)
-    kept = []
-    for seed in (0, 0, 1):
-        trainer = epochs.Trainer([trainee(model, dropout=0.25)], epochs.Objective(rule("abs(x - y)")), Rule())
-        assert trainer.measure([table], [order])[0] == pytest.approx(40 * rows)
-        (loss,) = trainer.train([table], [order], rows, 0.0, seed)
-        kept.append(trainer.first[0, 40:80] * 0.75)
-        assert loss == pytest.approx(float(kept[-1].sum()) * rows / 0.75, rel=1e-5)
-        torch.testing.assert_close(trainer.first[0, 80:120] * 0.75, kept[-1])
-    assert (kept[0] - 0.75).abs().max() < 0.04 and 0.005 < kept[0].std() < 0.015
-    assert torch.equal(kept[0], kept[1]) and not torch.equal(kept[0], kept[2])
+        trainer.train(table, [orders[0], np.array([-1])], 50, 0.1)

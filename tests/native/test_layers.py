@@ -17,7 +17,8 @@ from tnlearn.compiler.functions import TABLE
 from tnlearn.compiler.lower import missing
 from tnlearn.runtime.native import library, program
 
-FAMILIES = "bspline(a*x, 4, 4) + chebyshev(tanh(x), 3) + bspline(x, 3, 1) + rbf(x, 2, learn=True); a=0.8"
+# Two splines that are long enough for the spline kernels, and one that is multiplied whole.
+FAMILIES = "bspline(a*x, 21, 4) + chebyshev(tanh(x), 3) + bspline(x, 12, 1) + bspline(x, 2) + rbf(x, 2, learn=True); a=0.8"
 
 
 def by_hand(x, weight, bias=None):
@@ -89,9 +90,28 @@ def test_the_kernels_for_registers_of_512_bits(monkeypatch):
     assert_same_function(tnlearn.compile(EXPRESSION).linear, by_hand, tensors(171, 19, 23))
 
 
+@pytest.mark.parametrize(
+    ("expression", "by_hand", "blocks"),
+    [
+        (test_products.SEVEN, test_products.seven, 5),
+        ("<a, x>*<b, x> - <a, x>**3", lambda x, w, b=0: (a := x @ w.T[:7]) * (x @ w.T[7:]) - a**3 + b, 2),
+    ],
+    ids=["shared and absent weights", "x alone"],
+)
+def test_products_of_projections(expression, by_hand, blocks):
+    neuron, (x, weight, bias) = tnlearn.compile(expression), tensors(131, 7, 11, blocks=blocks)
+    inputs = [x + x.sign() / 2, weight, bias]
+    assert neuron.linear(x.requires_grad_(), weight).grad_fn.name() == "TNNetworkBackward"
+    assert_same_function(neuron.linear, by_hand, inputs[:2])
+    check_each_set_of_gradients(neuron.linear, by_hand, inputs)
+
+
 @pytest.mark.parametrize(("rows", "n_in", "n_out"), [(1, 1, 1), (70, 5, 3), (131, 18, 37)])
-def test_families_and_learned_parameters(rows, n_in, n_out):
-    neuron = tnlearn.compile(FAMILIES)
+@pytest.mark.parametrize(
+    "expression", [FAMILIES, "<w, sin(a*x)>*<v, x> + bspline(x, 12); a=0.8"], ids=["sum", "product"]
+)
+def test_families_and_learned_parameters(expression, rows, n_in, n_out):
+    neuron = tnlearn.compile(expression)
     starts = neuron.starting_values(n_in, dtype=torch.float64)
     inputs = tensors(rows, n_in, n_out, torch.float64, neuron.blocks)
     inputs += [start + torch.rand_like(start) / 4 for start in starts.values()]

@@ -6,6 +6,7 @@ are one text for every network, which calls each layer's terms through their add
 
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from tnlearn.compiler.backends.spell import spell
@@ -54,36 +55,40 @@ def source(description: Description, tiling: Tiling = _AVX2) -> str:
         return (
             docstring(f"No kernels: the native route has no {', '.join(lacking)}. See .torch_source.") + "\n"
         )
-    shared = ["forward", "backward", *["splines"] * any(map(pieces_of, description.terms))]
-    return "\n\n".join([terms_source(description, tiling), *(shared_source(name, tiling) for name in shared)])
+    texts = [terms_source(description, tiling)]
+    texts += [] if description.is_sum else [formula_source(description, tiling)]
+    shared = ["forward", "backward", *["splines"] * any(live_pieces(description))]
+    return "\n\n".join([*texts, *(shared_source(name, tiling) for name in shared)])
 
 
-def pieces_of(term: Node) -> int:
-    """How many members of a spline are not 0 at one point; 0 for any other term."""
-    return len(loop_of(term).pieces) if is_family(term) else 0
+def live_pieces(description: Description) -> list[int]:
+    """For each term, how many pieces the spline kernels take of it, which is a multiple of four; or 0.
 
-
-def margin(pieces: int) -> int:
-    """The kernels take pieces four at a time."""
-    return -(-pieces // 4) * 4
+    Those kernels skip the members that are 0, but spend about three times as long on each of the others. So a
+    short spline is multiplied whole, like any other term.
+    """
+    counts = [len(loop_of(term).pieces) if is_family(term) else 0 for term in description.terms]
+    counts = [-(-count // 4) * 4 for count in counts]
+    return [
+        count if description.is_sum and size > 3 * count else 0
+        for count, size in zip(counts, description.sizes)
+    ]
 
 
 def slots_of(description: Description) -> list[int]:
     """Where each term starts in the tile of terms, and then where they end.
 
-    A spline has its first live member and its pieces there. Any other term has one slot for each value.
+    A term with `live_pieces` has its first live member and those there. Any other has one slot for each value.
     """
-    slots = [0]
-    for term, size in zip(description.terms, description.sizes):
-        slots.append(slots[-1] + (1 + margin(pieces) if (pieces := pieces_of(term)) else size))
-    return slots
+    pairs = zip(live_pieces(description), description.sizes)
+    return [0, *accumulate(1 + pieces if pieces else size for pieces, size in pairs)]
 
 
 @lru_cache(maxsize=1024)
 def terms_source(description: Description, tiling: Tiling, dense: bool = False) -> str:
     """A module with `expand` and `contract`: the terms of a tile, and their gradient.
 
-    If it is `dense`, a spline has a slot for each member too.
+    If it is `dense`, every spline has a slot for each member.
     """
     title = f"Native kernels for the terms {listed(description.terms)}."
     return native_module(
@@ -94,6 +99,23 @@ def terms_source(description: Description, tiling: Tiling, dense: bool = False) 
         learns=bool(description.learned),
         forward=_Printer(description, dense, backward=False).terms(),
         backward=_Printer(description, dense, backward=True).terms(),
+    )
+
+
+@lru_cache(maxsize=256)
+def formula_source(description: Description, tiling: Tiling) -> str:
+    """A module with `combine` and `separate`: a layer's output from its projections, and their gradients."""
+    slopes = enumerate(description.slopes)
+    return native_module(
+        ["formula"],
+        "Native kernels for a formula of projections.",
+        tiling,
+        projections=range(len(description.slopes)),
+        kept=description.kept,
+        forward=_statements([("store(out + at, x + ({}))", description.formula)]),
+        backward=_statements(
+            [(f"store(projections + ({p} * size + at), {{}})", slope) for p, slope in slopes]
+        ),
     )
 
 
@@ -109,21 +131,10 @@ def loss_source(formula: Node, softmax: bool, tiling: Tiling) -> str:
     )
 
 
-SHARED = {
-    "forward": ("moves", "products", "prologue", "forward"),
-    "backward": ("moves", "products", "prologue", "backward"),
-    "expansion": ("moves", "expansion"),
-    "blend": ("moves", "blend"),
-    "epoch": ("moves", "epoch"),
-    "splines": ("moves", "splines"),
-    "recurrent": ("moves", "recurrent"),
-}
-"""The modules that serve every expression, and the templates of each."""
-
-
 @cache
 def shared_source(name: str, tiling: Tiling) -> str:
-    return native_module(SHARED[name], f"Native kernels for any expression: {name}.", tiling)
+    """The module of the template `name`, which serves every expression."""
+    return native_module(["moves", name], f"Native kernels for any expression: {name}.", tiling)
 
 
 def native_module(names: Iterable[str], title: str, tiling: Tiling, **context: object) -> str:
@@ -148,7 +159,8 @@ class _Printer:
     """The statements of `expand`, or with `backward` those of `contract`, for one vector of x."""
 
     def __init__(self, description: Description, dense: bool, backward: bool) -> None:
-        self.description, self.dense, self.backward = description, dense, backward
+        self.description, self.backward = description, backward
+        self.pieces = [0] * len(description.terms) if dense else live_pieces(description)
         self.slots = description.offsets if dense else slots_of(description)
         self.has_slope = False
 
@@ -160,11 +172,11 @@ class _Printer:
         if not is_family(node):
             return term._replace(before=self._values([node], term.slot))
         loop = loop_of(node)
-        if loop.first is None or self.dense:
+        if loop.first is None or not self.pieces[k]:
             return self._loop(k, term, hoisted(loop))
         if not self.backward:
             pieces = [substitute(piece, {U.name: loop.argument}) for piece in loop.pieces]
-            pieces += [ZERO] * (margin(len(pieces)) - len(pieces))
+            pieces += [ZERO] * (self.pieces[k] - len(pieces))
             return term._replace(before=self._values([loop.first, *pieces], term.slot))
         grads = [var(f"g{j}") for j in range(len(loop.pieces))]
         du = _sum(gradient(piece, g, U) for piece, g in zip(loop.pieces, grads))

@@ -97,7 +97,7 @@ def native_epochs(job: Job, device: torch.device) -> Epochs | None:
     if gains is not None:
         steady, gains = trainer.l1.clone(), fill(torch.zeros_like(trainer.l1), gains)
     tables = [
-        [Table(x[:, columns] if is_simple.any() else x.contiguous(), y.contiguous(), weights)] * len(members)
+        Table(x[:, columns] if is_simple.any() else x.contiguous(), y.contiguous(), weights)
         for x, y, weights in filter(None, (job.train, job.valid))
     ]
     held = [np.arange(len(job.valid.x))] * len(members) if job.valid else job.folds
@@ -113,7 +113,7 @@ def native_epochs(job: Job, device: torch.device) -> Epochs | None:
         if gains is not None:
             torch.add(steady, gains, alpha=sparsity, out=trainer.l1)
         orders = list(orders) * (len(members) // len(orders))
-        return measure(trainer.train(tables[0], orders, batch, rate, seed=0) / [*map(len, orders)])
+        return measure(trainer.train(tables[0], orders, batch, rate) / [*map(len, orders)])
 
     def memory() -> list[Tensor]:
         weights, mean, first, second = map(

@@ -20,7 +20,9 @@ _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
 
 def takes_native(basis: Basis, forced: str, traits: Traits) -> bool:
     rows, sizes = traits.x[:-1].numel(), (traits.x[-1], traits.weight[0])
-    return is_native(lone_layer(basis), forced, traits.device, rows, sizes, _DTYPES[traits.itemsize])
+    return basis.is_sum and is_native(
+        lone_layer(basis), forced, traits.device, rows, sizes, _DTYPES[traits.itemsize]
+    )
 
 
 class NativeLinear:

@@ -167,7 +167,7 @@ def _may_be_whole(basis: Basis, forced: str, x: Tensor, weight: Tensor) -> bool:
     if forced == "torch" or not isinstance(x, Tensor) or torch.compiler.is_compiling():
         return False
     if x.is_cpu and forced == "auto":
-        return basis.is_sum and not is_too_wide(weight, basis.is_elementary)
+        return not is_too_wide(weight, basis.is_elementary)
     return basis.is_elementary or (x.is_cpu and forced == "native")
 
 

@@ -28,7 +28,7 @@ def is_native(
         return "native" if tuning.wins(network.description, rows, sizes, dtype) else None
 
     route = choose(forced, device, network.nodes, native=fastest)
-    return route == "native" and 0 not in sizes and all(basis.is_sum for _, basis in network.layers)
+    return route == "native" and 0 not in sizes and all(basis.blocks for _, basis in network.layers)
 
 
 @lru_cache(maxsize=256)

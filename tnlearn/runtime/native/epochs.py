@@ -4,7 +4,7 @@ All is plain data. A network's parameters are one vector: each layer's weight, b
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,7 +46,6 @@ class Trainee(NamedTuple):
         decays: each step takes rate * decay of a parameter away, as AdamW does.
         l1, l2: the loss gains l1 * |w| + l2 * w**2.
         scales: factors on the gradient, before it is clipped.
-        dropout: the share of each hidden layer's activations that training drops.
         simple: how many inputs, the last, have only the first term; see `Program`. In each row of the first weight
             they have one place each, after the others' blocks, and what they learn follows what the others learn.
     """
@@ -59,7 +58,6 @@ class Trainee(NamedTuple):
     l1: Tensor | float = 0.0
     l2: Tensor | float = 0.0
     scales: Tensor | float = 1.0
-    dropout: float = 0.0
     simple: int = 0
 
 
@@ -77,19 +75,15 @@ class Trainer:
         dtype, needed = torch.float32, ("backward", "epoch")
         tiling = tiling_of(dtype)
         sources = [
-            text
-            for own in trainees
-            for text in sources_of(own.network, dtype, *needed, simple=own.simple).values()
+            text for own in trainees for text in sources_of(own.network, dtype, *needed, simple=own.simple)
         ]
         self._libraries = library.load(loss_source(*objective[:2], tiling), *sources)
-        self._programs = [
-            Program(t.network, t.sizes, dtype, *needed, dropout=t.dropout, simple=t.simple) for t in trainees
-        ]
+        self._programs = [Program(t.network, t.sizes, dtype, *needed, simple=t.simple) for t in trainees]
         self._entry, self._loss = (
-            self._programs[0].entry("epoch", "epoch"),
+            self._programs[0].entry("epoch"),
             self._libraries[0].address("loss"),
         )
-        self._widths = [(own.sizes[0], own.sizes[-1]) for own in trainees]
+        (self._widths,) = {(own.sizes[0], own.sizes[-1]) for own in trainees}
         self._levels = np.broadcast_to(objective.levels, trainees[0].sizes[-1]).astype(np.float32)
         self._rule = records.packed([rule])
         self._cost = max(program.cost for program in self._programs)
@@ -115,71 +109,49 @@ class Trainer:
             )
         self._members = records.packed(members)
 
-    def train(
-        self,
-        tables: Sequence[Table],
-        orders: Sequence[np.ndarray],
-        batch: int,
-        rates: np.ndarray | float,
-        seed: int,
-    ) -> np.ndarray:
-        """One epoch. Each network takes the rows of its table that its order lists, `batch` at a time.
+    def train(self, table: Table, orders: Sequence[np.ndarray], batch: int, rate: float) -> np.ndarray:
+        """One epoch. Each network takes the rows that its order lists, `batch` at a time.
 
-        `rates` has the learning rate of each step, and `seed` chooses what dropout drops. Returns each network's
-        weighted sum of its rows' losses. A step's loss is that sum over its rows, divided by `batch`.
+        Returns each network's weighted sum of its rows' losses. A step's loss is that sum over its rows, divided
+        by `batch`.
         """
-        return self._run(tables, orders, batch, rates, seed, records.address(self._rule))
+        return self._run(table, orders, batch, records.address(self._rule), rate)
 
-    def measure(self, tables: Sequence[Table], orders: Sequence[np.ndarray]) -> np.ndarray:
-        """Each network's weighted sum of those rows' losses, with its averaged weights and no dropout."""
-        return self._run(tables, orders, 4096, 0.0, 0, 0)
+    def measure(self, table: Table, orders: Sequence[np.ndarray]) -> np.ndarray:
+        """Each network's weighted sum of those rows' losses, with its averaged weights."""
+        return self._run(table, orders, 4096, 0, 0.0)
 
     def _run(
-        self,
-        tables: Sequence[Table],
-        orders: Sequence[np.ndarray],
-        batch: int,
-        rates: np.ndarray | float,
-        seed: int,
-        rule: int,
+        self, table: Table, orders: Sequence[np.ndarray], batch: int, rule: int, rate: float
     ) -> np.ndarray:
         orders = [np.ascontiguousarray(order, np.int64) for order in orders]
-        steps = -(-max(map(len, orders)) // batch)
-        each_rate, losses = np.full(steps, rates, np.float32), np.zeros((len(orders), 8))
-        rows, checked = [], set()
-        for i, (table, order, widths) in enumerate(zip(tables, orders, self._widths, strict=True)):
-            if (shared := (id(table), id(order), widths)) not in checked:
-                _check(table, order, *widths)
-                checked.add(shared)
-            x, y, weights = (tensor.data_ptr() for tensor in table)
-            targets = (y, 0) if table.y.dim() == 2 else (0, y)
-            key = 1 + (seed * len(orders) + i) * 2654435761 % (1 << 31)
-            place = losses.ctypes.data + 64 * i
-            rows.append(
-                records.Rows(
-                    x, *targets, weights, order.ctypes.data, len(order), each_rate.ctypes.data, key, place
-                )
-            )
-        count = min(torch.get_num_threads(), len(rows))
-        stride = max(1, _CALL * count // (len(rows) * batch * self._cost))
-        members, levels = records.address(self._members), self._levels.ctypes.data
-        for start in range(0, steps, stride):
-            epoch = records.Epoch(
-                0, start, start + stride, batch, members, len(rows), rule, self._loss, levels
-            )
+        _check(table, orders, *self._widths)
+        networks = len(self._programs)
+        losses = np.zeros((networks, 8))  # a cache line for each
+        rows = [
+            records.Order(order.ctypes.data, len(order), loss.ctypes.data)
+            for order, loss in zip(orders, losses, strict=True)
+        ]
+        x, y, weights = (tensor.data_ptr() for tensor in table)
+        fields: list[Any] = [batch, records.address(self._members), networks, rule, rate, self._loss]
+        fields += [self._levels.ctypes.data, x, *((y, 0) if table.y.dim() == 2 else (0, y)), weights]
+        count = min(torch.get_num_threads(), networks)
+        stride = max(1, _CALL * count // (networks * batch * self._cost))
+        for start in range(0, -(-max(map(len, orders)) // batch), stride):
+            epoch = records.Epoch(0, start, start + stride, *fields)
             threads.run(self._entry, records.packed([epoch, *rows]).tobytes(), count)
         return losses[:, 0]
 
 
-def _check(table: Table, order: np.ndarray, n_in: int, n_out: int) -> None:
+def _check(table: Table, orders: Sequence[np.ndarray], n_in: int, n_out: int) -> None:
     """The kernels check no bounds."""
-    x, y = table.x, table.y
-    rows, classes = x.shape[0], y.dim() == 1
-    shapes = (rows, n_in), (rows,) if classes else (rows, n_out), (rows,)
-    dtypes = torch.float32, torch.int64 if classes else torch.float32, torch.float32
+    rows, has_classes = table.x.shape[0], table.y.dim() == 1
+    shapes = (rows, n_in), (rows,) if has_classes else (rows, n_out), (rows,)
+    dtypes = torch.float32, torch.int64 if has_classes else torch.float32, torch.float32
     for tensor, shape, dtype in zip(table, shapes, dtypes):
         if tensor.shape != shape or tensor.dtype != dtype or not (tensor.is_cpu and tensor.is_contiguous()):
             raise ValueError(f"a table needs a contiguous {dtype} tensor of shape {shape} on the CPU")
-    for numbers, limit in [(order, rows), *[(y.numpy(), n_out)] * classes]:
-        if len(numbers) and numbers.view(np.uint64).max() >= limit:
+    limits = [(order, rows) for order in orders] + ([(table.y.numpy(), n_out)] if has_classes else [])
+    for numbers, limit in limits:
+        if numbers.view(np.uint64).max(initial=0) >= limit:
             raise ValueError(f"row and class numbers must be from 0 to {limit - 1}")

@@ -373,13 +373,3 @@ def erf(x: Lanes) -> Lanes:
     scale = _power_of_two(_nearest(n, 1.0)[1], x)
     tail = fma(p, scale, scale) * _polynomial(9 / (size + 2) - 2, _fit(_scaled_erfc, _pick(x, 7, 16)))
     return where(size < 1, near, copysign(1 - tail, x))
-
-
-@primitive
-def uniform(counter: Lanes, key: Lanes) -> Lanes:
-    """A number in [0, 1) that looks random, from two whole numbers below 2**24."""
-    whole = ir.IntType(32)
-    mixed = counter.cast("fptosi", whole) * -0x61C88647 + key.cast("fptosi", whole) * 0x2C1B3C6D
-    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
-        mixed = (mixed ^ (mixed >> shift)) * factor
-    return (mixed >> 8).cast("sitofp", counter.element) * 2.0**-24

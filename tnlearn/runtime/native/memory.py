@@ -286,57 +286,22 @@ def add_block(typing: Any, pointer: Any, pitch: Any, block: Any, count: Any) -> 
     return types.void(pointer, types.int64, block, types.int64), emit
 
 
-@intrinsic(prefer_literal=True)
-def transpose_square(
-    typing: Any,
-    source: Any,
-    source_pitch: Any,
-    target: Any,
-    target_pitch: Any,
-    rows: Any,
-    columns: Any,
-    filled: Any,
-    lanes: Any,
-) -> Any:
-    """Transpose the first `lanes` rows and columns of a (rows, columns) matrix into a (columns, filled) one.
-
-    The target has zeros past `rows`. A pitch is the distance between two rows.
-    """
-    size = lanes.literal_value
+@intrinsic
+def transposed(typing: Any, square: Any) -> Any:
+    """A block with as many vectors as lanes, mirrored in its diagonal."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        source, source_pitch, target, target_pitch, *sizes, _ = values
-        whole = [builder.icmp_signed(">=", count, _WORD(size)) for count in sizes]
-        rows, columns, filled = (
-            builder.select(full, _WORD(size), count) for full, count in zip(whole, sizes)
-        )
+        rows = [Lanes(builder, row) for row in cgutils.unpack_tuple(builder, values[0])]
+        for step in (1 << power for power in range(len(rows).bit_length() - 1)):
+            for i in (i for i in range(len(rows)) if not i & step):
+                rows[i], rows[i + step] = exchange(rows[i], rows[i + step], step)
+        return cgutils.pack_array(builder, [row.value for row in rows])
 
-        def count(i: int, rows: Any, columns: Any) -> Any:
-            return builder.select(builder.icmp_signed(">", rows, _WORD(i)), columns, _WORD(0))
+    return square(square), emit
 
-        with builder.if_else(builder.and_(whole[0], whole[1]), likely=True) as branches:
-            for branch, edge in zip(branches, (False, True)):
-                with branch:
-                    counts = [count(i, rows, columns) if edge else None for i in range(size)]
-                    square = [
-                        _load(builder, _row(builder, source, source_pitch, i), size, counts[i])
-                        for i in range(size)
-                    ]
-                    for step in (1 << power for power in range(size.bit_length() - 1)):
-                        for i in (i for i in range(size) if not i & step):
-                            square[i], square[i + step] = exchange(square[i], square[i + step], step)
-                    for i, vector in enumerate(square):
-                        if not edge:
-                            _store(_row(builder, target, target_pitch, i), vector)
-                            continue
-                        # A masked store is slow on some processors, even if it stores nothing.
-                        with builder.if_then(builder.icmp_signed(">", columns, _WORD(i))):  # noqa: SIM117
-                            with builder.if_else(whole[2]) as (all_lanes, some_lanes):
-                                with all_lanes:
-                                    _store(_row(builder, target, target_pitch, i), vector)
-                                with some_lanes:
-                                    _store(_row(builder, target, target_pitch, i), vector, filled)
-        return context.get_dummy_value()
 
-    word = types.int64
-    return types.void(source, word, target, word, word, word, word, lanes), emit
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, like: Any, height: Any, lanes: Any) -> Any:
+    """A block of zeros, of the type of the number `like`."""
+    kind = Vector(like, lanes.literal_value, height.literal_value)
+    return kind(like, height, lanes), lambda *_: kind.llvm(None)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tnlearn.errors import InputError
-from tnlearn.runtime.native import threads
+from tnlearn.runtime.native import records, threads
 from tnlearn.runtime.native.program import Program
 
 _PART = 1 << 18  # multiply-adds; a thread that gets fewer gains nothing
@@ -28,10 +28,7 @@ class NativePasses:
 
     def __init__(self, program: Program, x: Sequence[int], present: Sequence[bool]) -> None:
         self._program, self._rows, self._y = program, math.prod(x[:-1]), (*x[:-1], program.sizes[-1])
-        self._forward, self._backward = (
-            program.entry("forward", "forward"),
-            program.entry("backward", "backward"),
-        )
+        self._forward, self._backward = program.entry("forward"), program.entry("backward")
         tile = program.tiling.rows
         self.saved = -(-self._rows // tile) * program.record.saved
         """How many numbers the forward pass keeps for the backward pass: the inputs of the later layers."""
@@ -40,15 +37,20 @@ class NativePasses:
         self._call_rows = max(1, _CALL // program.cost // tile) * tile
         self._is_small = self._most_parts == 1 and self._work <= threads.KEPT
         # A `records.Pass`, then the `Tensors`, in which what is absent stays 0.
-        layers = "".join("q" if there else "8x" for there in present)
-        self._forward_job = struct.Struct(f"16x5q8x3q{layers}").pack
-        self._backward_job = struct.Struct(f"16x9q{layers}q{layers}").pack
+        head, layers = (
+            records.layout(records.Pass).format,
+            "".join("q" if there else "8x" for there in present),
+        )
+        self._forward_job = struct.Struct(head + layers).pack
+        self._backward_job = struct.Struct(head + 2 * layers).pack
 
     def forward(self, tensors: Sequence[Tensor], kept: list[Tensor] | None = None) -> Tensor:
         y = tensors[0].new_empty(*self._y)
         if kept is not None and self.saved:
             kept.append(y.new_empty(self.saved))
-        fields = _address(y), _address(kept[0]) if kept else 0, *self._addresses(tensors)
+        if not self._is_small:
+            threads.use_huge_pages(y, *kept or ())
+        fields = 0, 0, _address(y), _address(kept[0]) if kept else 0, *self._addresses(tensors)
         self._run(self._forward, self._forward_job, fields)
         return y
 
@@ -58,16 +60,12 @@ class NativePasses:
         """The gradient of each of `tensors` that `needs` asks for."""
         if saved is not None and saved.dtype is not dy.dtype:  # a hook has unpacked it so
             saved = saved.to(dy.dtype)
-        grads: list[Tensor | None] = []
-        fields = [
-            True in needs[1:],
-            _address(dy),
-            0 if saved is None else _address(saved),
-            *self._addresses(tensors),
-        ]
-        for tensor, need in zip(tensors, needs):
-            grads.append(grad := torch.empty_like(tensor) if need else None)
-            fields.append(0 if grad is None else _address(grad))
+        grads = [torch.empty_like(tensor) if need else None for tensor, need in zip(tensors, needs)]
+        if not self._is_small:
+            threads.use_huge_pages(grads[0])
+        dx, *others = [0 if grad is None else _address(grad) for grad in grads]
+        kept = 0 if saved is None else _address(saved)
+        fields = True in needs[1:], dx, _address(dy), kept, *self._addresses(tensors), *others
         self._run(self._backward, self._backward_job, fields)
         return grads
 
@@ -80,11 +78,11 @@ class NativePasses:
     def _run(self, entry: Any, job: Any, fields: Sequence[int]) -> None:
         rows, network = self._rows, self._program.address
         if self._is_small:
-            entry(job(0, rows, 1, network, threads.kept.address, *fields))
+            entry(job(0, 0, 0, rows, 1, network, threads.kept.address, *fields))
             return
         parts = min(torch.get_num_threads(), self._most_parts)
         work, step = threads.working_memory(parts * self._work), parts * self._call_rows
         for start in range(0, rows or 1, step):  # with no rows, the gradients are still set to 0
             threads.run(
-                entry, job(start, min(rows, start + step), parts, network, work.address, *fields), parts
+                entry, job(0, 0, start, min(rows, start + step), parts, network, work.address, *fields), parts
             )

@@ -11,13 +11,22 @@ from typing import Any
 
 import torch
 
-from tnlearn.compiler.backends.native import Tiling, margin, pieces_of, shared_source, slots_of, terms_source
-from tnlearn.compiler.description import Description, describe
+from tnlearn.compiler.backends.native import (
+    Tiling,
+    formula_source,
+    live_pieces,
+    shared_source,
+    slots_of,
+    terms_source,
+)
+from tnlearn.compiler.description import UNWEIGHTED, Description, describe
 from tnlearn.compiler.ir import X, walk
 from tnlearn.compiler.network import Network, Prologue
 from tnlearn.runtime.native import library, records, threads
 
-_ZERO = array("q", [0])
+_APART = (
+    320  # numbers; a load waits for a store whose address differs from its own by a multiple of 4,096 bytes
+)
 
 
 @cache
@@ -34,25 +43,63 @@ def _bases(layer: Description) -> tuple[Description, Description]:
 def first_term_of(layer: Description) -> Description | None:
     """The basis of a layer's first term, if the kernels can give some inputs that term alone."""
     own = set(walk(layer.terms[:1])) & set(layer.declared)
-    if len(layer.terms) < 2 or layer.sizes[0] > 1 or any(map(pieces_of, layer.terms)):
+    if len(layer.terms) < 2 or layer.sizes[0] > 1 or not layer.is_sum or any(live_pieces(layer)):
         return None
     first = Description(layer.terms[:1], layer.uses[:1], layer.formula, layer.learned[: len(own)])
     return first if own == set(first.declared) and not layer.learned_by(0) else None
 
 
-def sources_of(
-    network: Network, dtype: torch.dtype, *shared: str, simple: int = 0
-) -> dict[Description | str, str]:
-    """Every text that runs: one for each basis and activation but the identity, then the shared ones by name."""
+def _modules(layer: Description, tiling: Tiling, has_simple: bool) -> list[str]:
+    """The texts of a layer's activation, terms, formula and simple inputs. Each is "" if it needs none."""
+    activation, own = _bases(layer)
+    first = first_term_of(own) if has_simple else None
+    return [
+        terms_source(activation, tiling) if activation.terms != (X,) else "",
+        terms_source(own, tiling) if own.terms != (X,) else "",
+        "" if own.is_sum else formula_source(own, tiling),
+        terms_source(first, tiling) if first else "",
+    ]
+
+
+def sources_of(network: Network, dtype: torch.dtype, *shared: str, simple: int = 0) -> list[str]:
+    """Every text that such a `Program` runs: those of its layers, and then the shared ones."""
     tiling = tiling_of(dtype)
-    bases = [basis for layer in network for basis in _bases(layer)]
-    splines = any(pieces_of(term) for basis in bases for term in basis.terms)
-    sources: dict[Description | str, str] = {b: terms_source(b, tiling) for b in bases if b.terms != (X,)}
-    if simple and (first := first_term_of(network[0])):
-        sources["simple"] = terms_source(first, tiling)
-    return sources | {
-        name: shared_source(name, tiling) for name in ("forward", *["splines"] * splines, *shared)
-    }
+    own = [text for i, layer in enumerate(network) for text in _modules(layer, tiling, simple > 0 and i == 0)]
+    names = ["forward", *shared, *["splines"] * any(any(live_pieces(layer)) for layer in network)]
+    return list(dict.fromkeys([*filter(None, own), *(shared_source(name, tiling) for name in names)]))
+
+
+def _runs(layer: Description, n_in: int, n_out: int, pitch: int) -> list[records.Run]:
+    """All of a layer's products but those of its `live_pieces`, joined where they can be."""
+    slots, pieces = slots_of(layer), live_pieces(layer)
+    projections, terms = {0} if any(pieces) else set(), set()
+    runs: list[records.Run] = []
+    for projection, term, block in layer.uses:
+        if pieces[term]:
+            continue
+        run = records.Run(
+            terms_at=slots[term] * n_in * pitch,
+            count=layer.sizes[term] * n_in,
+            is_weighted=block != UNWEIGHTED,
+            column=block * n_in,
+            projection_at=projection * n_out * pitch,
+            is_kept=projection in layer.kept,
+            adds=projection in projections,
+            shares=term in terms,
+        )
+        projections.add(projection)
+        terms.add(term)
+        if runs and run == _following(runs[-1], run.count, pitch):
+            runs[-1] = runs[-1]._replace(count=runs[-1].count + run.count)
+        else:
+            runs.append(run)
+    return runs or [records.Run(0, 0, True, 0, 0, False, True, False)]  # with no terms, it adds the bias
+
+
+def _following(run: records.Run, count: int, pitch: int) -> records.Run:
+    """The run that would go on where `run` ends."""
+    terms_at, column = run.terms_at + run.count * pitch, run.column + run.count
+    return run._replace(terms_at=terms_at, count=count, column=column, adds=True)
 
 
 class Program:
@@ -61,97 +108,114 @@ class Program:
     Args:
         sizes: every width, from the input's to the output's.
         shared: the shared modules that the caller needs besides "forward".
-        dropout: the share of each later layer's activations that training drops.
         simple: how many inputs, the last, have only `first_term_of` the first layer. Only an epoch runs such a network.
+
+    Attributes:
+        cost: about how many multiply-adds a row takes in the forward pass.
     """
 
     def __init__(
-        self,
-        network: Network,
-        sizes: Sequence[int],
-        dtype: torch.dtype,
-        *shared: str,
-        dropout: float = 0.0,
-        simple: int = 0,
+        self, network: Network, sizes: Sequence[int], dtype: torch.dtype, *shared: str, simple: int = 0
     ) -> None:
-        self.sizes, self.tiling = sizes, tiling_of(dtype)
-        sources = sources_of(network, dtype, *shared, simple=simple)
-        first = first_term_of(network[0]) if simple else None
-        if simple and not (first and simple < sizes[0]):
+        if simple and not (first_term_of(network[0]) and simple < sizes[0]):
             raise ValueError(f"this network cannot give {simple} of its inputs the first term alone")
-        self._libraries = dict(zip(sources, library.load(*sources.values())))
-        self._runs: list[object] = []
-        self._packed = saved = size = 0
-        layers: list[records.Layer] = []
-        for i, (layer, n_in, n_out) in enumerate(zip(network, sizes, sizes[1:])):
-            prologue, (activation, description) = layer.prologue, _bases(layer)
-            more = 0 if i else simple
-            n_in -= more
-            runs, learned = self._lay_out(description, n_in, n_out), description.learned_rows[-1]
-            self._runs.append(memory := records.packed(runs))
-            blocks, slots = description.offsets[-1], slots_of(description)[-1]
-            fields: list[Any] = [
-                n_in,
-                n_out,
-                prologue.norm == "layer",
-                prologue.epsilon if prologue.norm else 0.0,
-            ]
-            fields += [*self._addresses(activation, "expand", "contract"), dropout if i else 0.0]
-            fields += [*self._addresses(description, "expand", "contract"), blocks, slots, learned]
-            fields += [records.address(memory), len(runs), saved, size, more]
-            layers.append(records.Layer._make([*fields, *self._addresses("simple", "expand", "contract")]))
-            saved += (n_in + 1) * self.tiling.pitch if i else 0
-            size += n_out * (blocks * n_in + more + 1) + learned * n_in
-            size += len(first.learned) * more if first else 0
-        self.layers = layers
-        self._layers = records.packed(layers)
-        widest = (max(sizes) + 1) * self.tiling.pitch
-        terms = max(layer.slots * layer.n_in + layer.simple for layer in layers) * self.tiling.pitch
-        across = (self._padded(max(sizes[1:])) + 4) * self.tiling.rows if self._packed else 0
-        areas = [self._packed, widest, widest, widest, widest, terms, across, saved, size]
+        self.sizes, self.tiling = sizes, (tiling := tiling_of(dtype))
+        sources = sources_of(network, dtype, *shared, simple=simple)
+        self._libraries = dict(zip(sources, library.load(*sources)))
+        self._memory: list[array[int]] = []
+        self._one = array("f" if tiling.itemsize == 4 else "d", [1])
+        self.cost = self._packed = self._terms = self._projections = 0
+        self._layers: list[records.Layer] = []
+        *places, saved = accumulate([0, 0, *((width + 1) * tiling.pitch for width in sizes[1:-1])])
+        for layer, n_in, n_out, place in zip(network, sizes, sizes[1:], places):
+            self._layers.append(self._layer(layer, n_in, n_out, place, 0 if self._layers else simple))
+        size, widest = self._layers[-1].end_at, (max(sizes) + 1) * tiling.pitch
+        across = (self._padded(max(sizes[1:])) + 4) * tiling.rows if self._packed else 0
+        areas = [self._packed, *[widest] * 4, self._terms, self._projections, across, saved, size]
         *starts, work = accumulate(map(self._padded, areas))
-        self.record = records.Network(
-            *self._addresses("forward", "forward_tile"),
-            *self._addresses("backward", "backward_tile"),
-            *self._addresses("splines", "move_splines", "spline_forward", "spline_backward"),
-            *(records.address(_ZERO), records.address(self._layers), len(layers), saved, size, work, *starts),
+        forward, backward, splines = (
+            shared_source(name, tiling) for name in ("forward", "backward", "splines")
         )
-        self._network = records.packed([self.record])
-        self.address = records.address(self._network)
-        self.cost = sum((layer.slots * layer.n_in + layer.simple) * (layer.n_out + 8) for layer in layers)
-        """About how many multiply-adds a row takes in the forward pass."""
+        self.record = records.Network._make(
+            [
+                *self._addresses(forward, "forward_tile", "multiply", "normalise"),
+                *self._addresses(backward, "backward_tile"),
+                *self._addresses(
+                    splines, "pack_splines", "unpack_splines", "spline_forward", "spline_backward"
+                ),
+                *(
+                    0,
+                    records.address(self._one),
+                    self._keep(self._layers),
+                    len(network),
+                    saved,
+                    size,
+                    work,
+                    *starts,
+                ),
+            ]
+        )
+        self.address = self._keep([self.record])
 
-    def entry(self, module: str, name: str) -> Any:
-        return threads.Entry(*self._addresses(module, name))
+    def entry(self, name: str) -> Any:
+        """The entry of the shared module that has its name."""
+        return threads.Entry(*self._addresses(shared_source(name, self.tiling), name))
 
     def tensors_in(self, address: int) -> array[int]:
         """Each layer's `records.Tensors`, for parameters that lie at `address` in the order of the gradient."""
-        found = []
-        for layer in self.layers:
-            weights = layer.n_out * (layer.blocks * layer.n_in + layer.simple)
-            starts = accumulate([layer.sums_at, weights, layer.n_out])
-            found.append(records.Tensors(*(address + start * self.tiling.itemsize for start in starts)))
-        return records.packed(found)
+        starts = [(layer.weight_at, layer.bias_at, layer.inner_at) for layer in self._layers]
+        size = self.tiling.itemsize
+        return records.packed(records.Tensors(*(address + at * size for at in own)) for own in starts)
 
-    def _addresses(self, module: Description | str, *names: str) -> list[int]:
-        own = self._libraries.get(module)
+    def _layer(self, layer: Description, width: int, n_out: int, saved_at: int, simple: int) -> records.Layer:
+        """The next layer's record. The working memory grows to what it needs."""
+        n_in, pitch, prologue = width - simple, self.tiling.pitch, layer.prologue
+        runs, splines = _runs(layer, n_in, n_out, pitch), self._splines(layer, n_in, n_out)
+        runs[0] = runs[0]._replace(count=runs[0].count + simple)
+        terms, columns = slots_of(layer)[-1] * n_in, len(layer.block_members) * n_in + simple
+        self._terms = max(self._terms, (terms + simple) * pitch)
+        self._projections = max(self._projections, 0 if layer.is_sum else len(layer.slopes) * n_out * pitch)
+        products = sum(run.count for run in runs) + sum(3 * spline.pieces * n_in for spline in splines)
+        self.cost += products * (n_out + 8)
+        learned, first = layer.learned_rows[-1] * n_in, first_term_of(layer)
+        parameters = [n_out * columns, n_out, learned + (len(first.learned) * simple if first else 0)]
+        activation, own, formula, alone = _modules(layer, self.tiling, simple > 0)
+        return records.Layer._make(
+            [
+                *self._addresses(activation, "expand", "contract"),
+                *self._addresses(own, "expand", "contract"),
+                *self._addresses(formula, "combine", "separate"),
+                *(n_in, n_out, columns, prologue.norm == "layer", prologue.epsilon if prologue.norm else 0.0),
+                *(self._keep(runs), len(runs), self._keep(splines), len(splines), saved_at),
+                *accumulate(parameters, initial=self._layers[-1].end_at if self._layers else 0),
+                *(simple, terms * pitch, learned, *self._addresses(alone, "expand", "contract")),
+            ]
+        )
+
+    def _splines(self, layer: Description, n_in: int, n_out: int) -> list[records.Spline]:
+        splines = []
+        for slot, block, members, pieces in zip(
+            slots_of(layer), layer.offsets, layer.sizes, live_pieces(layer)
+        ):
+            if pieces:
+                terms_at, pitch = (
+                    slot * n_in * self.tiling.pitch,
+                    (members + 2 * pieces) * self._padded(n_out),
+                )
+                size = n_in * pitch + _APART
+                places = self._packed, self._packed + size
+                splines.append(records.Spline(terms_at, block * n_in, members, pieces, pitch, *places))
+                self._packed += 2 * size
+        return splines
+
+    def _keep(self, rows: Sequence[Any]) -> int:
+        """The address of these records."""
+        self._memory.append(records.packed(rows))
+        return records.address(self._memory[-1])
+
+    def _addresses(self, source: str, *names: str) -> list[int]:
+        own = self._libraries.get(source)
         return [own.address(name) if own else 0 for name in names]
 
     def _padded(self, count: int) -> int:
         return -(-count // self.tiling.wide) * self.tiling.wide
-
-    def _lay_out(self, description: Description, n_in: int, n_out: int) -> list[records.Run]:
-        """A layer's runs. Its splines' packed weights go at the start of the working memory."""
-        splines: list[records.Run] = []
-        plain: list[records.Run] = []
-        for term, block, size, slot in zip(
-            description.terms, description.offsets, description.sizes, slots_of(description)
-        ):
-            if pieces := pieces_of(term):
-                splines.append(records.Run(block, size, slot, pieces, self._packed))
-                self._packed += 2 * n_in * (size + 2 * margin(pieces)) * self._padded(n_out)
-            elif plain and plain[-1].block + plain[-1].blocks == block:
-                plain[-1] = plain[-1]._replace(blocks=plain[-1].blocks + size)
-            else:
-                plain.append(records.Run(block, size, slot, 0, 0))
-        return splines + (plain or [records.Run(0, 0, 0, 0, 0)])  # the empty one adds the bias

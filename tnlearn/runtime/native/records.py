@@ -16,63 +16,89 @@ Numbers = Annotated[int, "numbers"]
 
 
 class Run(NamedTuple):
-    """Neighbouring blocks of a layer's weight: plain terms, or the members of one spline."""
+    """Neighbouring terms that meet neighbouring columns of a layer's weight, and add to one projection."""
 
-    block: int  # the first one
-    blocks: int
-    slot: int  # of its first term in the tile of terms. A spline has its first live member there, then its pieces
-    pieces: int  # 0 for plain terms
-    packed_at: int  # a spline's weights as (in, members, out), and then their gradient
+    terms_at: int  # in the tile of terms
+    count: int  # of its columns
+    is_weighted: int  # if not, each of its weights is 1
+    column: int  # the first one
+    projection_at: int  # in the tile of projections
+    is_kept: int  # whether the backward pass needs that projection
+    adds: int  # whether something before it has added to the projection
+    shares: int  # whether an earlier run has the same terms
+
+
+class Spline(NamedTuple):
+    """A spline that touches only the weights of its live pieces."""
+
+    terms_at: int  # in the tile of terms, which has its first live member and then its pieces
+    column: int  # its first one in the weight
+    members: int
+    pieces: int  # a multiple of 4
+    pitch: int  # from one feature's packed weights to the next one's
+    packed_at: int  # its weights as (in, members, out), with room for `pieces` more members on each side
+    gradient_at: int  # theirs, in the same form
 
 
 class Layer(NamedTuple):
-    """One layer. An `expand` and a `contract` are addresses of a basis's entries, or 0 for the identity."""
+    """One layer. Its first fields are the addresses of entries, or 0 where the layer needs none."""
 
-    n_in: int
-    n_out: int
-    centres: int  # whether the normalisation subtracts the mean
-    epsilon: float  # of the normalisation; 0 for none
     expand_activation: int
     contract_activation: int
-    dropout: float
     expand: int
     contract: int
-    blocks: int
-    slots: int
-    learned: int  # how many parameters the terms learn for each feature
-    runs: int  # the address of `Run`s: the splines, then at least one of plain terms
+    combine: int
+    separate: int
+    n_in: int
+    n_out: int
+    columns: int  # of the weight
+    centres: int  # whether the normalisation subtracts the mean
+    epsilon: float  # of the normalisation; 0 for none
+    runs: int  # the address of `Run`s, of which there is at least one
     run_count: int
+    splines: int  # the address of `Spline`s
+    spline_count: int
     saved_at: int  # its normalised input and then the normalisation's scale, in a tile's saved memory
-    sums_at: int  # the gradients of its weight, bias and learned parameters, in the network's gradient
+    weight_at: int  # these four are in the network's gradient
+    bias_at: int
+    inner_at: int
+    end_at: int
     # In training, a first layer may have more inputs after those, which have its first term alone. Their terms,
     # weights and learned parameters each follow the others'.
     simple: int
+    simple_terms_at: int
+    simple_inner_at: int
     expand_simple: int
     contract_simple: int
 
 
 class Network(NamedTuple):
-    """A list of layers. Its first fields are the addresses of the entries of those names; a spline's may be 0."""
+    """A list of layers. Its first fields are the addresses of the entries of those names, or 0 where it needs none."""
 
     forward_tile: int
+    multiply: int
+    normalise: int
     backward_tile: int
-    move_splines: int
+    pack_splines: int
+    unpack_splines: int
     spline_forward: int
     spline_backward: int
-    zero: Numbers  # stands in for a bias
+    null: Numbers  # always 0
+    one: Numbers  # points to a 1
     layers: int  # the address of `Layer`s
     depth: int
     saved: int  # how many numbers one tile saves for the backward pass
     size: int  # of the gradient
-    work: int  # how many numbers one thread needs
+    work: int  # how many numbers one thread needs. The splines' packed weights come first
     input_at: int
     output_at: int  # the outputs, and then their gradient
     spare_at: int
     active_at: int
     terms_at: int
+    projections_at: int
     across_at: int  # a spline layer's outputs or their gradient, with the rows first
     saved_at: int
-    sums_at: int
+    sums_at: int  # the gradient
 
 
 class Tensors(NamedTuple):
@@ -86,7 +112,7 @@ class Tensors(NamedTuple):
 class Pass(NamedTuple):
     """A forward or backward pass over the rows from `start` to `stop`.
 
-    The `Tensors` of each layer follow it in memory, and in a backward pass then `Gradient` and those of the gradients.
+    The `Tensors` of each layer follow it in memory, and in a backward pass then those of the gradients.
     """
 
     begun: int  # how many parts the threads have taken
@@ -97,13 +123,10 @@ class Pass(NamedTuple):
     network: int
     work: Numbers
     learns: int  # whether any parameter needs its gradient
+    dx: Numbers  # or 0, if x needs none
     y: Numbers  # in a backward pass, its gradient
     saved: Numbers
     x: Numbers
-
-
-class Gradient(NamedTuple):
-    dx: Numbers
 
 
 class Expansion(NamedTuple):
@@ -168,22 +191,16 @@ TINY = 1e-30
 """Added to each square. Processors are slow on the subnormal moments of dead units, and on the root of 0."""
 
 
-class Rows(NamedTuple):
+class Order(NamedTuple):
     """The rows that one member trains or is measured on."""
 
-    x: Numbers
-    y: Numbers  # or 0, where there are
-    classes: int  # the address of 64-bit class numbers
-    weights: Numbers
-    order: int  # the address of 64-bit row numbers
+    numbers: int  # the address of 64-bit row numbers
     length: int
-    rates: Numbers  # one for each step
-    key: int  # seeds dropout
     loss: int  # the address of a float64, which gains the weighted sum of the rows' losses
 
 
 class Epoch(NamedTuple):
-    """The steps from `start` to `stop` of every member. Each one's `Rows` follow it in memory."""
+    """The steps from `start` to `stop` of every member. Each one's `Order` follows it in memory."""
 
     begun: int  # how many members the threads have taken
     start: int
@@ -192,8 +209,13 @@ class Epoch(NamedTuple):
     members: int  # the address of `Member`s
     networks: int
     rule: int  # the address of a `Rule`; 0 only measures the loss of the averaged weights
+    rate: float
     loss: int  # the address of the loss's entry
     levels: Numbers  # the loss's setting for each output
+    x: Numbers
+    y: Numbers  # or 0, where there are classes
+    classes: int  # the address of 64-bit class numbers
+    weights: Numbers
 
 
 class Share(NamedTuple):
@@ -297,5 +319,5 @@ def packed(records: Iterable[Any]) -> "array[int]":
     return memory
 
 
-def address(memory: "array[int]") -> int:
+def address(memory: "array[Any]") -> int:
     return memory.buffer_info()[0]

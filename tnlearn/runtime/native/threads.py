@@ -1,18 +1,22 @@
-"""Native code on torch's own threads. A second pool would fight torch's, whose idle threads spin."""
+"""Running native code: its memory, and torch's own threads. A second pool would fight torch's, whose idle threads spin."""
 
 import ctypes
+import mmap
 import os
 import threading
 from functools import cache
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 """An entry whose one parameter is its job: packed records, in new bytes that it may write to. It releases the GIL."""
 
 KEPT = 1 << 23
 """The bytes of working memory that each thread keeps, since allocating costs as much as a small layer."""
+
+_HUGE = 1 << 22  # bytes
 
 
 class _Memory:
@@ -33,9 +37,18 @@ def working_memory(size: int) -> _Memory:
     return kept if size <= KEPT else _Memory(size)
 
 
+def use_huge_pages(*tensors: Tensor | None) -> None:
+    """Ask Linux for huge pages under large new tensors, as NumPy does. Filling small pages takes a fifth of a call."""
+    for tensor in tensors:
+        if tensor is not None and tensor.nbytes >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            start = (tensor.data_ptr() + mmap.PAGESIZE - 1) & -mmap.PAGESIZE
+            advise = _c_function("madvise", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+            advise(start, tensor.nbytes - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
 @cache
-def _openmp(name: str, *parameters: Any) -> Any:
-    """A function of the OpenMP library that torch loaded, or None if torch was built without one."""
+def _c_function(name: str, *parameters: Any) -> Any:
+    """A function of a library that this process has loaded, or None: torch may have been built without OpenMP."""
     function = getattr(ctypes.CDLL(None), name, None)
     if function:
         function.argtypes, function.restype = parameters, None
@@ -44,7 +57,9 @@ def _openmp(name: str, *parameters: Any) -> Any:
 
 def run(entry: Any, job: bytes, threads: int) -> None:
     """Call `entry(job)` on up to `threads` threads at once. Each takes parts of the job until none is left."""
-    parallel = threads > 1 and _openmp("GOMP_parallel", Entry, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
+    parallel = threads > 1 and _c_function(
+        "GOMP_parallel", Entry, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+    )
     if parallel:
         parallel(entry, job, threads, 0)
     else:
@@ -53,7 +68,7 @@ def run(entry: Any, job: bytes, threads: int) -> None:
 
 def _dismiss_threads() -> None:
     """A forked process has none of its parent's threads, but GNU OpenMP would wait for them for ever."""
-    if pause := _openmp("omp_pause_resource_all", ctypes.c_int):
+    if pause := _c_function("omp_pause_resource_all", ctypes.c_int):
         pause(1)  # they start again when they are next needed
 
 

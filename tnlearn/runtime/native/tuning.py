@@ -58,7 +58,7 @@ def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) 
     few. But it writes every term to memory, and multiplies all the zeros of a spline.
     """
     for description, n_in, n_out in zip(network, sizes, sizes[1:]):
-        weights = n_in * n_out * description.offsets[-1]
+        weights = n_in * n_out * len(description.block_members)
         if not suits(description.terms, dtype):
             return False
         if description.is_elementary and (weights > _WIDE or n_out > _MOST_OUTPUTS):
