@@ -58,6 +58,12 @@ def test_an_edge_without_a_formula_is_named():
         assert tnlearn.formula(layer, X[:, :2]) == [sympy.Function("edge_0_0_0", real=True)(x0) + 3 * x1]
 
 
+def test_a_name_hides_no_function_or_constant():
+    layer = splines([[lambda t: torch.sin(torch.pi * t), lambda t: 2 * t, lambda t: 3 * t]])
+    a, b, c = (sympy.Symbol(name, real=True) for name in ("sin'", "pi'", "exp"))
+    assert tnlearn.formula(layer, X, names=["sin", "pi", "exp"]) == [sin(pi * a) + 2 * b + 3 * c]
+
+
 def test_a_large_constant_hides_no_curve():
     layer = splines([[lambda t: torch.sin(3 * t)]])
     layer.bias.data += 1e8

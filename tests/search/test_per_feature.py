@@ -198,6 +198,30 @@ def test_shared_coefficients_and_products_in_the_names_of_columns(searcher):
         )
 
 
+@pytest.mark.parametrize("labels", [[0.5, 1.5, 2.5], [0.5, 1.0], [False, True], [3, 4], ["a", "b"]], ids=str)
+def test_score_takes_any_labels_that_fit_takes(labels):
+    y, weights = np.array(labels)[np.digitize(X[:, 0], [0, 1][: len(labels) - 1])], 1 + X[:, 1] ** 2
+    found = RLRegressor(max_episodes=2, verbose=False, task="classification").fit(X, y)
+    right = found.predict(X) == y
+    assert 0.7 < found.score(X, y.tolist()) == right.mean()
+    assert found.score(X, y[:, None], weights) == pytest.approx(weights[right].sum() / weights.sum())
+    for other in (np.full(500, 1 if labels[0] == "a" else "1"), [None, *y[1:]], y[1:]):
+        with pytest.raises(ValueError, match=r"labels|inconsistent"):
+            found.score(X, other)
+
+
+def test_a_name_hides_no_function_and_is_never_run(tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=["sin", "sin'", "cos", code])
+    y = 3 * np.sin(X[:, 0]) + X[:, 1:] @ [1, 2, 3]
+    found = RLRegressor(max_episodes=20, alpha=0, verbose=False).fit(frame, y)
+    assert found.get_formula_features() == ["sin''", "sin'", "cos", code]
+    symbols = [sympy.Symbol(name, real=True) for name in found.get_formula_features()]
+    np.testing.assert_allclose(sympy.lambdify(symbols, found.to_sympy())(*X.T), y, atol=1e-9)
+    assert r"\sin{\left({\text{sin}} \right)}" in found.to_latex()
+    assert not list(tmp_path.iterdir())
+
+
 def test_categories_in_a_frame_of_one_column_are_labels():
     y = pytest.importorskip("pandas").DataFrame({"y": np.digitize(Y, [-1, 1])}, dtype="category")
     with pytest.warns(UserWarning, match="column-vector"):

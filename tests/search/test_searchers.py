@@ -106,6 +106,7 @@ def test_input_as_people_hold_it(searcher):
         (frozen, Y.astype(str)),
     ]:
         np.testing.assert_allclose(searcher.fit(inputs, y).predict(inputs), expected, rtol=1e-6)
+        assert searcher.score(inputs, y) == pytest.approx(1 - np.mean((expected - Y) ** 2) / Y.var())
     with pytest.warns(DataConversionWarning):
         np.testing.assert_allclose(searcher.fit(X, Y[:, None]).predict(X), expected, rtol=1e-6)
 

@@ -12,7 +12,7 @@ import numpy as np
 import sympy
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.metrics import r2_score
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -26,7 +26,8 @@ from tnlearn.search.engine.data import Data, choose_device, slices, transposed
 from tnlearn.search.features import FormulaFeatures, read_numbers
 from tnlearn.search.formula import BaseFormula
 from tnlearn.search.pickles import Stored
-from tnlearn.search.targets import read_targets
+from tnlearn.search.symbols import symbol, unambiguous
+from tnlearn.search.targets import accuracy, read_targets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,9 +98,8 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         """
         checked, (y, classes) = self._checked(), read_targets(y, self.task)
         features, values = FormulaFeatures.of(X)
-        validate_data(
-            checked, from_torch(X), skip_check_array=True
-        )  # refuses bad column names before the search
+        # This refuses bad column names before the search.
+        validate_data(checked, from_torch(X), skip_check_array=True)
         data = self._data(values, y, sample_weight, 0 if classes is None else len(classes))
         with torch.inference_mode():
             found = checked._search(data, read_generator(self.random_state))
@@ -108,9 +108,10 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         self.formula_: BaseFormula = found.best
         self.history_, self.weights_ = list(found.history), found.best.weights
         self.front_ = {len(formula.terms): formula for formula in found.front}
-        self.classes_, self._features = classes, features
-        if classes is None:
-            del self.classes_
+        self._features = features
+        vars(self).pop("classes_", None)
+        if classes is not None:
+            self.classes_ = classes
         for name, value in found.attributes.items():
             setattr(self, name, value)
         if found.error:
@@ -161,22 +162,21 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         table = frame_or_array(X)
         validate_data(self, from_torch(X), skip_check_array=True, reset=False)
         values = self._features.read(table) if self._features else read_numbers(from_torch(X))
-        device, classes, y = (
-            choose_device(self.device),
-            getattr(self, "classes_", None),
-            np.empty(len(values)),
-        )
+        device, y = choose_device(self.device), np.empty(len(values))
         for rows in slices(len(values), (values.shape[1] + 1) * len(self.formula_.terms), device):
             scores = self.formula_(transposed(values[rows], device))
             y[rows] = (scores if scores.dim() == 1 else scores.argmax(0)).cpu().numpy()
-        if classes is None:
+        if not hasattr(self, "classes_"):
             return y
-        return classes[(y if len(classes) > 2 else y > 0.5).astype(np.intp)]
+        return self.classes_[(y if len(self.classes_) > 2 else y > 0.5).astype(np.intp)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictions for X against y, or for class labels the accuracy. `sample_weight` weighs the rows."""
-        metric = accuracy_score if hasattr(self, "classes_") else r2_score
-        return float(metric(from_torch(y), self.predict(X), sample_weight=from_torch(sample_weight)))
+        predicted = self.predict(X)
+        weights = read_weights(sample_weight, len(predicted))
+        if hasattr(self, "classes_"):
+            return accuracy(y, predicted, weights)
+        return float(r2_score(read_targets(y, "regression")[0], predicted, sample_weight=weights))
 
     @property
     def neuron(self) -> str:
@@ -194,24 +194,26 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         Without names, a formula with shared coefficients is in x, and one with weights in x0, x1 and so on.
         """
         check_is_fitted(self)
-        return self.formula_.to_sympy(self._names())
+        return self.formula_.to_sympy(self._names() and self.get_formula_features())
 
     def to_latex(self) -> str:
         """The formula in LaTeX, with the columns' names as text."""
-        form, names = self.to_sympy(), self._names() or []
-        return sympy.latex(
-            form, symbol_names={sympy.Symbol(name, real=True): latex_text(name) for name in names}
-        )
+        check_is_fitted(self)
+        texts = {symbol(name): latex_text(name) for name in self._names()}
+        return sympy.latex(self.formula_.to_sympy(self._names()), symbol_names=texts)
 
-    def _names(self) -> list[str] | None:
+    def _names(self) -> list[str]:
+        """Of the features, if X had any."""
         if self._features:
             return self._features.names
-        return self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
+        return self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else []
 
     def get_formula_features(self) -> list[str]:
-        """The name of each feature of the formula, in the order of the vectors in `weights_`."""
+        """The name of each feature in `to_sympy()`, in the order of the vectors in `weights_`."""
         check_is_fitted(self)
-        return self._names() or [f"x{j}" for j in range(self.n_features_in_)]
+        if names := self._names():
+            return unambiguous(names, [self.formula_.to_sympy(names)])
+        return [f"x{j}" for j in range(self.n_features_in_)]
 
     def plot(self, path: Any = None) -> Figure:
         """The progress of the search and the best formula at each size. It is saved to `path`, if one is given."""

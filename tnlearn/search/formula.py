@@ -18,6 +18,7 @@ from tnlearn.compiler.reading.printer import number, show, show_term
 from tnlearn.compiler.symbolic import to_number, to_sympy
 from tnlearn.ops.population import row_sums
 from tnlearn.search.pickles import Stored
+from tnlearn.search.symbols import symbol
 
 
 class BaseFormula(Stored, ABC):
@@ -149,10 +150,10 @@ def term_columns(features: Mapping[Node, list[int]], x: Tensor) -> Tensor:
 
 
 def weighted_sum(nodes: Sequence[Node], weights: Floats, names: Sequence[str]) -> Any:
-    """`Σ_k Σ_j weights[k, j] nodes[k](names[j])` in SymPy. A name is only ever the text of a symbol."""
+    """`Σ_k Σ_j weights[k, j] nodes[k](names[j])` in SymPy."""
     return sympy.Add(
         *(
-            to_number(weight) * to_sympy(node, {"x": sympy.Symbol(name, real=True)})
+            to_number(weight) * to_sympy(node, {"x": symbol(name)})
             for node, row in zip(nodes, weights.tolist())
             for weight, name in zip(row, names)
             if weight

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from sklearn.utils import column_or_1d
+from sklearn.utils import check_consistent_length, column_or_1d
 
 from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.inputs.arrays import from_torch
@@ -30,15 +30,31 @@ def read_targets(y: Any, task: Any) -> tuple[Floats, np.ndarray | None]:
             if not np.isfinite(numbers).all():  # None and "nan" have only now become numbers
                 raise ValueError("Input y contains NaN or infinity.")
             return numbers, None
-    try:
-        classes, places = np.unique(y, return_inverse=True)
-    except TypeError:
-        raise ValueError("the labels in y have gaps or NaN, or mix text and numbers") from None
-    if (classes != classes).any():
-        raise ValueError("Input y contains NaN.")
+    classes, places = _classes(y)
     if len(classes) < 2 or len(classes) > max(_FEW_CLASSES, len(y) / 2):
         raise ValueError(
             f"y must hold numbers or class labels, but its {len(y)} rows have {len(classes)} different labels, "
             f"such as {classes[-3:].tolist()}"
         )
     return places.astype(np.float64), classes
+
+
+def _classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The different labels, and the place of each row's among them."""
+    try:
+        classes, places = np.unique(y, return_inverse=True)
+    except TypeError:
+        raise ValueError("the labels in y have gaps or NaN, or mix text and numbers") from None
+    if (classes != classes).any():
+        raise ValueError("Input y contains NaN.")
+    return classes, places
+
+
+def accuracy(y: Any, predicted: np.ndarray, weights: Floats) -> float:
+    """The weighted share of right labels. scikit-learn's own refuses labels such as 0.5."""
+    y = column_or_1d(from_torch(y))
+    check_consistent_length(y, predicted)
+    classes = _classes(y)[0]
+    if isinstance(classes[0], str) != isinstance(predicted[0], str):
+        raise ValueError(f"y must hold labels like those of `fit`, such as {predicted[:1].tolist()[0]!r}")
+    return float(np.average(y == predicted, weights=weights))

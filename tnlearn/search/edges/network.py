@@ -21,6 +21,7 @@ from tnlearn.modules.whole import prologue_of
 from tnlearn.runtime.router import backend
 from tnlearn.search.edges.shapes import POINTS, Component, Shape, find_shapes
 from tnlearn.search.edges.sums import ScaledTerm, Sum
+from tnlearn.search.symbols import symbol, unambiguous
 
 _ROWS, _EDGES, _BINS = 4096, 1024, 32
 _LEEWAY = 10  # times the tolerance, for an edge that matters little and for the whole formula
@@ -75,9 +76,7 @@ def formula(
     stages, outputs = _trace(steps, inputs), _outputs(model, inputs)
     shapes, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
 
-    nodes = [
-        Sum({sympy.Symbol(name, real=True): ScaledTerm(1.0, values)}) for name, values in zip(names, rows.T)
-    ]
+    nodes = [Sum({symbol(name): ScaledTerm(1.0, values)}) for name, values in zip(names, rows.T)]
     numbered = enumerate(stages)
     misses: dict[str, float] = {}
     for step in steps:
@@ -106,7 +105,8 @@ def formula(
         warnings.warn(
             f"no short formula fits {len(left)} of the edges, which stay undefined: {listed}", stacklevel=2
         )
-    return forms
+    renamed = {symbol(old): symbol(new) for old, new in zip(names, unambiguous(names, forms))}
+    return [form.xreplace(renamed) for form in forms]
 
 
 def _steps(model: nn.Module) -> Iterator[nn.Module]:
