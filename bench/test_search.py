@@ -5,6 +5,7 @@ import inspect
 import statistics
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from sklearn.base import clone
@@ -14,7 +15,7 @@ from bench.measure import seconds
 from tnlearn import PolyTensorRegressor, RLRegressor, VecSymRegressor
 from tnlearn.ops.population import row_sums
 from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
-from tnlearn.search.genetic.trees import Nursery
+from tnlearn.search.genetic.trees import TreeMaker
 
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
 WIDER = [*ARITHMETIC, *({"arg_count": 1, "format_str": f"{name}({{}})"} for name in ("sin", "exp"))]
@@ -62,6 +63,12 @@ def gplearn(X, y, symbols):
     return 2000
 
 
+def rate(run, *arguments):
+    counts = []
+    took = seconds(lambda: counts.append(run(*arguments)), "cpu")
+    return counts[0] / took
+
+
 @CPU
 @pytest.mark.parametrize(
     ("shape", "wider"),
@@ -70,6 +77,7 @@ def gplearn(X, y, symbols):
         ((600, 10), True),
         ((6000, 10), False),
         ((600, 100), False),
+        ((600, 100), True),
     ],
     ids=str,
 )
@@ -85,14 +93,12 @@ def test_candidates_a_second(record, incumbent, quick, shape, wider):
         rivals = {"pyoperon": operon, **({} if quick else {"gplearn": gplearn})}
         rivals = {name: run for name, run in rivals.items() if importlib.util.find_spec(name)}
         ours, rates = [], {name: [] for name in rivals}
-        for _ in range(3 if shape == (600, 10) and not quick else 1):
+        for seed in range(5 if shape == (600, 10) and not quick else 1):
+            model.set_params(random_state=seed)  # so that no cache knows its terms
             ours.append(seconds(lambda: model.fit(X, y), "cpu"))
             for name, run in rivals.items():
-                counts = []
-                took = seconds(
-                    lambda run=run, counts=counts: counts.append(run(X, y, ",sin,exp" * wider)), "cpu"
-                )
-                rates[name].append(counts[0] / took)
+                if name == "pyoperon" or not seed:
+                    rates[name].append(rate(run, X, y, ",sin,exp" * wider))
         if incumbent and shape == (600, 10) and not wider and not quick:
             short = "VecSymRegressor(pop_size=1000, max_generations=3)"
             rates["incumbent"] = [3000 / incumbent_seconds(incumbent, short, shape)]
@@ -192,8 +198,8 @@ def test_many_rows(record, device, rows):
 @pytest.mark.parametrize("operations", [None, WIDER], ids=["arithmetic", "with sin and exp"])
 def test_interpreter(record, device, operations, request):
     """A node evaluation is one instruction on one float64 value of X."""
-    nursery = Nursery(read_operations(operations), np.array([0.5, 2.0]), 0.7, np.random.default_rng(0))
-    programs = nursery.programs(nursery.random(5000, 7))
+    maker = TreeMaker(read_operations(operations), np.array([0.5, 2.0]), 0.7, np.random.default_rng(0))
+    programs = maker.programs(maker.random(5000, 7))
 
     def measure():
         rows = {}
@@ -230,18 +236,55 @@ def test_reinforcement(record, incumbent, quick, shape):
     record("RLRegressor, 150 episodes (32 subsets in each of ours, and one in the incumbent's)", measure)
 
 
+def mixed_table(rows, features, kind):
+    """Each feature has an effect of its own, and two interact."""
+    rng = np.random.default_rng(3)
+    X, weights = rng.normal(size=(rows, features)), rng.normal(size=(2, 6))
+    y = np.tanh(X[:, :6]) @ weights[0] + X[:, :6] ** 2 @ weights[1] / 2 + X[:, 0] * X[:, 5] / 2
+    y += X @ rng.normal(size=features) / features**0.5 + 0.3 * rng.normal(size=rows)
+    if kind == "two classes":
+        return X, np.where(y > np.median(y), "yes", "no")
+    if kind == "a frame with gaps and categories":
+        X[::7, 1] = np.nan
+        levels = {f"of {count}": rng.integers(count, size=rows).astype(str) for count in (10, 20, 30)}
+        frame = pandas.DataFrame({f"x{j}": column for j, column in enumerate(X.T)} | levels)
+        return frame.astype(dict.fromkeys(levels, "category")), y + (levels["of 10"] == "1")
+    return X, y
+
+
 @CPU
-@pytest.mark.parametrize("shape", [(1000, 10), (1000, 1), (1000, 300), (50, 10)], ids=str)
-def test_other_shapes(record, shape):
+@pytest.mark.parametrize(
+    ("rows", "features", "kind"),
+    [
+        (60, 500, "numbers"),
+        (300, 8, "numbers"),
+        (20_000, 100, "numbers"),
+        (1_000_000, 10, "numbers"),
+        (5000, 20, "two classes"),
+        (50_000, 10, "a frame with gaps and categories"),
+    ],
+)
+def test_other_tables(record, rows, features, kind):
+    models = {
+        "VecSymRegressor": VecSymRegressor(device="cpu", verbose=False),
+        "with sin and exp": VecSymRegressor(operations=WIDER, device="cpu", verbose=False),
+        "RLRegressor": RLRegressor(device="cpu", verbose=False),
+        "PolyTensorRegressor": PolyTensorRegressor(device="cpu", verbose=False),
+    }
+
     def measure():
-        X, y = table(*shape)
-        models = (
-            kind(device="cpu", verbose=False) for kind in (VecSymRegressor, RLRegressor, PolyTensorRegressor)
-        )
-        row = {type(m).__name__: median_seconds(lambda m=m: m.fit(X, y), "cpu", 3) for m in models}
-        return {f"{shape[0]}x{shape[1]}": row}
+        X, y = mixed_table(rows, features, kind)
+        row = {name: seconds(lambda model=model: model.fit(X, y), "cpu") for name, model in models.items()}
+        return {f"{rows}x{features}, {kind}": row}
 
     record("Searchers with default settings, seconds", measure)
+
+
+WAVES = {
+    "x + 2*sin(2.3*x)": (lambda x: x + 2 * np.sin(2.3 * x), 2),
+    "exp(0.7*x) - 3*sin(4.1*x + 1)": (lambda x: np.exp(0.7 * x) - 3 * np.sin(4.1 * x + 1), 2),
+    "exp(-0.4*x)*sin(3*x)": (lambda x: np.exp(-0.4 * x) * np.sin(3 * x), 1),
+}
 
 
 @CPU
@@ -257,6 +300,14 @@ def test_recovery(record):
         )
         return model.formula_.terms == tuple(f"x**{degree}".removesuffix("**1") for degree in degrees)
 
+    def wavy(seed, function, terms):
+        """With 1% noise."""
+        rng = np.random.default_rng(seed)
+        y = function(X := rng.uniform(-3, 3, (400, 4))).sum(1)
+        model = VecSymRegressor(seed, 2000, 10, operations=WIDER, device="cpu", verbose=False)
+        model.fit(X, y + 0.01 * y.std() * rng.normal(size=400))
+        return model.score(X, y) > 1 - 2e-5 and len(model.formula_.terms) <= terms
+
     def orders(seed, powers, products):
         """With 5% noise."""
         rng = np.random.default_rng(1000 + seed)
@@ -269,10 +320,13 @@ def test_recovery(record):
         return (model.power_orders_, model.product_orders_) == (powers, products)
 
     def measure():
-        rows = {"VecSymRegressor, sparse polynomials": {"exact": f"{sum(map(polynomial, range(60)))} of 60"}}
+        rows = {"VecSymRegressor, sparse polynomials": {"exact": f"{sum(map(polynomial, range(30)))} of 30"}}
+        for name, (function, terms) in WAVES.items():
+            found = sum(wavy(seed, function, terms) for seed in range(10))
+            rows[f"VecSymRegressor, {name}"] = {"exact": f"{found} of 10"}
         for planted in [((1, 2, 4), ()), ((2,), (2,)), ((1, 3), (2, 4))]:
             name = f"PolyTensorRegressor, powers {list(planted[0])} and products {list(planted[1])}"
-            rows[name] = {"exact": f"{sum(orders(seed, *planted) for seed in range(10))} of 10"}
+            rows[name] = {"exact": f"{sum(orders(seed, *planted) for seed in range(5))} of 5"}
         return rows
 
     record("Planted formulas that are found, with default settings", measure)

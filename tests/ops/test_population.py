@@ -19,7 +19,7 @@ from tnlearn.runtime import gpus
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.offline.resources import Recorder, compile_launches
 from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
-from tnlearn.search.genetic.trees import Nursery
+from tnlearn.search.genetic.trees import TreeMaker
 
 ROUTES = ("fused", "torch")
 CASES = {
@@ -76,10 +76,10 @@ def test_every_function_of_the_table_is_an_instruction(route):
     ("route", "count", "rows"), [("fused", 24, 9), ("torch", 400, 9), ("torch", 400, 500)]
 )
 def test_random_populations_match_a_recursive_interpreter(route, count, rows):
-    nursery = Nursery(
+    maker = TreeMaker(
         read_operations([*ARITHMETIC, *MIXED]), np.array([0.1, -2.0]), 0.7, np.random.default_rng(0)
     )
-    trees, x = nursery.random(count, 7), inputs(2, rows)
+    trees, x = maker.random(count, 7), inputs(2, rows)
     meanings = [np.add, np.subtract, np.multiply, np.negative, np.sin, lambda a, b, c, d: a * b - c * d]
     leaves = {0: x.cpu().numpy(), 7: np.full(x.shape, 0.1), 8: np.full(x.shape, -2.0)}
 
@@ -89,7 +89,7 @@ def test_random_populations_match_a_recursive_interpreter(route, count, rows):
         return meanings[code - 1](*reversed([value(codes) for _ in range((2, 2, 2, 1, 1, 4)[code - 1])]))
 
     with tnlearn.backend(route):
-        sums = row_sums(nursery.programs(trees), x)
+        sums = row_sums(maker.programs(trees), x)
     expected = [value([code for code in tree if code >= 0]).sum(0) for tree in trees.T]
     np.testing.assert_allclose(sums.cpu(), expected, rtol=1e-11, atol=1e-13)
 
@@ -118,8 +118,8 @@ def test_a_function_without_triton_takes_torch_unless_forced():
 
 @pytest.mark.offline
 def test_the_kernel_compiles_and_keeps_its_stack_in_registers():
-    nursery = Nursery(read_operations(None), np.ones(2), 0.7, np.random.default_rng(0))
-    evolved, usual = nursery.programs(nursery.random(99, 7)), encode([parse(text) for text in CASES])
+    maker = TreeMaker(read_operations(None), np.ones(2), 0.7, np.random.default_rng(0))
+    evolved, usual = maker.programs(maker.random(99, 7)), encode([parse(text) for text in CASES])
     launches = []
     for programs, gpu in [(evolved, "sm_80"), (evolved, "sm_90"), (usual, "sm_80"), (usual, "sm_90")]:
         recorder = Recorder(population.interpreter_for(programs), gpus.named(gpu))

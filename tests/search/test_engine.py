@@ -25,8 +25,10 @@ from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.engine.guards import protect, trainable
 from tnlearn.search.engine.interpolation import RowSums
 from tnlearn.search.engine.refine import tidy
+from tnlearn.search.engine.short_columns import EstimatedColumns
 from tnlearn.search.engine.terms import pieces
 from tnlearn.search.genetic.numbering import Numbering
+from tnlearn.search.symbols import unambiguous
 
 X = np.random.default_rng(0).uniform(-2, 2, (700, 3))
 Y = (np.sin(3 * X) + X**2).sum(1) + np.random.default_rng(1).normal(size=700)
@@ -40,16 +42,16 @@ def least_squares(columns):
 
 
 @pytest.mark.parametrize("short", [False, True])
-@pytest.mark.parametrize("cached", [1 << 23, 700 * 8])
+@pytest.mark.parametrize("cached", [1 << 23, 700 * 4])
 def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch, cached, short):
     monkeypatch.setattr(scoring, "_CACHED", cached)
     terms = [
         None,
-        *(parse(f"sin({k * k / 16}*x)") for k in range(1, 60)),
-        parse("2*sin(x/16) + 1"),
+        *(parse(f"sin({k * k / 64}*x)") for k in range(1, 60)),
+        parse("2*sin(x/64) + 1"),
         parse("log(x)"),
     ]
-    columns = [0 * Y, *(np.sin(k * k / 16 * X).sum(1) for k in range(1, 60)), 0 * Y, 0 * Y]
+    columns = [0 * Y, *(np.sin(k * k / 64 * X).sum(1) for k in range(1, 60)), 0 * Y, 0 * Y]
     columns[60] = columns[1]
     asked = []
     scorer = scoring.Scorer(
@@ -66,21 +68,12 @@ def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch,
             ]
         )
         expected = [least_squares([columns[n] for n in row])[1] for row in candidates]
-        np.testing.assert_allclose(
-            scorer.unexplained(candidates.T), expected, rtol=0.02 if short and top > 20 else 1e-9
-        )
-        assert scorer.nodes == short * (112 if max(asked) > 5 else 24)
+        got, is_estimate = scorer.unexplained(candidates.T), short and max(asked) > 5
+        np.testing.assert_allclose(got, expected, rtol=0.02 if is_estimate else 1e-9)
+        assert isinstance(scorer.short, EstimatedColumns) == is_estimate
     asked.clear()
     scorer.unexplained(np.arange(1, 62)[None])
     assert (len(asked) < 10) == (cached > 700 * 62)
-
-
-def test_an_exact_fit_by_rough_terms_scores_as_exact():
-    data = chunks.Data.of(X, (abs(X) + np.sin(300 * X)).sum(1), torch.device(DEVICE))
-    programs = encode(list(map(parse, ["abs(x)", "sin(300*x)", "sin(301*x)"])))
-    scorer = scoring.Scorer(Design.shared(data), lambda numbers: programs.take(numbers - 1), short=True)
-    exact, near = scorer.unexplained(np.array([[1, 1], [2, 3]]))
-    assert exact <= 1e-10 and near > 0.1
 
 
 SPREADS = {
@@ -125,6 +118,18 @@ def test_interpolation_stands_in_only_where_it_is_right(spread):
         assert smooth[:4].tolist() == [True, True, True, False]
 
 
+@pytest.mark.parametrize("spread", [name for name in SPREADS if name != "constant"])
+def test_short_columns_tell_the_true_rough_terms_from_their_neighbours(spread):
+    inputs = SPREADS[spread]
+    y = (abs(inputs - 0.3) + (inputs == 0) + np.sin(9 * inputs)).sum(1)
+    design = Design.shared(chunks.Data.of(inputs, y, torch.device(DEVICE)))
+    programs = encode(list(map(parse, ["abs(x - 0.3) + (x == 0)", "sin(9*x)", "sin(9.5*x)"])))
+    scorer = scoring.Scorer(design, lambda numbers: programs.take(numbers - 1), short=True)
+    true, near = scorer.unexplained(np.array([[1, 1], [2, 3]]))
+    assert true <= (1e-10 if len(np.unique(inputs)) < 100 else 1e-4)
+    assert near > 0.01 or spread in ("binary", "an outlier", "a sentinel")  # there, both explain all
+
+
 def test_the_true_constant_of_a_guarded_term_explains_sparse_data():
     inputs = np.tile(SPREADS["sparse"], (10, 1))
     values = np.sin(2 * inputs) * inputs / np.maximum(inputs**2, 1e-8)
@@ -151,9 +156,9 @@ def test_finalists_find_the_best_subsets_over_many_blocks(monkeypatch):
     late_pole = f"1/(x - {float(abs(X[-1]).max())})/(x + {float(abs(X[-1]).max())})"
     finalists = Finalists(map(parse, [*columns, late_pole, "x - x"]), DATA)
     finalists.explore(3)
-    front, best = finalists.front()
-    assert best.terms == ("x**2", "sin(3*x)") and finalists.factor.finite.sum() == 6
-    for size, formula in enumerate(front, 1):
+    ranked = finalists.ranked()
+    assert ranked[0].terms == ("x**2", "sin(3*x)") and finalists.factor.finite.sum() == 6
+    for size, formula in enumerate(sorted(ranked, key=lambda it: len(it.terms)), 1):
         weights, unexplained = least_squares([columns[term].sum(1) for term in formula.terms])
         np.testing.assert_allclose([*formula.coefficients, formula.intercept], weights, atol=0.01)
         least = min(
@@ -228,7 +233,11 @@ def test_sympy_forms_have_the_values_of_their_terms():
     for term, value in zip(terms, values):
         form = to_sympy(term)
         assert float(form.subs(x, 0.4)) == pytest.approx(value), term.op
-        assert sympy.lambdify(x, form)(np.full(2, 0.4)) == pytest.approx(value), term.op
+        with np.errstate(divide="ignore"):
+            function = sympy.lambdify(x, form)
+            assert function(np.full(2, 0.4)) == pytest.approx(value), term.op
+        needed = function.__code__.co_names
+        assert unambiguous(["x", *needed], [form]) == ["x", *(f"{name}'" for name in needed)], term.op
 
 
 @pytest.mark.parametrize(

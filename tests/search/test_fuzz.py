@@ -74,7 +74,7 @@ def fuzz(count):
         fit = Fitter(data, form, 1, 3, np.random.default_rng(0)).fit([skeleton])[skeleton]
         if not isinstance(fit, str):
             usable += 1
-            assert fit.formula(data.tensors()[0]).isfinite().all() and tnlearn.compile(str(fit.formula)).terms
+            assert fit.formula(data.inputs()).isfinite().all() and tnlearn.compile(str(fit.formula)).terms
     assert usable > count / 3
 
 

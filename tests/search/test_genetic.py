@@ -14,9 +14,10 @@ from tnlearn.compiler.reading.printer import show
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.guards import trainable
+from tnlearn.search.engine.short_columns import PolynomialColumns
 from tnlearn.search.genetic.evolution import Evolution
 from tnlearn.search.genetic.operations import ARITHMETIC, read_operations
-from tnlearn.search.genetic.trees import END, Nursery, lengths
+from tnlearn.search.genetic.trees import END, TreeMaker, lengths
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -207,11 +208,11 @@ def test_selection_beats_a_random_walk():
 
 def test_variation_keeps_trees_whole():
     rng = np.random.default_rng(0)
-    nursery = Nursery(read_operations(operations("where({} > 0, {}, {})")), np.ones(3), 0.7, rng)
-    trees, mates = nursery.random(2000, 8), nursery.random(2000, 8)
-    crossed = nursery.replace(trees, nursery.subtrees(mates))
-    for varied in (crossed, nursery.wrap(trees), nursery.alter(trees), nursery.as_terms(trees)):
-        heights = np.cumsum(np.where(varied == END, 0, 1 - nursery.arities[varied]), axis=0)
+    maker = TreeMaker(read_operations(operations("where({} > 0, {}, {})")), np.ones(3), 0.7, rng)
+    trees, mates = maker.random(2000, 8), maker.random(2000, 8)
+    crossed = maker.replace(trees, maker.subtrees(mates))
+    for varied in (crossed, maker.wrap(trees), maker.alter(trees), maker.as_terms(trees)):
+        heights = np.cumsum(np.where(varied == END, 0, 1 - maker.arities[varied]), axis=0)
         assert heights.min() >= 1 and (heights[-1] == 1).all()
         assert ((varied != END) == (np.arange(len(varied))[:, None] < lengths(varied))).all()
         assert (varied != trees).any(0).mean() > 0.2
@@ -230,4 +231,4 @@ def test_candidates_are_sets_and_are_counted_once(width):
         met |= set(map(tuple, candidates))
         assert evolution.seen.count == len(met | {()})
         evolution.step(10, 0.3)
-    assert evolution.scorer.nodes == 24  # polynomials are never evaluated on the rows
+    assert isinstance(evolution.scorer.short, PolynomialColumns)

@@ -49,14 +49,13 @@ def test_rewards_and_coefficients_are_those_of_ridge():
     held = np.arange(350) % 5 == 0
     split = [data.take(np.flatnonzero(rows)) for rows in (~held, held)]
     finalists = Finalists(map(parse, ["x**2", "x", "sin(x)"]), data, split)
-    holdout = Holdout(finalists.factor, 3, 30.0, Arrays.on(torch.device("cpu")))
+    holdout = Holdout(finalists.factor, 3, 30.0)
     expected = [
         Ridge(30).fit(columns[~held][:, part], y[~held]).score(columns[held][:, part], y[held])
         for part in ([0], [2, 1], [1, 0, 2])
     ]
-    np.testing.assert_allclose(
-        holdout.r2(np.array([[1, 0, 0], [3, 2, 0], [2, 1, 3]]).T), expected, rtol=1e-10
-    )
+    subsets = holdout.arrays(np.array([[1, 0, 0], [3, 2, 0], [2, 1, 3]]).T)
+    np.testing.assert_allclose(holdout.r2(subsets).tolist(), expected, rtol=1e-10)
 
     formula, ridge = finalists.formula((0, 1, 2), 30.0), Ridge(30).fit(columns, y)
     np.testing.assert_allclose(

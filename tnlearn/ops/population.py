@@ -16,7 +16,6 @@ from tnlearn.compiler.backends.bytecode import (
     torch_interpreter,
     triton_interpreter,
 )
-from tnlearn.compiler.ir import walk
 from tnlearn.runtime.kernels import Kernels
 from tnlearn.runtime.launcher import Launcher
 from tnlearn.runtime.loader import load
@@ -29,7 +28,7 @@ from tnlearn.runtime.tiles import cdiv
 _BLOCK_ROWS, _WARPS = 256, 2
 _FEW, _MANY = 12, 200  # programs that are worth the common native library, and one of their own
 _SHARED_WORK = 1 << 17  # instructions times values, from which threads share them
-_COSTLY = {"sin", "cos", "tan", "exp", "log", "tanh", "sigmoid", "erf", "sinh", "cosh", "atan"}
+_COSTLY = frozenset(("sin", "cos", "tan", "exp", "log", "tanh", "sigmoid", "erf", "sinh", "cosh", "atan"))
 _SMALL = {"cpu": 1 << 10, "cuda": 1 << 16}  # the most values of x for which torch merges programs
 
 
@@ -70,25 +69,20 @@ def _native(operations: tuple[Operation, ...]) -> tuple[Any, library.Library]:
 def native_row_sums(programs: Programs, x: Tensor) -> Tensor:
     if _is_common(programs.operations):  # most searches share one library
         programs = programs.recoded(COMMON)
-    tiling, (features, rows), depth = (
-        tiling_of(torch.float64),
-        x.shape,
-        int(np.diff(programs.offsets).max(initial=1)),
-    )
-    whole = x.new_zeros((features, cdiv(rows, tiling.wide) * tiling.wide), dtype=torch.float64)
-    whole[:, :rows] = x
+    tiling, (features, rows) = tiling_of(torch.float64), x.shape
+    width = cdiv(rows, tiling.wide) * tiling.wide
+    padded, sums = np.zeros((features, width)), np.empty((len(programs), width))
+    padded[:, :rows] = x.numpy()
     count = torch.get_num_threads() if len(programs.codes) * x.numel() > _SHARED_WORK else 1
-    sums, stacks = (
-        whole.new_empty((len(programs), whole.shape[1])),
-        whole.new_empty(count * depth * tiling.rows),
-    )
-    codes, offsets = (torch.tensor(part, dtype=torch.int64) for part in (programs.codes, programs.offsets))
-    tensors = (codes, offsets, torch.tensor(programs.constants, dtype=torch.float64), whole, sums, stacks)
-    sizes = (len(programs), features, whole.shape[1], depth, 1 + len(programs) // (16 * count))
-    job = np.array([0, 0, *sizes, *(tensor.data_ptr() for tensor in tensors)], dtype=np.int64)  # its `Job`
+    depth = int(np.diff(programs.offsets).max(initial=1))  # no stack is deeper than its program is long
+    stacks = np.empty(count * depth * tiling.rows)
+    codes, offsets = programs.codes.astype(np.int64), programs.offsets.astype(np.int64)
+    arrays = (codes, offsets, programs.constants.astype(np.float64), padded, sums, stacks)
+    sizes = (len(programs), features, width, depth, 1 + len(programs) // (16 * count))
+    job = np.array([0, 0, *sizes, *(array.ctypes.data for array in arrays)], dtype=np.int64)  # its `Job`
     entry, _loaded = _native(programs.operations)
     threads.run(entry, job.tobytes(), count)
-    return sums[:, :rows].to(x.dtype).contiguous()
+    return torch.from_numpy(sums)[:, :rows].to(x.dtype).contiguous()
 
 
 @lru_cache(maxsize=64)
@@ -100,16 +94,7 @@ def _native_pays(programs: Programs) -> bool:
     """Loading takes 0.05 s, and compiling some seconds once. Plain arithmetic never earns that back."""
     if len(programs) < (_FEW if _is_common(programs.operations) else _MANY):
         return False
-    is_costly = _costly_codes(programs.operations).take(programs.codes, mode="clip").any()
-    return bool(is_costly) and suits((), torch.float64)
-
-
-@lru_cache(maxsize=64)
-def _costly_codes(operations: tuple[Operation, ...]) -> np.ndarray:
-    """For x, each operation, and then any constant."""
-    return np.array(
-        [False, *(any(node.op in _COSTLY for node in walk([it.node])) for it in operations), False]
-    )
+    return bool(programs.call_any(_COSTLY).any()) and suits((), torch.float64)
 
 
 @lru_cache(maxsize=64)
@@ -173,9 +158,17 @@ def _run_merged(programs: Programs, x: Tensor, sums: Tensor) -> None:
 
 def row_sums(programs: Programs, x: Tensor) -> Tensor:
     """(features, rows) to (programs, rows): the values of each program, summed over the features."""
-    if (route := _route(programs, x, triton=lambda: "fused")) in ("torch", "native"):
-        return (torch_row_sums if route == "torch" else native_row_sums)(programs, x)
+    route = _route(programs, x, triton=lambda: "fused")
+    if route == "torch":
+        return torch_row_sums(programs, x)
+    if route == "native":
+        return native_row_sums(programs, x)
     return launch(interpreter_for(programs), programs, x)
+
+
+def values_at(programs: Programs, x: Tensor) -> Tensor:
+    """(programs, *x.shape): each program at each value of x."""
+    return row_sums(programs, x.reshape(1, -1)).view(-1, *x.shape)
 
 
 def host_row_sums(programs: Programs, x: Tensor) -> Tensor:

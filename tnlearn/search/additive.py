@@ -39,16 +39,17 @@ class AdditiveSearcher(Searcher):
         if form == "perfeature":
             return self._search_per_feature(data, FeatureCurves(data, rng), rng)
         shared = self._search_shared(data, rng)
-        if form == "shared" or not (curves := FeatureCurves(data, rng)).leave_a_pattern(shared.best):
+        if form == "shared":
             return shared
-        return min(
-            shared, self._search_per_feature(data, curves, rng), key=lambda found: score(found.best, data)
-        )
+        curves = FeatureCurves(data, rng)
+        if not curves.leave_a_pattern(shared.best):
+            return shared
+        per_feature = self._search_per_feature(data, curves, rng)
+        return min(shared, per_feature, key=lambda found: score(found.best, data))
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
         return learning_neurons(self._search_per_feature(data, FeatureCurves(data, rng), rng))
 
 
 def learning_neurons(found: Found) -> list[str]:
-    """The best formula's neuron, and then those of the others from the shortest."""
-    return [learning_neuron(formula.nodes) for formula in (found.best, *found.front)]
+    return [learning_neuron(formula.nodes) for formula in found.proposed]

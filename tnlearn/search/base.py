@@ -24,7 +24,7 @@ from tnlearn.inputs.parameters import read_generator
 from tnlearn.inputs.progress import ProgressBar
 from tnlearn.search.engine.data import Data, choose_device, slices, transposed
 from tnlearn.search.features import FormulaFeatures, read_numbers
-from tnlearn.search.formula import BaseFormula
+from tnlearn.search.formula import BaseFormula, best_of_each_size
 from tnlearn.search.pickles import Stored
 from tnlearn.search.symbols import symbol, unambiguous
 from tnlearn.search.targets import accuracy, read_targets
@@ -59,14 +59,28 @@ class History(list[dict[str, Any]]):
 class Found(NamedTuple):
     """The outcome of a search. `attributes` are those that only this searcher has.
 
-    `error` cut the search short. It is raised once the searcher holds what had been found by then.
+    `ranked` has formulas of the searcher's kind, the best first. `error` cut the search short. It is raised once the
+    searcher holds what had been found by then.
     """
 
-    front: Sequence[Any]  # of formulas, whose kind is the searcher's
-    best: Any
+    ranked: Sequence[Any]
     history: History
     attributes: dict[str, Any]
     error: BaseException | None = None
+
+    @property
+    def best(self) -> Any:
+        return self.ranked[0]
+
+    @property
+    def front(self) -> dict[int, Any]:
+        """The best formula at each size, from the shortest."""
+        return dict(sorted((len(formula.terms), formula) for formula in best_of_each_size(self.ranked)))
+
+    @property
+    def proposed(self) -> list[Any]:
+        """The best formula, and then the others of the front."""
+        return [self.best, *self.front.values()]
 
 
 class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
@@ -107,11 +121,12 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         validate_data(self, from_torch(X), skip_check_array=True)
         self.formula_: BaseFormula = found.best
         self.history_, self.weights_ = list(found.history), found.best.weights
-        self.front_ = {len(formula.terms): formula for formula in found.front}
+        self.front_ = found.front
         self._features = features
-        vars(self).pop("classes_", None)
         if classes is not None:
             self.classes_ = classes
+        elif hasattr(self, "classes_"):  # of an earlier fit
+            del self.classes_
         for name, value in found.attributes.items():
             setattr(self, name, value)
         if found.error:

@@ -38,11 +38,12 @@ class FormulaFeatures(Stored, kind="features"):
             if column.kind == "category":
                 counts = np.bincount(seen.astype(np.intp), minlength=len(column.levels))
                 levels = np.sort(np.argsort(-counts, kind="stable")[:_LEVELS])
-                is_implied = len(levels) == 2 and len(seen) == len(values)
+                is_implied = len(levels) == 2 and len(seen) == len(values)  # the first, by the second
                 sources += [(place, "level", level) for level in levels[int(is_implied) :].tolist()]
             else:
                 sources.append((place, "value", float(np.median(seen)) if len(seen) else 0.0))
-                sources += [(place, "gap", 0.0)] * (0 < len(seen) < len(values))
+                if 0 < len(seen) < len(values):
+                    sources.append((place, "gap", 0.0))
         if not sources:
             raise ValueError(
                 "X has no column that a formula could use: each is empty, or never repeats a label"
@@ -58,7 +59,10 @@ class FormulaFeatures(Stored, kind="features"):
         for place, role, value in self.sources:
             column = columns[place]
             name = column.name if isinstance(column.name, str) else f"x{column.name}"
-            name += f"={column.levels[int(value)]}" if role == "level" else " is missing" * (role == "gap")
+            if role == "level":
+                name += f"={column.levels[int(value)]}"
+            elif role == "gap":
+                name += " is missing"
             while name in names:
                 name += "'"
             names[name] = None

@@ -1,9 +1,10 @@
 """What a search finds: a formula with fitted coefficients, which prints as the very model that it computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 import sympy
@@ -16,9 +17,14 @@ from tnlearn.compiler.ir import Node, make
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.compiler.reading.printer import number, show, show_term
 from tnlearn.compiler.symbolic import to_number, to_sympy
-from tnlearn.ops.population import row_sums
+from tnlearn.ops.population import row_sums, values_at
 from tnlearn.search.pickles import Stored
 from tnlearn.search.symbols import symbol
+
+Pair = tuple[Node, int]
+"""A term, and a feature that it is applied to."""
+
+Fit = TypeVar("Fit")
 
 
 class BaseFormula(Stored, ABC):
@@ -121,16 +127,18 @@ class Projections(BaseFormula, kind="per feature"):
         """(terms, features): which of them have a weight."""
         return np.asarray(self.coefficients.reshape(len(self.nodes), -1, self.coefficients.shape[-1]).any(1))
 
+    @property
+    def pairs(self) -> list[Pair]:
+        """Those that have a weight. A term may not be finite at the other features."""
+        return [(self.nodes[k], j) for k, j in np.argwhere(self.used).tolist()]
+
     def __call__(self, x: Tensor) -> Tensor:
-        used = self.used  # the others may not be finite
-        columns = term_columns({node: np.flatnonzero(row).tolist() for node, row in zip(self.nodes, used)}, x)
-        weights = np.moveaxis(self.coefficients, 0, -2)[..., used]
-        return x.new_tensor(weights) @ columns + x.new_tensor(self.intercept)[..., None]
+        weights = np.moveaxis(self.coefficients, 0, -2)[..., self.used]
+        return x.new_tensor(weights) @ pair_columns(self.pairs)(x) + x.new_tensor(self.intercept)[..., None]
 
     def __str__(self) -> str:
-        return with_constant(
-            " + ".join(self.terms), self.intercept if isinstance(self.intercept, float) else 0
-        )
+        constant = self.intercept if isinstance(self.intercept, float) else 0
+        return with_constant(" + ".join(self.terms), constant)
 
     def to_sympy(self, names: Sequence[str] | None = None) -> Any:
         """In x0, x1 and so on, unless there are `names`. With classes, it is a column of their scores."""
@@ -138,15 +146,33 @@ class Projections(BaseFormula, kind="per feature"):
         if isinstance(self.intercept, float):
             return weighted_sum(self.nodes, self.coefficients, names) + to_number(self.intercept)
         classes = zip(self.coefficients.swapaxes(0, 1), self.intercept.tolist())
-        return sympy.Matrix(
-            [weighted_sum(self.nodes, weights, names) + to_number(b) for weights, b in classes]
-        )
+        return sympy.Matrix([weighted_sum(self.nodes, own, names) + to_number(b) for own, b in classes])
 
 
-def term_columns(features: Mapping[Node, list[int]], x: Tensor) -> Tensor:
-    """Each term at each of its features of x, one row after another."""
-    parts = [row_sums(encode([node]), x[some].view(1, -1)) for node, some in features.items() if some]
-    return torch.cat([x.new_empty((1, 0)), *parts], 1).view(-1, x.shape[1])
+def best_of_each_size(
+    ranked: Iterable[Fit], size: Callable[[Any], int] = lambda it: len(it.terms)
+) -> list[Fit]:
+    """The first of `ranked` at each size, in their order.
+
+    Raises:
+        ValueError: if there is none, as when no formula had finite coefficients.
+    """
+    best: dict[int, Fit] = {}
+    for fit in ranked:
+        best.setdefault(size(fit), fit)
+    if not best:
+        raise ValueError("the formula is past the range of float64; scale X or y")
+    return list(best.values())
+
+
+def pair_columns(pairs: Sequence[Pair]) -> Callable[[Tensor], Tensor]:
+    """The function from x to the (pairs, rows) values of `pairs`."""
+    runs = [(encode([node]), [j for _, j in run]) for node, run in groupby(pairs, key=lambda pair: pair[0])]
+
+    def columns(x: Tensor) -> Tensor:
+        return torch.cat([x[:0], *(values_at(program, x[features])[0] for program, features in runs)])
+
+    return columns
 
 
 def weighted_sum(nodes: Sequence[Node], weights: Floats, names: Sequence[str]) -> Any:
@@ -162,4 +188,4 @@ def weighted_sum(nodes: Sequence[Node], weights: Floats, names: Sequence[str]) -
 
 
 def with_constant(text: str, constant: float) -> str:
-    return text + f" {'-' if constant < 0 else '+'} {number(abs(constant))}" * bool(constant)
+    return f"{text} {'-' if constant < 0 else '+'} {number(abs(constant))}" if constant else text

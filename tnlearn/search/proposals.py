@@ -10,6 +10,7 @@ from tnlearn.compiler.reading.parser import parse, substitute
 from tnlearn.compiler.reading.printer import number, show, show_term
 from tnlearn.search.engine.constants import parameter
 from tnlearn.search.engine.curves import FeatureCurves
+from tnlearn.search.engine.least_squares import rounded
 from tnlearn.search.engine.refine import template_of
 from tnlearn.search.engine.terms import degree_of
 
@@ -43,10 +44,9 @@ def learning_neuron(terms: Sequence[Node]) -> str:
     'x + x**2 + sin(a1*x + a2); a1=2.1, a2=0'
     """
     # In this order, neurons that differ only in their starts share their compiled code.
-    template = template_of(
-        [X, *sorted(set(terms) - {X}, key=lambda term: (term.op, show(term)))], offsets=True
-    )
+    others = sorted(set(terms) - {X}, key=lambda term: (term.op, show(term)))
+    template = template_of([X, *others], offsets=True)
     names = {parameter(i).name: var(f"a{i + 1}") for i in range(len(template.guess))}
     text = " + ".join(show_term(substitute(term, names)) for term in template.terms)
-    values = (f"{name.name}={number(float(f'{it:.3g}'))}" for name, it in zip(names.values(), template.guess))
+    values = (f"{name.name}={number(rounded(it, 3))}" for name, it in zip(names.values(), template.guess))
     return f"{text}; {', '.join(values)}" if names else text

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -79,6 +79,11 @@ class Programs:
         earlier = np.repeat(np.arange(len(self)), np.diff(self.offsets))
         return int((np.cumsum(1 - self._arities) - earlier).max(initial=1))
 
+    def call_any(self, functions: frozenset[str]) -> NDArray[np.bool_]:
+        """Whether each program calls one of `functions`."""
+        calls = _codes_that_call(self.operations, functions).take(self.codes, mode="clip")
+        return np.logical_or.reduceat(calls, self.offsets[:-1])
+
     def schedule(self) -> Schedule:
         """All programs together, in steps that each apply one operation to many values."""
         codes, arity, length = self.codes, self._arities, len(self.codes)
@@ -114,9 +119,8 @@ class Programs:
         first, width = len(self.operations) + 1, values.shape[1]
         moves = np.repeat(len(self.constants) + width * owners, np.diff(self.offsets))
         codes = self.codes + moves * ((first <= self.codes) & (self.codes < first + width))
-        return Programs(
-            self.operations, np.concatenate([self.constants, values.ravel()]), codes, self.offsets
-        )
+        constants = np.concatenate([self.constants, values.ravel()])
+        return Programs(self.operations, constants, codes, self.offsets)
 
     def recoded(self, operations: tuple[Operation, ...]) -> Programs:
         """The same programs for an interpreter of `operations`, which include theirs."""
@@ -139,9 +143,15 @@ class Programs:
 
 def arities(operations: Sequence[Operation], constants: int) -> Integers:
     """How many values each code takes from the stack."""
-    return np.concatenate(
-        [[0, *(operation.arity for operation in operations)], np.zeros(constants, dtype=int)]
-    )
+    own = [operation.arity for operation in operations]
+    return np.concatenate([[0, *own], np.zeros(constants, dtype=int)])
+
+
+@lru_cache(maxsize=64)
+def _codes_that_call(operations: tuple[Operation, ...], functions: frozenset[str]) -> NDArray[np.bool_]:
+    """For x, each operation, and then any constant."""
+    calls = (any(node.op in functions for node in walk([operation.node])) for operation in operations)
+    return np.array([False, *calls, False])
 
 
 def _instruction(node: Node) -> tuple[Operation, list[Node]]:
@@ -155,25 +165,24 @@ def _instruction(node: Node) -> tuple[Operation, list[Node]]:
     return Operation(top, fixed.count(False)), operands
 
 
-# Every interpreter that `encode` asks for has these, so that most searches share one compiled kernel.
-_USUAL = (
+_USUAL_NODES = (
     *(make(op, X, X) for op in ("add", "mul", "div")),
     *(make(op, X) for op in ("neg", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh")),
     *(make("pow", X, const(power)) for power in range(2, 13)),
 )
+_USUAL = tuple(_instruction(node)[0] for node in _USUAL_NODES)
+"""Every interpreter that `encode` asks for has these, so that most searches share one compiled kernel."""
+
 _A, _B = OPERANDS[:2]
-COMMON = (
-    *(_instruction(node)[0] for node in (*_USUAL, make("relu", X))),
-    Operation(make("add", _A, make("neg", _B)), 2),
-)
+COMMON = (*_USUAL, Operation(make("relu", _A), 1), Operation(make("add", _A, make("neg", _B)), 2))
 """Those, and what else a genetic search is most often given."""
 
 
 def encode(terms: Sequence[Node], parameters: Sequence[Node] = ()) -> Programs:
     """A program for each term. The variables `parameters` are the first constants, for the caller to set."""
     nodes = walk(terms)
-    instructions = {node: _instruction(node) for node in (*_USUAL, *nodes) if node.args}
-    operations = tuple(dict.fromkeys(operation for operation, _ in instructions.values()))
+    instructions = {node: _instruction(node) for node in nodes if node.args}
+    operations = tuple(dict.fromkeys([*_USUAL, *(operation for operation, _ in instructions.values())]))
     constants = [*parameters, *(node for node in nodes if node.is_const)]
     codes = {item: code for code, item in enumerate((X, *operations, *constants))}
 
@@ -196,17 +205,15 @@ def triton_interpreter(operations: Sequence[Operation], depth: int) -> str:
     """A module with the kernel `row_sums`, for programs that need a stack of at most `depth`."""
     bodies = [(op, show(op.node), spell([op.node], "triton", like="a")[0]) for op in operations]
     depth = max(depth, *(operation.arity for operation in operations))
-    return render(
-        ["population"], "A Triton kernel that interprets postfix programs.", operations=bodies, depth=depth
-    )
+    title = "A Triton kernel that interprets postfix programs."
+    return render(["population"], title, operations=bodies, depth=depth)
 
 
 def native_interpreter(operations: Sequence[Operation], tiling: Tiling) -> str:
     """A native module with the entry `row_sums`."""
     bodies = [(op, show(op.node), spell([op.node], "native")[0]) for op in operations]
-    return native_module(
-        ["population"], "A native interpreter of postfix programs.", tiling, operations=bodies
-    )
+    title = "A native interpreter of postfix programs."
+    return native_module(["population"], title, tiling, operations=bodies)
 
 
 def torch_interpreter(operations: Sequence[Operation]) -> str:

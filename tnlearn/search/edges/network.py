@@ -19,8 +19,8 @@ from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.modules.whole import prologue_of
 from tnlearn.runtime.router import backend
-from tnlearn.search.edges.shapes import POINTS, Component, Shape, find_shapes
-from tnlearn.search.edges.sums import ScaledTerm, Sum
+from tnlearn.search.edges.fitting import POINTS, Component, EdgeFit, fit_edges
+from tnlearn.search.edges.sums import NodeSum, ScaledTerm
 from tnlearn.search.symbols import symbol, unambiguous
 
 _ROWS, _EDGES, _BINS = 4096, 1024, 32
@@ -74,15 +74,15 @@ def formula(
     rows, names = _read_rows(x, names, layers[0].in_features)
     inputs = torch.from_numpy(rows).to(layers[0].weight)
     stages, outputs = _trace(steps, inputs), _outputs(model, inputs)
-    shapes, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
+    fits, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
 
-    nodes = [Sum({symbol(name): ScaledTerm(1.0, values)}) for name, values in zip(names, rows.T)]
+    nodes = [NodeSum({symbol(name): ScaledTerm(1.0, values)}) for name, values in zip(names, rows.T)]
     numbered = enumerate(stages)
     misses: dict[str, float] = {}
     for step in steps:
         if isinstance(step, TNLinear | nn.Linear):
             place, stage = next(numbered)
-            nodes = _through_layer(nodes, stage, place, shapes[place], tolerance, precision, misses)
+            nodes = _through_layer(nodes, stage, place, fits[place], tolerance, precision, misses)
         elif (function := _activation(step)) is not X:
             slacks = (precision * min(float(node.values(len(rows)).std()), 1) for node in nodes)
             nodes = [node.rounded(slack).through(function, len(rows)) for node, slack in zip(nodes, slacks)]
@@ -91,10 +91,8 @@ def formula(
     nodes = [node.rounded(precision * spread) for node, spread in zip(nodes, spreads)]
 
     for place, (node, truth, spread) in enumerate(zip(nodes, outputs.T, spreads)):
-        if (
-            not (error := np.mean(np.square((node.values(len(rows)) - truth) / spread)))
-            <= _LEEWAY * tolerance
-        ):
+        error = np.mean(np.square((node.values(len(rows)) - truth) / spread))
+        if not error <= _LEEWAY * tolerance:
             raise ValueError(
                 f"no short formula fits output {place}: put together, those of its edges have an R² of "
                 f"{1 - error:.4g}. Train with a penalty that prunes edges, or change the tolerance."
@@ -206,8 +204,8 @@ def _allowed(effect: float, tolerance: float) -> float:
     return tolerance / max(effect, 1 / _LEEWAY)
 
 
-def _search(stages: Sequence[Stage], tolerance: float) -> list[dict[tuple[int, int], Shape]]:
-    """For each layer, the shape of each edge that matters, in the units of its input."""
+def _search(stages: Sequence[Stage], tolerance: float) -> list[dict[tuple[int, int], EdgeFit]]:
+    """For each layer, the fit of each edge that matters, in the units of its input."""
     effects = np.sort(np.concatenate([stage.effects.ravel() for stage in stages]))
     least = effects[effects.cumsum() > tolerance / 2].min(initial=np.inf)  # all below it do nothing together
     curves, weights, edges = [], [], []
@@ -216,38 +214,32 @@ def _search(stages: Sequence[Stage], tolerance: float) -> list[dict[tuple[int, i
         middles, radii = (high + low) / 2, (high - low) / 2
         values = _edges(stage.layer, middles + radii * POINTS.numpy()[:, None])
         for out, j in np.argwhere((stage.effects >= least) & (radii > 0)).tolist():
-            nearest = np.rint((stage.inputs[:, j] - low[j]) / (2 * radii[j]) * (len(POINTS) - 1)).astype(
-                np.intp
-            )
+            shares = (stage.inputs[:, j] - low[j]) / (2 * radii[j])
+            nearest = np.rint(shares * (len(POINTS) - 1)).astype(np.intp)
             curves.append(values[out, j])
             weights.append(np.bincount(nearest, minlength=len(POINTS)))
             edges.append((place, out, j, middles[j], radii[j]))
-    shapes: list[dict[tuple[int, int], Shape]] = [{} for _ in stages]
-    if edges:
-        allowed = [_allowed(stages[place].effects[out, j], tolerance) for place, out, j, *_ in edges]
-        y, mass = (
-            torch.from_numpy(np.array(it, dtype=np.float64)).to(stages[0].layer.weight.device)
-            for it in (curves, weights)
-        )
-        for (place, out, j, middle, radius), shape in zip(
-            edges, find_shapes(y.nan_to_num(0, 0, 0), mass, allowed)
-        ):
-            parts = (
-                Component(it.function, it.a / radius, it.b - it.a * middle / radius) for it in shape.parts
-            )
-            shapes[place][out, j] = Shape(tuple(parts), shape.unexplained)
-    return shapes
+    fits: list[dict[tuple[int, int], EdgeFit]] = [{} for _ in stages]
+    if not edges:
+        return fits
+    allowed = [_allowed(stages[place].effects[out, j], tolerance) for place, out, j, *_ in edges]
+    device = stages[0].layer.weight.device
+    y, mass = (torch.tensor(np.array(it), dtype=torch.float64, device=device) for it in (curves, weights))
+    for (place, out, j, middle, radius), fit in zip(edges, fit_edges(y.nan_to_num(0, 0, 0), mass, allowed)):
+        parts = (Component(it.function, it.a / radius, it.b - it.a * middle / radius) for it in fit.parts)
+        fits[place][out, j] = EdgeFit(tuple(parts), fit.unexplained)
+    return fits
 
 
 def _through_layer(
-    nodes: Sequence[Sum],
+    nodes: Sequence[NodeSum],
     stage: Stage,
     place: int,
-    shapes: dict[tuple[int, int], Shape],
+    fits: dict[tuple[int, int], EdgeFit],
     tolerance: float,
     precision: float,
     misses: dict[str, float],
-) -> list[Sum]:
+) -> list[NodeSum]:
     """The layer's outputs. Each edge's coefficients are fitted to the rows, which judge it. `misses` gains the rest."""
     rows, layer = len(stage.inputs), stage.layer
     curves = _edges(layer, np.column_stack([node.values(rows) for node in nodes]))
@@ -256,13 +248,13 @@ def _through_layer(
     for out, bias in enumerate(biases.tolist()):
         edges = []
         for j, node in enumerate(nodes):
-            if (out, j) not in shapes or not node.terms:
+            if (out, j) not in fits or not node.terms:
                 bias += float(stage.means[out, j])
                 continue
             effect, curve = float(stage.effects[out, j]), curves[out, j]
             parts = [
                 node.through_part(part, rows, precision / max(effect, 1) ** 0.5)
-                for part in shapes[out, j].parts
+                for part in fits[out, j].parts
             ]
             edge, unexplained = _fitted(parts, curve)
             if not unexplained <= _allowed(effect, tolerance):
@@ -270,16 +262,16 @@ def _through_layer(
                 argument = node.rounded(precision * float(node.values(rows).std()))
                 edge = argument.wrapped(sympy.Function(name, real=True)(argument.to_sympy()), curve)
             edges.append(edge)
-        outputs.append(Sum.of(edges, [1.0] * len(edges), bias))
+        outputs.append(NodeSum.of(edges, [1.0] * len(edges), bias))
     return outputs
 
 
-def _fitted(parts: Sequence[Sum], curve: Floats) -> tuple[Sum, float]:
+def _fitted(parts: Sequence[NodeSum], curve: Floats) -> tuple[NodeSum, float]:
     """The least-squares fit of `parts` and a constant, and the share of the variance that it leaves."""
     columns = np.column_stack([part.values(len(curve)) for part in parts])
     if not (np.isfinite(columns).all() and np.isfinite(curve).all()):
-        return Sum({}), 1.0
+        return NodeSum({}), 1.0
     means, spreads = columns.mean(0), columns.std(0) + 1e-300
     factors = np.linalg.lstsq((columns - means) / spreads, curve - curve.mean())[0] / spreads
-    edge = Sum.of(parts, factors.tolist(), float(curve.mean() - means @ factors))
+    edge = NodeSum.of(parts, factors.tolist(), float(curve.mean() - means @ factors))
     return edge, float(np.var(edge.values(len(curve)) - curve) / (curve.var() or 1))

@@ -15,8 +15,9 @@ from tnlearn.compiler.backends.bytecode import Floats, encode
 from tnlearn.compiler.ir import Node
 from tnlearn.compiler.reading.parser import rule
 from tnlearn.compiler.symbolic import to_number, to_sympy
-from tnlearn.search.edges.shapes import POWERS, Component
-from tnlearn.search.engine.design import values_at
+from tnlearn.ops.population import values_at
+from tnlearn.search.edges.fitting import POWERS, Component
+from tnlearn.search.engine.least_squares import rounded
 
 _LONGEST = 20_000  # terms in a formula, with those inside functions
 # A factor in the argument of these only changes their coefficient, or adds a constant.
@@ -32,14 +33,14 @@ class ScaledTerm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sum:
+class NodeSum:
     """A `constant`, plus a summand for each SymPy term."""
 
     terms: dict[Any, ScaledTerm]
     constant: float = 0.0
 
     @classmethod
-    def of(cls, sums: Sequence[Sum], factors: Sequence[float], constant: float) -> Sum:
+    def of(cls, sums: Sequence[NodeSum], factors: Sequence[float], constant: float) -> NodeSum:
         """A linear combination."""
         terms: dict[Any, ScaledTerm] = {}
         for each, factor in zip(sums, factors):
@@ -56,7 +57,7 @@ class Sum:
         parts = (_number(summand.coefficient) * term for term, summand in self.terms.items())
         return sympy.Add(*parts, _number(self.constant))
 
-    def rounded(self, slack: float, angle: bool = False) -> Sum:
+    def rounded(self, slack: float, angle: bool = False) -> NodeSum:
         """With the simplest numbers that each move its values by at most `slack`. An `angle` may have pi."""
         terms, constant = {}, self.constant
         for term, (coefficient, values, length) in self.terms.items():
@@ -64,25 +65,25 @@ class Sum:
             constant += (coefficient - simple) * float(values.mean())
             if simple:
                 terms[term] = ScaledTerm(simple, values, length)
-        return Sum(terms, _simplest(constant, slack, angle))
+        return NodeSum(terms, _simplest(constant, slack, angle))
 
-    def wrapped(self, term: Any, values: Floats) -> Sum:
+    def wrapped(self, term: Any, values: Floats) -> NodeSum:
         """A sum of one term, which has this one inside it."""
         length = 1 + sum(summand.length for summand in self.terms.values())
         if length > _LONGEST:
             raise ValueError(
                 f"written out, this model's formula has more than {_LONGEST} terms; it is too deep"
             )
-        return Sum({term: ScaledTerm(1.0, values, length)})
+        return NodeSum({term: ScaledTerm(1.0, values, length)})
 
-    def through(self, function: Node, rows: int) -> Sum:
+    def through(self, function: Node, rows: int) -> NodeSum:
         """`function` of this sum."""
         values = values_at(encode([function]), torch.from_numpy(self.values(rows)))[0].numpy()
         if not self.terms:
-            return Sum({}, float(values[0]))
+            return NodeSum({}, float(values[0]))
         return self.wrapped(to_sympy(function, {"x": self.to_sympy()}), values)
 
-    def through_part(self, part: Component, rows: int, precision: float) -> Sum:
+    def through_part(self, part: Component, rows: int, precision: float) -> NodeSum:
         """`part` of this sum, up to a factor and a constant, with its argument made simple."""
         if part.function == "x":
             return self
@@ -100,7 +101,7 @@ class Sum:
         elif function == "sin(x)":
             quarters = round(b / (math.pi / 2))
             function, b = ("sin(x)", "cos(x)")[quarters % 2], b - quarters * math.pi / 2
-        argument = Sum.of([Sum(self.terms)], [a], b)
+        argument = NodeSum.of([NodeSum(self.terms)], [a], b)
         values, is_wave = argument.values(rows), part.function == "sin(x)"
         scale = float(values.std()) if function in _HOMOGENEOUS else min(float(values.std()), 1.0)
         if function in ("log(x)", "sqrt(x)", "1/x", "1/x**2"):  # these are steep near 0
@@ -109,7 +110,7 @@ class Sum:
 
 
 def _simplest(value: float, slack: float, angle: bool) -> float:
-    forms = [float(f"{value:.{digits}g}") for digits in range(1, 18)]
+    forms = [rounded(value, digits) for digits in range(1, 18)]
     halves = [round(2 * value / math.pi) * math.pi / 2] if angle and abs(value) < 20 else []
     return next(form for form in (0.0, forms[0], *halves, *forms) if abs(form - value) <= slack)
 

@@ -14,13 +14,13 @@ from tnlearn.compiler.backends.bytecode import Floats, Integers, encode
 from tnlearn.compiler.ir import ONE, ZERO, Node, const, var, walk
 from tnlearn.compiler.lower import gradient
 from tnlearn.search.engine.design import Design
-from tnlearn.search.engine.factor import rounded
-from tnlearn.search.engine.least_squares import RESOLUTION, centre, standardise
+from tnlearn.search.engine.least_squares import RESOLUTION, centre, rounded, standardise
 
 _TRIALS = 16  # random points that are scored for each start
 _PATIENCE = 3  # steps that every start gets
 _VALUES = 1 << 21  # of the columns that are held at once
 _ROUNDING = 1e-18  # a loss that is all rounding
+_LEAST_GAIN = 4e-24
 
 
 class Template(NamedTuple):
@@ -56,19 +56,19 @@ class ConstantsLoss:
             )
         self.programs, self.terms = encode(list(nodes), parameters), _padded(terms)
         # For each derivative: its program, its term and its parameter.
-        self.slopes = [_padded([[slope[part] for slope in each] for each in slopes]) for part in range(3)]
+        self.slopes, self.slope_terms, self.slope_parameters = (
+            _padded([[slope[part] for slope in each] for each in slopes]) for part in range(3)
+        )
 
     def __call__(self, which: Integers, points: Floats, slopes: bool = False) -> Floats:
         """For the templates `which` at `points`, a (1, 1) matrix each, which holds the loss: infinite if a term is.
 
         With `slopes` it is the Gram matrix of the residuals and then their derivatives.
         """
-        step = max(
-            1, _VALUES // self.design.width // (self.terms.shape[1] + slopes * self.slopes[0].shape[1])
-        )
-        parts = [
-            self._gram(which[i : i + step], points[i : i + step], slopes) for i in range(0, len(which), step)
-        ]
+        programs = self.terms.shape[1] + (self.slopes.shape[1] if slopes else 0)
+        step = max(1, _VALUES // self.design.width // programs)
+        batches = (slice(start, start + step) for start in range(0, len(which), step))
+        parts = [self._gram(which[batch], points[batch], slopes) for batch in batches]
         gram = torch.cat(parts).cpu().numpy()
         losses = np.nan_to_num(gram[:, 0, 0] + self.design.floor, nan=np.inf, posinf=np.inf)
         gram = np.nan_to_num(gram, posinf=0, neginf=0)
@@ -77,16 +77,15 @@ class ConstantsLoss:
 
     def _gram(self, which: Integers, points: Floats, slopes: bool) -> Tensor:
         design, count, size = self.design, len(which), self.terms.shape[1]
-        numbers = np.hstack([self.terms[which], *[self.slopes[0][which]] * slopes])
-        programs = self.programs.take(numbers.ravel()).bind(
-            points, np.repeat(np.arange(count), numbers.shape[1])
-        )
+        numbers = np.hstack([self.terms[which], self.slopes[which]]) if slopes else self.terms[which]
+        owners = np.repeat(np.arange(count), numbers.shape[1])
+        programs = self.programs.take(numbers.ravel()).bind(points, owners)
         # (count, groups, programs, columns of a term, points)
         values = design.evaluate(programs).unflatten(0, numbers.shape).transpose(1, 2)
         targets = torch.from_numpy(self.targets[which]).to(values.device)
         roots = None if design.roots is None else design.roots[targets, :, None]
         columns = values[:, :, :size].flatten(2, 3).contiguous()
-        failed = 0 * columns.sum((1, 2, 3))
+        failed = 0 * columns.sum((1, 2, 3))  # NaN if a term is not finite
         scales = standardise(columns, roots)
         gram = columns @ columns.mT
         gram.diagonal(0, 2, 3).add_(RESOLUTION)
@@ -98,9 +97,8 @@ class ConstantsLoss:
 
         weights, residuals = fit(design.y[targets, :, None])
         if slopes:
-            term_of, parameter_of = (
-                torch.from_numpy(part[which]).to(values.device) for part in self.slopes[1:]
-            )
+            term_of = torch.from_numpy(self.slope_terms[which]).to(values.device)
+            parameter_of = torch.from_numpy(self.slope_parameters[which]).to(values.device)
             coefficients = (weights * scales).unflatten(2, (size, -1))
             own = coefficients.take_along_dim(term_of[:, None, :, None, None], 2)
             changes = (values[:, :, size:].nan_to_num_(0, 0, 0) * own).sum(3)
@@ -132,7 +130,7 @@ def fit_constants(
         losses = grams[:, 0, 0].reshape(count, starts)
         enough = losses.min(1) * (1 + min(1e-3, 1 / design.rows)) + _ROUNDING
         best = each * starts + (losses <= enough[:, None]).argmax(1)
-        points = shortened(objective, ends[best], grams[best], enough)
+        points = _shortened(objective, ends[best], grams[best], enough)
     return [
         {parameter(i).name: const(point[i]) for i in range(len(template.guess))}
         for template, point in zip(templates, points)
@@ -149,13 +147,12 @@ def descend(
     for iteration in range(iterations):
         losses, slopes, curvatures = grams[live, 0, 0], grams[live, 0, 1:], grams[live, 1:, 1:]
         units = 1 / np.sqrt(curvatures.diagonal(0, 1, 2) + 1e-300)
-        system = curvatures * units[:, None] * units[..., None] + damping[live, None, None] * np.eye(
-            units.shape[1]
-        )
+        ridge = damping[live, None, None] * np.eye(units.shape[1])
+        system = curvatures * units[:, None] * units[..., None] + ridge
         steps = -units * np.linalg.solve(system, (units * slopes)[..., None])[..., 0]
         # A descent ends when its next step promises next to nothing.
         gains, least = -(steps * slopes).sum(1), np.full(len(objective.guesses), np.inf)
-        gaining = gains > tolerance * losses + _ROUNDING**1.3
+        gaining = gains > tolerance * losses + _LEAST_GAIN
         if iteration >= _PATIENCE:  # or when it would not soon catch up with another start
             np.minimum.at(least, which, grams[:, 0, 0])
             gaining &= losses - 10 * gains <= least[which[live]]
@@ -165,20 +162,18 @@ def descend(
         tried = objective(which[live], trials, slopes=True)
         better = tried[:, 0, 0] < losses[gaining]
         points[live[better]], grams[live[better]] = trials[better], tried[better]
-        damping[live] = np.where(
-            better, np.maximum(damping[live] / 10, 1e-10), np.maximum(damping[live] * 8, 0.3)
-        )
+        less, more = np.maximum(damping[live] / 10, 1e-10), np.maximum(damping[live] * 8, 0.3)
+        damping[live] = np.where(better, less, more)
     return points, grams
 
 
-def shortened(objective: ConstantsLoss, points: Floats, grams: Floats, enough: Floats) -> Floats:
+def _shortened(objective: ConstantsLoss, points: Floats, grams: Floats, enough: Floats) -> Floats:
     """Each template's point with the fewest digits, and no needless signs, whose loss is still `enough`."""
     short = np.array(list(map(_fewest_digits, points, grams, enough)))
     # The curvature that chose the digits holds only nearby, so longer forms stand behind the shortest.
     forms = (short, rounded(points, 3), rounded(points, 6), points)
-    trials = np.stack(
-        [signed for form in forms for signed in (np.abs(form), form)], 1
-    )  # sin(2*x), not sin(-2*x)
+    # Each is tried without its signs first: sin(2*x), not sin(-2*x).
+    trials = np.stack([signed for form in forms for signed in (np.abs(form), form)], 1)
     will_do = _losses(objective, trials) <= enough[:, None]
     will_do[:, -1] = True
     return trials[np.arange(len(trials)), will_do.argmax(1)]

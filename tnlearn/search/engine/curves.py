@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends.bytecode import Floats, Integers, encode
+from tnlearn.compiler.backends.bytecode import Integers, encode
 from tnlearn.compiler.ir import Node, X
+from tnlearn.ops.population import values_at
 from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.design import Design, values_at
+from tnlearn.search.engine.design import Design
+from tnlearn.search.engine.interpolation import crowded_at_ends
 from tnlearn.search.engine.least_squares import EXACT, centre, criterion, cross_validated_ridge, standardise
 from tnlearn.search.engine.scoring import Scorer
 from tnlearn.search.engine.terms import cost_of, in_order
@@ -36,11 +38,7 @@ class FeatureCurves:
 
     def __init__(self, data: Data, rng: np.random.Generator) -> None:
         self.data = data.sample(min(8192, max(2048, 65536 // data.features)), rng)
-        self.x, self.y = self.data.tensors()
-        roots = self.data.roots()
-        self.roots = (
-            torch.full_like(self.x[0], len(self.data) ** -0.5) if roots is None else roots / roots.norm()
-        )
+        self.x, self.y, self.roots = self.data.inputs(), self.data.targets(), self.data.unit_roots()
         self.order = torch.from_numpy(self.x.cpu().numpy().argsort(1)).to(data.device)
 
     def leave_a_pattern(self, formula: BaseFormula) -> bool:
@@ -92,9 +90,8 @@ class FeatureCurves:
     @cached_property
     def features(self) -> Integers:
         """Those that the additive model gives a spline."""
-        return (self.by_bend if len(self.by_bend) else self.by_slope)[
-            : min(_CURVES, max(2, len(self.data) // 24))
-        ]
+        ranked = self.by_bend if len(self.by_bend) else self.by_slope
+        return ranked[: min(_CURVES, max(2, len(self.data) // 24))]
 
     def _straight(self, curved: Sequence[int]) -> list[int]:
         return [j for j in self.by_slope[: min(_LINES, 1 + len(self.data) // 3)].tolist() if j not in curved]
@@ -104,12 +101,11 @@ class FeatureCurves:
         """A group of points for each curve."""
         (x, y), features, rows = self._lines, self.features.tolist(), self.data.effective_rows
         splines = self._splines(features)
-        weights, floor = cross_validated_ridge(
-            torch.cat([splines.flatten(0, 1), x[self._straight(features)]]), y
-        )
+        columns = torch.cat([splines.flatten(0, 1), x[self._straight(features)]])
+        weights, floor = cross_validated_ridge(columns, y)
         weights = weights[:, : splines.shape[:2].numel()].unflatten(1, splines.shape[:2])
         # The points lie closer in the tails, where terms differ most.
-        edges = (1 - torch.linspace(0, math.pi, _POINTS + 1).to(x).cos()) / 2
+        edges = x.new_tensor(crowded_at_ends(_POINTS + 1))
         at, roots = self._quantiles(features, (edges[1:] + edges[:-1]) / 2), edges.diff().sqrt()
         effects = weights.transpose(0, 1) @ (splines / self.roots).take_along_dim(at[:, None], 2)
         # With several classes, a feature's curves are reduced to the shapes that they have in common.
@@ -139,11 +135,9 @@ class FeatureCurves:
         """(features, members, rows): orthogonal cubic splines, the smooth ones larger, so that ridge prefers them."""
         x = self._lines[0][features] / self.roots
         count = min(_KNOTS, max(0, len(self.data) // (4 * len(features)) - 3))
-        levels = (1 - torch.linspace(0, math.pi, count + 2).to(x)[1:-1].cos()) / 2
+        levels = x.new_tensor(crowded_at_ends(count + 2)[1:-1])
         knots = x.take_along_dim(self._quantiles(features, levels), 1)
-        basis = torch.cat(
-            [torch.stack([x, x**2], 1), (x[:, None] - knots[..., None]).abs() ** 3, x[:, None] ** 3], 1
-        )
+        basis = torch.cat([torch.stack([x, x**2, x**3], 1), (x[:, None] - knots[..., None]).abs() ** 3], 1)
         standardise(basis, self.roots)
         splines, sizes, _ = torch.linalg.svd(basis.mT, full_matrices=False)
         return splines.mT * torch.where(sizes > 1e-9, sizes, 0).pow(0.25)[..., None]
@@ -153,9 +147,7 @@ class FeatureCurves:
         terms, design = in_order(terms), self.design
         programs = encode(terms)
         scorer = Scorer(design, lambda numbers: programs.take(numbers - 1))
-        costs: Floats = np.array(
-            [0, *(0 if term is X else cost_of(term) + design.term_cost - 1 for term in terms)]
-        )
+        costs = np.array([0, *(0 if term is X else cost_of(term) + design.term_cost - 1 for term in terms)])
         beam, found = np.zeros((1, 0), dtype=np.int64), {}
         for _ in range(min(most, len(terms))):
             grown = {

@@ -15,7 +15,7 @@ from tnlearn.compiler.backends.bytecode import Floats, Integers
 from tnlearn.inputs.devices import read_device
 
 _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 23}  # values in a chunk of rows
-_FEW = 30
+_FEW_ROWS = 30
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class Data:
     def effective_rows(self) -> float:
         """How many rows of equal weight would tell as much.
 
-        By Kish's count, one heavy row makes all others worth nothing, and no term could pay. So up to `_FEW`
+        By Kish's count, one heavy row makes all others worth nothing, and no term could pay. So up to `_FEW_ROWS`
         rows, the count for the weights' square roots is taken.
         """
         if self.weights is None:
             return len(self)
         weights = self.weights[self._rows(slice(None))]
         milder = float(np.sqrt(weights).sum() ** 2 / weights.sum())
-        return max(float(weights.sum() ** 2 / (weights @ weights)), min(milder, _FEW))
+        return max(float(weights.sum() ** 2 / (weights @ weights)), min(milder, _FEW_ROWS))
 
     def __len__(self) -> int:
         return len(self.X if self.rows is None else self.rows)
@@ -79,22 +79,29 @@ class Data:
         """At most `size` of the rows."""
         return self if len(self) <= size else self.take(rng.choice(len(self), size, replace=False))
 
-    def tensors(self, part: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """x as (features, rows) and the scaled targets as (outputs, rows), in float64 on the device."""
-        rows = self._rows(part)
-        y = self.y[rows][None]
-        targets = (
+    def inputs(self, part: slice = slice(None)) -> Tensor:
+        """(features, rows), in float64 on the device."""
+        return transposed(self.X[self._rows(part)], self.device)
+
+    def targets(self, part: slice = slice(None)) -> Tensor:
+        """(outputs, rows): y as it is scaled, or for each class whether the row has it."""
+        y = self.y[self._rows(part)][None]
+        values = (
             (y - self.centre) / self.scale if self.outputs == 1 else y == np.arange(self.outputs)[:, None]
         )
-        return transposed(self.X[rows], self.device), torch.from_numpy(targets).to(self.device, torch.float64)
+        return torch.from_numpy(values).to(self.device, torch.float64)
 
     def roots(self, part: slice = slice(None)) -> Tensor | None:
         """The square roots of these rows' weights."""
-        return (
-            None
-            if self.weights is None
-            else torch.from_numpy(self.weights[self._rows(part)] ** 0.5).to(self.device)
-        )
+        if self.weights is None:
+            return None
+        return torch.from_numpy(self.weights[self._rows(part)] ** 0.5).to(self.device)
+
+    def unit_roots(self) -> Tensor:
+        """The square roots of weights that sum to 1."""
+        if (roots := self.roots()) is None:
+            return torch.full((len(self),), len(self) ** -0.5, dtype=torch.float64, device=self.device)
+        return roots / roots.norm()
 
     def chunks(self, columns: int) -> Iterator[slice]:
         """Parts of the rows, with room for `columns` more values in each."""

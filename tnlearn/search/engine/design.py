@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Integers, Programs
-from tnlearn.ops.population import row_sums
+from tnlearn.ops.population import values_at
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.interpolation import RowSums
 from tnlearn.search.engine.least_squares import standardise
@@ -39,6 +39,15 @@ class Design:
     term_cost: float = 1.0
 
     @property
+    def of_curves(self) -> bool:
+        """Whether its points are those of `FeatureCurves`, and not the rows."""
+        return self.floor > 0
+
+    @property
+    def first_roots(self) -> Tensor | None:
+        return None if self.roots is None else self.roots[0]
+
+    @property
     def width(self) -> int:
         """The values in the columns of one term."""
         return self.y[0].numel() * self.copies
@@ -46,29 +55,18 @@ class Design:
     @classmethod
     def shared(cls, data: Data) -> Design:
         """All features share each coefficient, so a term has one column: its row sums."""
-        x, y, roots = weighted(data)
-        sums = RowSums(x)
-        return cls(lambda programs: sums(programs)[:, None, None], y[None], roots, x, data.effective_rows)
+        sums = RowSums(data.inputs())
+        return cls._of_rows(data, lambda programs: sums(programs)[:, None, None], sums.x, 1)
 
     @classmethod
     def per_feature(cls, data: Data, features: Integers) -> Design:
         """A term has a column for each of `features`."""
-        x, y, roots = weighted(data)
-        x = x[features.tolist()]
-        return cls(
-            lambda programs: values_at(programs, x)[:, None], y[None], roots, x, data.effective_rows, len(x)
-        )
+        x = data.inputs()[features.tolist()]
+        return cls._of_rows(data, lambda programs: values_at(programs, x)[:, None], x, len(x))
 
-
-def weighted(data: Data) -> tuple[Tensor, Tensor, Tensor | None]:
-    """x, each target standardised, and the roots of the weights as (1, 1, rows)."""
-    (x, y), roots = data.tensors(), data.roots()
-    if roots is not None:
-        roots = roots / roots.norm()
-    standardise(y, roots)
-    return x, y, None if roots is None else roots[None, None]
-
-
-def values_at(programs: Programs, x: Tensor) -> Tensor:
-    """(programs, *x.shape): each program at each value of x."""
-    return row_sums(programs, x.reshape(1, -1)).view(-1, *x.shape)
+    @classmethod
+    def _of_rows(cls, data: Data, evaluate: Callable[[Programs], Tensor], x: Tensor, copies: int) -> Design:
+        y = data.targets()[None]
+        roots = None if data.weights is None else data.unit_roots()[None, None]
+        standardise(y, roots)
+        return cls(evaluate, y, roots, x, data.effective_rows, copies)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats
 from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.least_squares import triangle
+from tnlearn.search.engine.least_squares import rounded, triangle
 
 _ROUNDING = 2e-15  # relative to the size of a column
 
@@ -52,7 +52,7 @@ class Factor:
         scales = shifts = None
         for factor, part in zip(factors, split or [data]):
             for rows in part.chunks(size):
-                x, y = part.tensors(rows)
+                x, y = part.inputs(rows), part.targets(rows)
                 values = columns(x)
                 if scales is None or shifts is None:  # the first chunk sets the units of all
                     sizes = values.abs().amax(1, keepdim=True).nan_to_num(0, 0)
@@ -117,8 +117,3 @@ class Factor:
         left = squares(weights)
         mse = left / self.mass * data.scale * data.scale
         return Solution(coefficients.T, intercepts, 1 - left / self.total if self.total else 1.0, mse)
-
-
-def rounded(values: Floats, digits: int) -> Floats:
-    """To so many significant digits."""
-    return np.reshape([float(f"{value:.{digits}g}") + 0.0 for value in values.flat], values.shape)

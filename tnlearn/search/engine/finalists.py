@@ -1,4 +1,4 @@
-"""The last word on a few terms with shared coefficients: a beam search over their subsets, on all rows."""
+"""The final choice among a few terms with shared coefficients: a beam search over their subsets, on all rows."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from tnlearn.search.formula import Formula
 Subset = tuple[int, ...]
 
 _BEAM = 64
-_FEW = 14
+_FEW = 14  # terms, among which a beam of that width misses next to nothing
 
 
 class Finalists:
@@ -35,8 +35,10 @@ class Finalists:
         if len(self.terms) > _FEW:
             plain = np.argsort(self.costs, kind="stable")[:_FEW].tolist()
             leaders = sorted(self.fits, key=self.fits.__getitem__)[: 1 if quick else 4]
-            for among in (plain, *leaders, *({*plain, *leader} for leader in leaders[: not quick])):
+            for among in (plain, *leaders):
                 self.explore(most, among)
+            if leaders and not quick:
+                self.explore(most, {*plain, *leaders[0]})
 
     def explore(self, most: int, among: Iterable[int] | None = None) -> None:
         """Fill `fits` by a beam search over the subsets of up to `most` terms."""
@@ -80,8 +82,8 @@ class Finalists:
         if self.factor.spreads[plain := self.terms.index(X)] > self.factor.noise[plain]:
             self.fits[plain,] = nothing
 
-    def front(self, alpha: float = 0.0) -> tuple[list[Formula], Formula]:
-        """The best formula at each size that was explored, and the best of those. `alpha` is the ridge penalty."""
+    def ranked(self, alpha: float = 0.0) -> list[Formula]:
+        """The best formula at each size that was explored, the best of all first. `alpha` is the ridge penalty."""
         best: dict[int, Formula] = {}
         for subset in sorted(self.fits, key=self.fits.__getitem__):
             if len(subset) not in best and (formula := self.formula(subset, alpha)):
@@ -90,7 +92,14 @@ class Finalists:
             flat = self.factor.solve([])
             assert flat is not None
             best[1] = Formula((X,), (0.0,), float(flat.intercepts[0]), float(not self.factor.total), flat.mse)
-        return [best[size] for size in sorted(best)], next(iter(best.values()))
+        return list(best.values())
+
+    def fit_all(self, terms: Iterable[Node]) -> Formula | None:
+        """The fit of `terms`, but for those that the others make needless; None if one is not finite."""
+        among = sorted(set(map(self.terms.index, terms)))
+        self.fits = {}
+        self.explore(len(among), among)
+        return max(self.ranked(), key=lambda it: len(it.nodes)) if self.factor.finite[among].all() else None
 
     def formula(self, subset: Subset, alpha: float = 0.0) -> Formula | None:
         """The fit of these terms, if its coefficients are finite."""

@@ -11,7 +11,7 @@ from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.ir import ONE, Node, const, make, transform, walk
 from tnlearn.compiler.lower import gradient
 from tnlearn.compiler.reading.parser import rule, substitute
-from tnlearn.ops.population import row_sums, torch_row_sums
+from tnlearn.ops.population import torch_row_sums, values_at
 from tnlearn.search.engine.terms import OFFSET, size_of
 
 MOST_NODES = 300
@@ -102,7 +102,7 @@ def cut_poles(term: Node, x: Tensor, values: Mapping[str, Node]) -> Node:
 
     def visit(old: Node, args: list[Node]) -> Node:
         if is_inverse_guard(old):
-            least = row_sums(encode([substitute(old, values)]), x.reshape(1, -1)).min().item()
+            least = values_at(encode([substitute(old, values)]), x).min().item()
             if least > 100 * OFFSET.value:  # a quarter of it leaves room for rows not seen
                 args[1] = const(float(f"1e{math.floor(math.log10(min(least / 4, _HIGHEST_CUT)))}"))
         return make(old.op, *args) if args else old

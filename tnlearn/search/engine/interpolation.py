@@ -1,18 +1,18 @@
-"""Row sums of smooth terms from their values at a few points, however many values the data has.
+"""Row sums of terms from their values at a few points, however many values the data has.
 
-Such a term equals its Chebyshev interpolant, whose row sums are one fixed matrix times its values at the nodes.
+A smooth term equals its Chebyshev interpolant, whose row sums are one fixed matrix times its values at the nodes.
 """
 
 import math
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tnlearn.compiler.backends.bytecode import Operation, Programs
-from tnlearn.compiler.ir import walk
+from tnlearn.compiler.backends.bytecode import Floats, Programs
+from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.ops.population import row_sums
 
 _CHECKS = 16  # values of the data, its extremes among them, at which an interpolant must be right
@@ -24,6 +24,8 @@ _ANALYTIC = (
     "add mul div neg pow sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinc "
     "sinh cosh tanh asinh acosh atanh erf erfc ndtr sigmoid logsigmoid silu gelu gelu_tanh tanhshrink"
 )
+_WITH_CASES = frozenset(FUNCTIONS) - set(_ANALYTIC.split())
+_GRID = 512
 
 
 class Interpolation:
@@ -52,7 +54,7 @@ class Interpolation:
         values, checks = row_sums(programs, self.points).split([len(weights), _CHECKS], 1)
         sums, errors = values @ weights, (values @ self.at_checks - checks).abs().amax(1)
         close = errors < _TOLERANCE * (sums.amax(1) - sums.amin(1)).nan_to_num(0, 0)
-        return sums, close.cpu().numpy() & _analytic(programs)
+        return sums, close.cpu().numpy() & ~programs.call_any(_WITH_CASES)
 
 
 class RowSums:
@@ -66,7 +68,8 @@ class RowSums:
         return Interpolation(self.x, _NODES)
 
     def __call__(self, programs: Programs) -> Tensor:
-        if self.x.numel() < 4 * _NODES or _analytic(programs).sum() * self.x.numel() < _WORTHWHILE:
+        analytic = np.count_nonzero(~programs.call_any(_WITH_CASES))
+        if self.x.numel() < 4 * _NODES or analytic * self.x.numel() < _WORTHWHILE:
             return row_sums(programs, self.x)
         sums, smooth = self._interpolation.apply(programs, self._interpolation.weights)
         if len(rough := np.flatnonzero(~smooth)):
@@ -74,17 +77,30 @@ class RowSums:
         return sums
 
 
-def _analytic(programs: Programs) -> NDArray[np.bool_]:
-    """Whether each program is made of analytic functions alone."""
-    each = _analytic_codes(programs.operations).take(programs.codes, mode="clip")
-    return np.logical_and.reduceat(each, programs.offsets[:-1])
+def linear_interpolation(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Some values of x, and the (values, rows) matrix from any term there to an estimate of its row sums.
+
+    They are all that x has, if those are few. Otherwise they are its commonest, and quantiles that crowd in the tails.
+    """
+    grid, counts = np.unique(x.cpu().numpy(), return_counts=True)
+    if len(grid) > _GRID:
+        ranks = np.rint(crowded_at_ends(_GRID) * (len(grid) - 1)).astype(int)
+        common = np.flatnonzero(counts > x.numel() / 128)  # a term may have a case for one, as for 0
+        grid = np.unique(grid.take(np.r_[ranks, common - 1, common, common + 1], mode="clip"))
+    points = x.new_tensor(grid)
+    right = torch.searchsorted(points, x)
+    left = (right - 1).clamp(min=0)
+    shares = ((points[right] - x) / (points[right] - points[left])).nan_to_num(0)
+    weights = x.new_zeros((len(points), x.shape[1]))
+    rows = torch.arange(x.shape[1], device=x.device).expand_as(x)
+    # Unlike scatter_add_, this adds in a fixed order on a GPU, so a seed repeats.
+    weights.index_put_((left, rows), shares, accumulate=True)
+    return points, weights.index_put_((right, rows), 1 - shares, accumulate=True)
 
 
-@cache
-def _analytic_codes(operations: tuple[Operation, ...]) -> NDArray[np.bool_]:
-    """For x, each operation, and then any constant."""
-    used = ({node.op for node in walk([operation.node]) if node.args} for operation in operations)
-    return np.array([True, *map(set(_ANALYTIC.split()).issuperset, used), True])
+def crowded_at_ends(count: int) -> Floats:
+    """Levels from 0 to 1, for quantiles that lie closer in the tails."""
+    return (1 - np.cos(np.linspace(0, math.pi, count))) / 2
 
 
 def _chebyshev_sums(t: Tensor, count: int) -> Tensor:

@@ -14,7 +14,6 @@ from tnlearn.compiler.backends.bytecode import Floats
 RESOLUTION = 1e-12
 """The least share of a variance that a Gram matrix can tell from rounding."""
 
-
 EXACT = 1e-10
 """The unexplained share below which a fit from a Gram matrix counts as exact."""
 
@@ -30,12 +29,6 @@ def cost_of_weights(weights: Any, features: int, rows: float) -> Any:
     """The cost in `criterion` of weights that were picked among the features: the extended BIC, as in AICc."""
     each = 0.5 + math.log(features) / math.log(rows + 1)
     return each * weights * rows / np.maximum(rows - weights - 1, 1e-6)
-
-
-def price(weights: int, rows: int) -> float:
-    """What BIC charges for so many weights, for each row, and AICc's correction as they near the rows."""
-    correction = 2 * (weights + 1) / max(rows - weights - 1, 1e-6)
-    return weights * (math.log(rows + 1) + correction) / rows
 
 
 def residual_squares(rows: list[Tensor]) -> Tensor:
@@ -70,11 +63,8 @@ def stepwise(gram: Floats, outputs: int, features: int, rows: float) -> list[int
     for step, row in enumerate(factor):
         gains = np.square(shares).sum(1) / np.maximum(pivots, EXACT)
         best = int(np.where(pivots > EXACT, gains * favour, -1).argmax())
-        if (
-            pivots[best] <= EXACT
-            or left[-1] <= EXACT
-            or (step > _ALL_STEPS and gains[best] * rows < 2 * left[-1])
-        ):
+        only_noise = step > _ALL_STEPS and gains[best] * rows < 2 * left[-1]
+        if pivots[best] <= EXACT or left[-1] <= EXACT or only_noise:
             break
         row[:] = (gram[best] - factor[:step, best] @ factor[:step]) / math.sqrt(pivots[best])
         pivots -= np.square(row[:width])
@@ -143,8 +133,8 @@ def triangle(matrix: Floats) -> Floats:
     return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
-def span(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthonormal rows that span (columns, rows) of unit variance, and the map from their coordinates to weights."""
-    basis, sizes, directions = torch.linalg.svd(columns.T, full_matrices=False)
-    kept = sizes > 1e-11 * math.sqrt(columns.shape[1])
-    return basis.T[kept].contiguous(), directions[kept].T / sizes[kept]
+def rounded(values: Any, digits: int) -> Any:
+    """A number or an array, to so many significant digits."""
+    if isinstance(values, np.ndarray):
+        return np.reshape([rounded(value, digits) for value in values.flat], values.shape)
+    return float(f"{values:.{digits}g}") + 0.0  # which is never -0

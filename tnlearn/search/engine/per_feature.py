@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -13,14 +12,11 @@ from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.factor import Factor
 from tnlearn.search.engine.least_squares import EXACT, cost_of_weights, criterion, stepwise
 from tnlearn.search.engine.terms import cost_of, in_order
-from tnlearn.search.formula import Formula, Projections, term_columns
-
-Pair = tuple[Node, int]
-"""A term, and a feature that it is applied to."""
+from tnlearn.search.formula import Formula, Pair, Projections, best_of_each_size, pair_columns
 
 _PAIRS = 2048  # the most that weights are picked among
 _WORK = 1 << 33  # rows times pairs squared, past which they are picked on a sample
-_SHARE = 0.25
+_SHARE = 0.25  # of the error that is left; a term that explains so much is always kept
 _POLISHED = 32  # the most features of a formula whose inner constants are tuned on the rows
 
 
@@ -34,7 +30,7 @@ def fit_projections(
     """The fit of each subset of terms. A weight that does not pay for itself is 0, and a term needs one that does."""
     pairs = _pairs({term for subset in subsets for term in subset}, curves)
     sample = data.sample(max(8 * len(pairs), _WORK // len(pairs) ** 2), rng)
-    factor = _factor(pairs, sample)
+    factor = pair_factor(pairs, sample)
     units = np.where(factor.spreads > 100 * factor.noise, factor.spreads, np.inf)
     units[len(pairs) :] = factor.total**0.5 or 1
     columns = factor.matrix[1:, 1:] / units
@@ -46,7 +42,8 @@ def fit_projections(
         picks.append([pairs[among[i]] for i in chosen])
     if sample is not data and any(picks):
         picked = {pair for pick in picks for pair in pick}
-        factor = _factor(pairs := [pair for pair in pairs if pair in picked], data)
+        pairs = [pair for pair in pairs if pair in picked]
+        factor = pair_factor(pairs, data)
     places = {pair: i for i, pair in enumerate(pairs)}
     return [_formula(pick, [places[pair] for pair in pick], factor, alpha) for pick in picks]
 
@@ -65,10 +62,8 @@ def score(formula: Formula | Projections, data: Data) -> float:
     return float(criterion(max(1 - formula.r2, EXACT), cost, rows))
 
 
-def front_of(
-    formulas: Iterable[Projections | None], data: Data, curves: FeatureCurves
-) -> tuple[list[Projections], Projections]:
-    """The best formula at each size, and the best of those.
+def ranked(formulas: Iterable[Projections | None], data: Data, curves: FeatureCurves) -> list[Projections]:
+    """The best formula at each size, the best of all first.
 
     A layer gives a term a weight for every feature that can bend, however few use it here. So each term but x must also
     earn the BIC's price of all those weights, or else explain a share of what is left.
@@ -79,12 +74,7 @@ def front_of(
     def in_a_layer(formula: Projections) -> float:
         return score(formula, data) + price * len(set(formula.nodes) - {X})
 
-    best: dict[int, Projections] = {}
-    for formula in sorted(filter(None, formulas), key=in_a_layer):
-        best.setdefault(len(formula.nodes), formula)
-    if not best:
-        raise ValueError("the formula is past the range of float64; scale X or y")
-    return [best[size] for size in sorted(best)], next(iter(best.values()))
+    return best_of_each_size(sorted(filter(None, formulas), key=in_a_layer))
 
 
 def polishing_design(formulas: Iterable[Projections], curves: FeatureCurves) -> Design | None:
@@ -101,17 +91,12 @@ def _pairs(terms: set[Node], curves: FeatureCurves) -> list[Pair]:
     if X not in terms:
         return [(term, j) for term in in_order(terms) for j in straight[: _PAIRS // len(terms)]]
     pairs, others = [(X, j) for j in straight[: _PAIRS * 3 // 4]], in_order(terms - {X})
-    return pairs + [
-        (term, j) for term in others for j in curves.by_bend[: (_PAIRS - len(pairs)) // len(others)].tolist()
-    ]
+    bending = curves.by_bend[: (_PAIRS - len(pairs)) // len(others)].tolist() if others else []
+    return pairs + [(term, j) for term in others for j in bending]
 
 
-def _factor(pairs: Sequence[Pair], data: Data) -> Factor:
-    """`pairs` of the same term must be neighbours."""
-    features: dict[Node, list[int]] = {}
-    for term, feature in pairs:
-        features.setdefault(term, []).append(feature)
-    return Factor(partial(term_columns, features), len(pairs), data)
+def pair_factor(pairs: Sequence[Pair], data: Data, split: Sequence[Data] = ()) -> Factor:
+    return Factor(pair_columns(pairs), len(pairs), data, split)
 
 
 def _formula(pairs: Sequence[Pair], columns: list[int], factor: Factor, alpha: float) -> Projections | None:

@@ -11,6 +11,7 @@ from tnlearn.compiler.symbolic import multiplied_out
 from tnlearn.search.engine.constants import Template, fit_constants, parameter
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.guards import is_inverse_guard, trainable
+from tnlearn.search.engine.least_squares import rounded
 from tnlearn.search.engine.terms import OFFSET, pieces, power
 
 _ARITHMETIC = ("add", "mul", "div", "neg", "pow")
@@ -46,25 +47,23 @@ def template_of(terms: Sequence[Node], offsets: bool = False) -> Template:
 
 
 def _rewrite(term: Node, coefficient: Callable[[float], Node], offsets: bool = False) -> Node:
+    def summand(value: float, degree: int) -> Node:
+        if degree:
+            return make("mul", coefficient(value), power(degree))
+        return OFFSET if value == OFFSET.value else coefficient(value)
+
     def written(old: Node, new: Node) -> Node:
         """An argument of a function, as a sum of powers of x if it is one."""
         summands = multiplied_out(old)
         if any(factor is not X for monomial in summands for factor, _ in monomial):
             return new
         # 0.1 + 0.2 is 0.3
-        series = {dict(monomial).get(X, 0): float(f"{c:.15g}") for monomial, c in summands.items()}
+        series = {dict(monomial).get(X, 0): rounded(c, 15) for monomial, c in summands.items()}
         if not 0 < max(series, default=0) <= _HIGHEST or not all(map(math.isfinite, series.values())):
             return new
         if offsets:
             series.setdefault(0, 0.0)
-        parts = [
-            OFFSET
-            if value == OFFSET.value
-            else make("mul", coefficient(value), power(degree))
-            if degree
-            else coefficient(value)
-            for degree, value in sorted(series.items(), reverse=True)
-        ]
+        parts = [summand(value, degree) for degree, value in sorted(series.items(), reverse=True)]
         return make("add", *parts) if len(parts) > 1 else parts[0]
 
     def visit(old: Node, args: list[Node]) -> Node:

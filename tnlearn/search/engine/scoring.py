@@ -12,51 +12,25 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
-from tnlearn.ops.population import row_sums
 from tnlearn.search.engine.design import Design
-from tnlearn.search.engine.interpolation import Interpolation
-from tnlearn.search.engine.least_squares import EXACT, centre, residual_squares, standardise, triangle
-from tnlearn.search.engine.threads import one_blas_thread
+from tnlearn.search.engine.least_squares import EXACT, residual_squares, standardise
+from tnlearn.search.engine.short_columns import EstimatedColumns, PolynomialColumns
 
-_FEW_NODES, _NODES = 24, 112  # of the interpolations that give short columns
-_SPARE = 16  # random directions that stand for the rest of a rough column
 _CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
+_BATCH = 2048  # terms that are evaluated at once
 
 
 class Scorer:
     """Fits candidates in a `design` with one column for a term. `programs` gives the programs for term numbers.
 
-    Args:
-        short: whether the columns are row sums, which are kept short. The terms that a set of nodes can
-            interpolate lie in one small space with y, so a column is its coordinates there, and such a term is
-            never evaluated on the rows. What any other term has outside that space is kept as a random sketch.
-            The score of a candidate with one is an estimate, but an exact fit is still exact.
-
-    Attributes:
-        nodes: how many there are. A few serve for as long as all terms are as smooth as polynomials.
+    With `short`, the design's columns must be row sums, and short columns stand for them.
     """
 
     def __init__(self, design: Design, programs: Callable[[Integers], Programs], short: bool = False) -> None:
-        self.design, self.programs, self.nodes = design, programs, 0
-        self.roots = None if design.roots is None else design.roots[0]
+        self.design, self.programs = design, programs
+        self.short: PolynomialColumns | EstimatedColumns | None = PolynomialColumns(design) if short else None
         self.places = np.zeros(1, dtype=np.int64)  # each term's column, or -1
-        self._start(self._shorten(_FEW_NODES, 0) if short else design.y[0])
-
-    def _shorten(self, nodes: int, spare: int) -> Tensor:
-        """Set the maps to short columns, from values at the nodes and from whole columns. It returns y's."""
-        self.nodes, self.interpolation, y = nodes, Interpolation(self.design.x, nodes), self.design.y[0]
-        spanning = torch.vstack([centre(self.interpolation.weights.clone(), self.roots), y]).cpu().numpy()
-        # torch's QR rounds differently for each number of threads, and would break a seed's ties differently.
-        with one_blas_thread():
-            if spare:
-                basis, factor = np.linalg.qr(spanning.T)
-                sketch = np.random.default_rng(0).normal(size=(len(basis), spare)) / spare**0.5
-                self.from_rows = y.new_tensor(np.hstack([basis, sketch - basis @ (basis.T @ sketch)]))
-            else:
-                factor = triangle(spanning.T)
-        coordinates = y.new_tensor(np.pad(factor.T, ((0, 0), (0, spare))))
-        self.from_nodes = coordinates[:-1]
-        return coordinates[-1:]
+        self._start(self.short.y if self.short else design.y[0])
 
     def _start(self, y: Tensor) -> None:
         """An empty cache, for columns in the shape of y: (groups, points)."""
@@ -107,11 +81,11 @@ class Scorer:
         new = terms[self.places[terms] < 0]
         if self.used + len(new) > self.columns.shape[1]:
             self._make_room(terms, len(new))
-        step = max(1, _CACHED // 8 // (self.y.numel() if self.nodes == _FEW_NODES else self.design.width))
-        for start in range(0, len(new), step):
-            part = new[start : start + step]
-            if (columns := self._columns(self.programs(part))) is None:  # start again, with more nodes
-                self._start(self._shorten(_NODES, _SPARE))
+        for start in range(0, len(new), _BATCH):
+            part = new[start : start + _BATCH]
+            if (columns := self._columns(self.programs(part))) is None:
+                self.short = EstimatedColumns(self.design)
+                self._start(self.short.y)
                 return self._load(terms)
             room = slice(self.used, self.used + len(part))
             self.columns[:, room] = columns.transpose(0, 1)
@@ -120,16 +94,13 @@ class Scorer:
             self.places[part], self.used = np.arange(room.start, room.stop), room.stop
 
     def _columns(self, programs: Programs) -> Tensor | None:
-        """Their (programs, groups, points) columns as they are kept; None if the few nodes no longer serve."""
-        if not self.nodes:
-            standardise(columns := self.design.evaluate(programs)[:, :, 0], self.roots)
-            return columns
-        columns, smooth = self.interpolation.apply(programs, self.from_nodes)
-        if len(rough := np.flatnonzero(~smooth)):
-            if self.nodes == _FEW_NODES:
-                return None
-            standardise(whole := row_sums(programs.take(rough), self.design.x), self.roots)
-            columns[torch.from_numpy(rough).to(whole.device)] = whole @ self.from_rows
+        """Their (programs, groups, points) columns as they are kept; None if polynomial ones no longer serve."""
+        if not self.short:
+            whole = self.design.evaluate(programs)[:, :, 0]
+            standardise(whole, self.design.first_roots)
+            return whole
+        if (columns := self.short(programs)) is None:
+            return None
         standardise(columns, centred=True)
         return columns[:, None]
 
@@ -149,9 +120,8 @@ def _pattern(starts: Integers, columns: Integers, like: Tensor) -> Tensor:
     _hush_beta_notice()
     pointers, indices = (torch.from_numpy(part).to(like.device) for part in (starts, columns))
     shape = (len(starts) - 1,) * 2
-    return torch.sparse_csr_tensor(
-        pointers, indices, like.new_zeros(len(columns)), shape, check_invariants=False
-    )
+    zeros = like.new_zeros(len(columns))
+    return torch.sparse_csr_tensor(pointers, indices, zeros, shape, check_invariants=False)
 
 
 @cache

@@ -5,12 +5,12 @@ import numpy as np
 from tnlearn.compiler.backends.bytecode import Floats, Integers, Operation
 from tnlearn.compiler.ir import Node
 from tnlearn.search.engine.design import Design
-from tnlearn.search.engine.least_squares import criterion
+from tnlearn.search.engine.least_squares import criterion, rounded
 from tnlearn.search.engine.scoring import Scorer
 from tnlearn.search.engine.terms import NODE_COST
 from tnlearn.search.genetic.library import TermLibrary
 from tnlearn.search.genetic.numbering import Numbering
-from tnlearn.search.genetic.trees import Nursery
+from tnlearn.search.genetic.trees import TreeMaker
 
 _CONSTANTS = (-3, -2, -1, -0.5, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5)
 _MUTATIONS = {"replace": 0.12, "wrap": 0.15, "alter": 0.08, "hoist": 0.05, "borrow": 0.45, "drop": 0.15}
@@ -38,13 +38,13 @@ class Evolution:
     ) -> None:
         self.rng, self.design = rng, design
         inputs = np.sort(rng.choice(design.x.cpu().numpy().ravel(), 256))
-        self.nursery = Nursery(operations, _constants(inputs), x_share, rng)
-        self.library = TermLibrary(self.nursery, inputs[[5, 64, 128, 192, 250]])
-        self.scorer = Scorer(design, self.library.programs, short=not design.floor)
+        self.maker = TreeMaker(operations, _constants(inputs), x_share, rng)
+        self.library = TermLibrary(self.maker, inputs[[5, 64, 128, 192, 250]])
+        self.scorer = Scorer(design, self.library.programs, short=not design.of_curves)
         self.seen = Numbering(width)
         self.seen(np.zeros((1, width), dtype=np.int32))  # the candidate with no terms
-        self.grafts = self.nursery.random(1024, 2)
-        self.library.number(self.nursery.random(max(size, 256), 7))
+        self.grafts = self.maker.random(1024, 2)
+        self.library.number(self.maker.random(max(size, 256), 7))
         first: Integers = np.zeros((width, size), dtype=np.int32)
         counts = rng.integers(width, size=size)
         for place in range(width):
@@ -99,7 +99,7 @@ class Evolution:
 
     def _vary(self, terms: Integers, tournament: int, crossover_share: float) -> Integers:
         """Cross or mutate each term. Half of the crosses take a whole term of a mate, and half a subtree."""
-        rng, nursery, trees = self.rng, self.nursery, self.library.trees
+        rng, maker, trees = self.rng, self.maker, self.library.trees
         shares = np.r_[[crossover_share / 2] * 2, (1 - crossover_share) * np.array(list(_MUTATIONS.values()))]
         # The children are in no order, so each kind of variation can take a run of them.
         ends = np.cumsum(rng.multinomial(len(terms), shares))
@@ -107,21 +107,20 @@ class Evolution:
         mates = self._select(ends[1], tournament)
         given = _at(mates, self._places(mates, empty=0))
         picked = self.grafts.take(rng.integers(self.grafts.shape[1], size=len(replace)), axis=1)
-        grafts = np.hstack([nursery.subtrees(trees(given[len(whole) :])), picked])
+        grafts = np.hstack([maker.subtrees(trees(given[len(whole) :])), picked])
         grown = [
-            nursery.replace(trees(np.concatenate([crossed, replace])), grafts),
-            nursery.wrap(trees(wrap)),
-            nursery.alter(trees(alter)),
-            nursery.subtrees(trees(hoist)),
+            maker.replace(trees(np.concatenate([crossed, replace])), grafts),
+            maker.wrap(trees(wrap)),
+            maker.alter(trees(alter)),
+            maker.subtrees(trees(hoist)),
         ]
         numbers = self.library.number(np.hstack(grown))
         return np.concatenate([given[: len(whole)], numbers, self._borrow(len(borrow)), np.zeros_like(drop)])
 
     def _score(self, population: Integers) -> None:
         unexplained = self.scorer.unexplained(population)
-        costs = self.design.term_cost * _counts(population) + NODE_COST * self.library.sizes.take(
-            population
-        ).sum(0)
+        nodes = self.library.sizes.take(population).sum(0)
+        costs = self.design.term_cost * _counts(population) + NODE_COST * nodes
         fitness = criterion(unexplained, costs, self.design.rows)
         order = np.argsort(fitness)
         self.population = population.take(order, axis=1)
@@ -152,4 +151,4 @@ def _constants(inputs: Floats) -> Floats:
     if 0.5 < spread < 20 or not 1e-100 < spread < 1e100:
         return np.array(_CONSTANTS, dtype=np.float64)
     fitting = (1 / spread, 4 / spread, -4 / spread, 12 / spread, spread / 4, inputs[len(inputs) // 2])
-    return np.array([*_CONSTANTS, *(float(f"{value:.3g}") for value in fitting)])
+    return np.array([*_CONSTANTS, *(rounded(value, 3) for value in fitting)])

@@ -7,7 +7,7 @@ from tnlearn.compiler.backends.bytecode import Floats, Integers, Programs
 from tnlearn.ops.population import host_row_sums
 from tnlearn.search.engine.guards import LARGEST
 from tnlearn.search.genetic.numbering import Numbering
-from tnlearn.search.genetic.trees import END, MAX_NODES, Nursery, lengths
+from tnlearn.search.genetic.trees import END, MAX_NODES, TreeMaker, lengths
 
 # A layer's inputs: zero, both signs, and enough digits that different functions differ.
 _PROBES = (0.0, 1e-4, -1e-4, 0.3719, -0.6143, 1.1827, -1.7351, 2.9413, -3.8779, 7.9193, -7.9531)
@@ -27,8 +27,8 @@ class TermLibrary:
         by_size: the terms, the shortest first.
     """
 
-    def __init__(self, nursery: Nursery, inputs: Floats) -> None:
-        self.nursery = nursery
+    def __init__(self, maker: TreeMaker, inputs: Floats) -> None:
+        self.maker = maker
         self.probes = torch.from_numpy(np.r_[_PROBES, inputs])[None]
         self.codes = np.full((MAX_NODES, 1), END, dtype=np.int16)
         self.codes[0, 0] = 0  # variation of an empty place starts from x
@@ -44,11 +44,11 @@ class TermLibrary:
         return self.codes.take(terms, axis=1)
 
     def programs(self, terms: Integers) -> Programs:
-        return self.nursery.programs(self.trees(terms))
+        return self.maker.programs(self.trees(terms))
 
     def number(self, trees: Integers) -> Integers:
         """The term of each tree."""
-        trees = self.nursery.as_terms(trees)
+        trees = self.maker.as_terms(trees)
         numbers, new = self.by_codes(trees.T)
         if len(new):
             self.terms = np.concatenate([self.terms, self._add(trees.take(new, axis=1))])
@@ -67,7 +67,7 @@ class TermLibrary:
         return terms
 
     def _signatures(self, trees: Integers) -> Integers:
-        values = np.ascontiguousarray(host_row_sums(self.nursery.programs(trees), self.probes).numpy().T)
+        values = np.ascontiguousarray(host_row_sums(self.maker.programs(trees), self.probes).numpy().T)
         with np.errstate(all="ignore"):
             sizes = np.abs(values)
             values -= values[0].copy()

@@ -20,7 +20,7 @@ from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
 from tnlearn.search.engine.guards import MOST_NODES, cut_poles, trainable
-from tnlearn.search.engine.per_feature import fit_projections, front_of, polishing_design, with_x
+from tnlearn.search.engine.per_feature import fit_projections, polishing_design, ranked, with_x
 from tnlearn.search.engine.refine import tidy, tune
 from tnlearn.search.engine.terms import degree_of, pieces, power, size_of
 from tnlearn.search.genetic.evolution import Evolution
@@ -117,24 +117,25 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         def leaders(terms: list[Node], most: int) -> list[tuple[Node, ...]]:
             finalists = Finalists(terms, sample)
             finalists.select(most, quick=True)
-            return [formula.nodes for formula in finalists.front()[0]]
+            return [formula.nodes for formula in finalists.ranked()]
 
         terms, history = self._evolve(Design.shared(sample), leaders, rng)
         finalists = Finalists(terms, data)
         finalists.select(self.max_terms)
         finalists.prefer_x_to_noise()
-        return Found(*finalists.front(), history, {})
+        return Found(finalists.ranked(), history, {})
 
     def _search_per_feature(self, data: Data, curves: FeatureCurves, rng: np.random.Generator) -> Found:
         terms, history = self._evolve(curves.design, curves.best_subsets, rng)
         subsets = with_x(curves.best_subsets(terms, self.max_terms), self.max_terms)
-        front, best = front_of(fit_projections(subsets, data, curves, rng), data, curves)
+        formulas = ranked(fit_projections(subsets, data, curves, rng), data, curves)
+        best = formulas[0]
         if (design := polishing_design([best], curves)) and (polished := tune([best.nodes], design, rng, 1)):
             x = curves.x[best.used.any(0).tolist()]
             subsets = with_x([[cut_poles(term, x, {}) for term in polished[0]]], self.max_terms)
             # The tuned terms win a tie, since they have no needless sign.
-            front, best = front_of([*fit_projections(subsets, data, curves, rng), *front], data, curves)
-        return Found(front, best, history, {})
+            formulas = ranked([*fit_projections(subsets, data, curves, rng), *formulas], data, curves)
+        return Found(formulas, history, {})
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
         """Only the curves choose, since a network has the last word. The default effort is cut down to suit."""
@@ -185,13 +186,14 @@ def _refined(
     """`terms` with their poles cut off, and tuned copies of those in the best short formulas."""
     trend = [term for term in (X, power(2)) if term in terms]
     formulas = [(*trend, term) for term in terms if term.args == (X,)]  # such as sin(x), beside a trend
-    tuned: set[tuple[Node, ...]] = set()
+    settled: set[frozenset[Node]] = set()
     # A term whose constant is a little off draws in others to mend it. A later round tunes it without them.
     for step in range(1 + _ROUNDS):
         if step:
-            formulas = [formula for formula in leaders(terms) if formula not in tuned]
-        tuned.update(formulas)
-        new = [term for formula in tune(formulas, design, rng) for term in formula if term not in terms]
+            formulas = [formula for formula in leaders(terms) if frozenset(formula) not in settled]
+        tuned = tune(formulas, design, rng)
+        settled.update(map(frozenset, [*formulas, *tuned]))
+        new = [term for formula in tuned for term in formula if term not in terms]
         if step and not new:
             break
         terms = terms + new

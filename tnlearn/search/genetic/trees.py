@@ -37,7 +37,7 @@ def _take(trees: Integers, places: Integers) -> Integers:
     return trees.ravel().take(np.multiply(places, count, dtype=np.intp) + np.arange(count))
 
 
-class Nursery:
+class TreeMaker:
     """Grows and varies trees of these `operations` and `constants`. A leaf is x with the chance `x_share`."""
 
     def __init__(

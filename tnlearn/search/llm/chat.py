@@ -96,7 +96,8 @@ class Chat:
             raise LLMError(f"the account at {endpoint.host} has no balance ({said})")
         if status in (401, 403):
             problem = "refused the key" if endpoint.key else "needs a key"
-            problem += ", or the account has no balance" * (status == 403)
+            if status == 403:
+                problem += ", or the account has no balance"
             raise LLMError(f"{endpoint.host} {problem} ({said}). {endpoint.advice}.")
         if status == 404 or (status in (400, 422) and _NO_MODEL.search(body)):
             raise LLMError(f"{endpoint.url} does not know the model {endpoint.request['model']!r} ({said})")

@@ -57,10 +57,9 @@ class Fitter:
         """The terms of each skeleton that a layer can train with, tuned from those in `starts` or else afresh."""
         templates = [skeleton.template(terms and terms.values) for skeleton, terms in starts.items()]
         tries = 1 if all(starts.values()) else self.starts
-        filled, x = {}, self.curves.x if design.floor else design.x
-        for skeleton, values in zip(
-            starts, fit_constants(templates, design, tries, self.iterations, self.rng)
-        ):
+        filled, x = {}, self.curves.x if design.of_curves else design.x
+        constants = fit_constants(templates, design, tries, self.iterations, self.rng)
+        for skeleton, values in zip(starts, constants):
             try:
                 filled[skeleton] = skeleton.filled(values, x)
             except ExpressionError as error:
@@ -72,10 +71,8 @@ class Fitter:
             return
         finalists = Finalists((node for terms in filled.values() for node in terms.nodes), self.data)
         for skeleton, terms in filled.items():
-            among, finalists.fits = {finalists.terms.index(node) for node in terms.nodes}, {}
-            finalists.explore(len(among), among)
-            finite = finalists.factor.finite[list(among)].all()
-            outcomes[skeleton] = skeleton.equation(terms, finalists.front()[0][-1]) if finite else _NOT_FINITE
+            formula = finalists.fit_all(terms.nodes)
+            outcomes[skeleton] = skeleton.equation(terms, formula) if formula else _NOT_FINITE
 
     def _fit_per_feature(self, skeletons: Sequence[Skeleton], outcomes: Outcomes) -> None:
         filled = self._fill(dict.fromkeys(skeletons), self.curves.design, outcomes)

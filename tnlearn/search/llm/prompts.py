@@ -55,7 +55,7 @@ class Prompts:
         extra: str | None,
         rng: np.random.Generator,
     ) -> None:
-        x = data.sample(4096, rng).tensors()[0]
+        x = data.sample(4096, rng).inputs()
         self.rng = rng
         self.task = _TASK.format(
             features=len(x),

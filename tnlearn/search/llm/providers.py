@@ -29,6 +29,8 @@ _SAMPLING: dict[str, tuple[float, Callable[[str, Any], float]]] = {
 }
 _PUBLIC = ("model", "base_url", *_SAMPLING, "timeout", "max_retries", "extra_body")
 _EXAMPLE = "{'model': 'deepseek/deepseek-flash'}"
+_SHORTEST_SECRET = 6  # a shorter key, such as "x", is a placeholder, and may be part of any formula
+_TELLING = 10  # so many of a key's first characters are taken for the key
 
 
 class LLMError(ValueError, RuntimeError):
@@ -41,15 +43,15 @@ class Config(dict[str, Any]):
     def _is_public(self, name: str) -> bool:
         return name in _PUBLIC and not (name == "base_url" and re.search("[@?#]", str(self[name])))
 
+    def _masked(self) -> dict[str, Any]:
+        return {name: value if self._is_public(name) else "***" for name, value in self.items()}
+
     def __repr__(self) -> str:
-        return repr({name: value if self._is_public(name) else "***" for name, value in self.items()})
+        return repr(self._masked())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An address that is left out must not turn into the provider's own.
-        kept = {
-            name: value if self._is_public(name) else "***" for name, value in self.items() if name in _PUBLIC
-        }
-        return dict, (kept,)
+        return dict, ({name: value for name, value in self._masked().items() if name in _PUBLIC},)
 
     def __copy__(self) -> "Config":
         return Config(self)
@@ -84,10 +86,6 @@ class Endpoint:
         return re.compile("".join(letters[:_TELLING]) + "".join(f"{it}?" for it in letters[_TELLING:]))
 
 
-_SHORTEST_SECRET = 6  # a shorter key, such as "x", is a placeholder, and may be part of any formula
-_TELLING = 10  # so many of a key's first characters are taken for the key
-
-
 def _spellings(letter: str) -> str:
     """A pattern for `letter` as JSON (also inside other JSON), a URL or HTML may write it."""
     code = ord(letter)
@@ -108,7 +106,8 @@ def read_config(config: Any) -> Endpoint:
         raise LLMError(
             f"the model must be 'provider/model' with one of {', '.join(PROVIDERS)}, or have a base_url"
         )
-    is_home = _origin(url) == (provider in PROVIDERS and _origin(PROVIDERS[provider]))
+    origin = _origin(url)
+    is_home = provider in PROVIDERS and origin == _origin(PROVIDERS[provider])
 
     key, advice = _given_key(config.get("api_key"), provider, model), "Give llm_config an 'api_key'"
     if is_home and provider != "ollama":
@@ -127,7 +126,7 @@ def read_config(config: Any) -> Endpoint:
     request = _request(config, model, is_openai)
     # DeepSeek's models think unless they are told not to, and their thoughts alone would use up `max_tokens`.
     asked = {"thinking", "reasoning_effort"} & set(request["extra_body"]) or "reasoner" in model
-    if _origin(url) == _origin(PROVIDERS["deepseek"]) and not asked:
+    if origin == _origin(PROVIDERS["deepseek"]) and not asked:
         request["extra_body"]["thinking"] = {"type": "disabled"}
     url = url.rstrip("/").removesuffix("/chat/completions")
     return Endpoint(url, key, advice, is_openai, request, timeout, retries)
@@ -149,9 +148,8 @@ def _given_key(given: Any, provider: str, model: str) -> str:
     """A dict of keys is searched for "provider/model", then for the model, then for the provider."""
     if isinstance(given, Mapping):
         keys = {str(name).strip().lower(): key for name, key in given.items()}
-        given = next(
-            filter(None, (keys.get(name.lower()) for name in (f"{provider}/{model}", model, provider))), ""
-        )
+        found = (keys.get(name.lower()) for name in (f"{provider}/{model}", model, provider))
+        given = next(filter(None, found), "")
     if not isinstance(given, str | None):
         raise LLMError("api_key must be a string, or a dict of strings by provider or model")
     return (given or "").strip()
@@ -163,7 +161,6 @@ def _request(config: Mapping[str, Any], model: str, is_openai: bool) -> dict[str
     request: dict[str, Any] = {"model": model, "extra_body": dict(config.get("extra_body") or {})}
     for name, (default, read) in _SAMPLING.items():
         if (value := config.get(name, default)) is not None:
-            request["max_completion_tokens" if is_openai and name == "max_tokens" else name] = read(
-                name, value
-            )
+            sent_as = "max_completion_tokens" if is_openai and name == "max_tokens" else name
+            request[sent_as] = read(name, value)
     return request

@@ -138,13 +138,12 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
         best = ranked[0]
         if error:
             error.add_note("The searcher is fitted with the best formula that it had found by then.")
-        front = {len(fitted.formula.terms): fitted.formula for fitted in reversed(ranked)}
         attributes = {
             "best_equation_": best.text,
             "best_params_": best.params,
             "best_score_": -best.formula.mse,
         }
-        return Found([front[size] for size in sorted(front)], best.formula, history, attributes, error)
+        return Found([fitted.formula for fitted in ranked], history, attributes, error)
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
         self.coefficients = "per_feature"
@@ -164,9 +163,8 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
         """Add an iteration to the history, and to the files."""
         best = next(iter(experience.ranked()), None)
         failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
-        history.add(
-            best.formula.r2 if best else np.nan, usable=len(outcomes) - len(failures), failures=failures
-        )
+        r2 = best.formula.r2 if best else np.nan
+        history.add(r2, usable=len(outcomes) - len(failures), failures=failures)
         for reply, outcome in zip(replies, outcomes):
             record = {"failure": outcome} if isinstance(outcome, str) else _described(outcome)
             if (self.verbose or 0) > 1:
@@ -175,9 +173,8 @@ class LLMSymRegressor(Searcher, kind="LLMSymRegressor"):
                 with log.open("a", encoding="utf-8") as file:
                     print(json.dumps({"iteration": len(history), "reply": reply.text, **record}), file=file)
         if best and log:
-            log.with_name(f"{log.stem}-best.json").write_text(
-                json.dumps(_described(best), indent=2), encoding="utf-8"
-            )
+            text = json.dumps(_described(best), indent=2)
+            log.with_name(f"{log.stem}-best.json").write_text(text, encoding="utf-8")
 
 
 def _hopeless(replies: list[Reply], history: History, silent: int) -> LLMError | None:
@@ -201,8 +198,11 @@ class _Experience:
     def add(self, replies: list[Reply]) -> list[Equation | str]:
         """The fit of each reply's formula, or why it has none."""
         read = list(map(self._read, replies))
-        distinct = {frozenset(it.terms): it for it in reversed(read) if isinstance(it, Skeleton)}
-        fitted = self.fitter.fit([it for terms, it in reversed(distinct.items()) if terms not in self.known])
+        new: dict[frozenset[Node], Skeleton] = {}
+        for it in read:
+            if isinstance(it, Skeleton) and frozenset(it.terms) not in self.known:
+                new.setdefault(frozenset(it.terms), it)
+        fitted = self.fitter.fit(list(new.values()))
         self.known |= {frozenset(skeleton.terms): outcome for skeleton, outcome in fitted.items()}
         outcomes = [it if isinstance(it, str) else self.known[frozenset(it.terms)] for it in read]
         self.failures.update(outcome for outcome in outcomes if isinstance(outcome, str))

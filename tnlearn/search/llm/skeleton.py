@@ -83,9 +83,8 @@ class Skeleton:
     def equation(self, terms: FilledTerms, formula: Formula | Projections) -> Equation:
         """With a coefficient for each feature, each of the `params` has the shape of those coefficients."""
         coefficients = dict(zip(formula.nodes, formula.coefficients))
-        params = np.zeros(
-            (1 + max([*self.indices.values(), *map(_index, self.inner)]), *np.shape(formula.coefficients)[1:])
-        )
+        last = max([*self.indices.values(), *map(_index, self.inner)])
+        params = np.zeros((1 + last, *np.shape(formula.coefficients)[1:]))
         params.T[..., self.indices[ONE]] = formula.intercept
         for term, node in zip(self.terms, terms.nodes):
             params[self.indices[term]] = coefficients.pop(node, 0)
@@ -103,9 +102,10 @@ def _bounded(node: Node) -> Node:
 
 
 def _times(index: int, term: Node) -> str:
-    text = show(term)
+    if term is ONE:
+        return f"params[{index}]"
     bracket = term.op in ("add", "lt", "le", "gt", "ge", "eq", "ne")
-    return f"params[{index}]" + ("" if term is ONE else f"*({text})" if bracket else f"*{text}")
+    return f"params[{index}]*({show(term)})" if bracket else f"params[{index}]*{show(term)}"
 
 
 def _tamed(term: Node, values: dict[str, Node]) -> tuple[Node, Node]:

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from tnlearn.search.engine.adam import Adam
-from tnlearn.search.engine.least_squares import price
-from tnlearn.search.polytensor.lowrank import Problem, Structure, multiply
+from tnlearn.search.polytensor.lowrank import Problem, Structure, multiply, price
 
 _TEMPERATURE, _STRETCH = 2 / 3, 0.1
-_OPEN_SHIFT = _TEMPERATURE * math.log(
-    (1 + _STRETCH) / _STRETCH
-)  # added to a logit, that of a gate not being shut
+# A gate's logit plus this is the logit of its chance of not being shut.
+_OPEN_SHIFT = _TEMPERATURE * math.log((1 + _STRETCH) / _STRETCH)
 
 
 def random_factors(problem: Problem, rank: int, order: int, rng: np.random.Generator) -> Tensor:
@@ -49,12 +47,8 @@ class GatedModel:
         logits, linear, *factors = self._parts(flat)
         rows = torch.from_numpy(self.rng.integers(problem.rows, size=batch_size)).to(flat.device)
         x, powers = (values.index_select(0, rows).T for values in self.by_row)
-        terms = torch.cat(
-            [
-                (linear @ powers.unflatten(0, (len(linear), -1)))[:, 0],
-                *(multiply(part, x) for part in factors),
-            ]
-        )
+        power_terms = (linear @ powers.unflatten(0, (len(linear), -1)))[:, 0]
+        terms = torch.cat([power_terms, *(multiply(part, x) for part in factors)])
         gates, penalty = torch.ones_like(logits), flat.new_zeros(())
         if sparsity is not None:
             noise = torch.from_numpy(self.rng.logistic(size=len(logits))).to(flat)
@@ -62,9 +56,7 @@ class GatedModel:
             gates = (opening * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1)
             penalty = sparsity * self.prices @ torch.sigmoid(logits + _OPEN_SHIFT)
         errors = gates @ terms - problem.y[rows]  # whose mean is free, as the constant
-        error = (
-            errors.cov(aweights=problem.masses[rows]) if problem.data.weights is not None else errors.var()
-        )
+        error = errors.var() if problem.data.weights is None else errors.cov(aweights=problem.masses[rows])
         gradient = torch.autograd.grad((error + 1e-3).log() + penalty, flat)[0]
         self.optimizer.descend(gradient / gradient.norm().clamp(min=1))  # high orders have heavy tails
         return 1 - error.item()

@@ -1,6 +1,5 @@
 """`PolyTensorRegressor`: the search for a neuron of powers and products of projections."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from tnlearn.inputs.parameters import count, number
 from tnlearn.search.base import Found, History, Limits, Searcher
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.threads import one_blas_thread
+from tnlearn.search.formula import best_of_each_size
 from tnlearn.search.polytensor.gates import GatedModel, random_factors
 from tnlearn.search.polytensor.lowrank import Problem, Structure, Trial, multiply
 
@@ -103,31 +103,28 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
             for epoch in range(self.num_epochs):
                 sparsity = self.sparsity if epoch >= _WARM_UP * self.num_epochs else None
                 r2 = np.mean([model.step(self.batch_size, sparsity) for _ in range(_STEPS)])
-                history.add(float(r2), open_gates=sum(map(len, model.structure())))
+                history.add(float(r2), open_gates=model.structure().size)
             with one_blas_thread():
                 fits = self._flip_gates(problem, model.structure(), rng)
-        x = problem.data.tensors()[0]
+        x = problem.data.inputs()
         # In the units of the data, a high power or its weight may be past the range of float64.
-        formulas = [formula for formula in map(problem.polynomial, fits) if formula(x).isfinite().all()]
-        if not formulas:
-            raise ValueError("the formula is past the range of float64; scale X or y")
+        formulas = best_of_each_size(it for it in map(problem.polynomial, fits) if it(x).isfinite().all())
         best = formulas[0]
         attributes = {
             "power_orders_": tuple(term[0] for term in best.degrees if len(term) == 1),
             "product_orders_": tuple(len(term) for term in best.degrees if len(term) > 1),
         }
-        return Found(sorted(formulas, key=lambda formula: len(formula.terms)), best, history, attributes)
+        return Found(formulas, history, attributes)
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
         if data.outputs > 1:  # the commonest class, against the rest
             commonest = data.y == np.bincount(data.y.astype(np.intp)).argmax()
             data = replace(data, y=1.0 * commonest, outputs=1)
-        found = self._search(data, rng)
-        plain = re.compile(r"<w\d+, x>")
-        others = (
-            [term for term in it.terms if not plain.fullmatch(term)] for it in (found.best, *found.front)
-        )
-        return [" + ".join(["x", *terms]) for terms in others]
+        neurons = []
+        for formula in self._search(data, rng).proposed:
+            others = (term for term, degrees in zip(formula.terms, formula.degrees) if degrees != (1,))
+            neurons.append(" + ".join(["x", *others]))
+        return neurons
 
     def _flip_gates(self, problem: Problem, start: Structure, rng: np.random.Generator) -> list[Trial]:
         """The best fit that a local search meets at each size, the best of all first."""
@@ -141,10 +138,7 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
                     current = met[-1]
                     break
         met.append(problem.fit(min(met, key=lambda fit: fit.criterion).structure, _FINAL))
-        best: dict[int, Trial] = {}
-        for fit in sorted(met, key=lambda fit: fit.criterion):
-            best.setdefault(sum(map(len, fit.structure)), fit)
-        return list(best.values())
+        return best_of_each_size(sorted(met, key=lambda fit: fit.criterion), lambda fit: fit.structure.size)
 
     def _neighbours(
         self, problem: Problem, structure: Structure, rng: np.random.Generator
@@ -159,9 +153,8 @@ class PolyTensorRegressor(Searcher, kind="PolyTensorRegressor"):
 
         yield from (Structure(powers, rest) for rest in fewer)
         yield from (Structure(opened(order), structure.products) for order in orders if order not in powers)
-        yield from (
-            Structure(tuple(p for p in powers if p != order), structure.products) for order in powers[::-1]
-        )
+        for closed in reversed(powers):
+            yield Structure(tuple(order for order in powers if order != closed), structure.products)
         for order in orders[1:]:
             if structure.orders.count(order) < self.rank:
                 yield Structure(powers, (*products, random_factors(problem, 1, order, rng)[0]))

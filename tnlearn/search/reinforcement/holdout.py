@@ -15,8 +15,9 @@ class Holdout:
     The factor has the same number of columns for each of so many `terms`, one term after another.
     """
 
-    def __init__(self, factor: Factor, terms: int, alpha: float, arrays: Arrays) -> None:
-        (train, test), width, self.arrays = factor.parts, factor.width, arrays
+    def __init__(self, factor: Factor, terms: int, alpha: float) -> None:
+        (train, test), width, arrays = factor.parts, factor.width, Arrays.on(factor.data.device)
+        self.terms, self.arrays = terms, arrays
         masses = np.square(factor.parts[:, 0, 0])
         train, test = train[1:, 1:], test[:, 1:] - np.outer(test[:, 0], train[0, 1:] / train[0, 0])
         norms = np.linalg.norm(train, axis=0)
@@ -39,3 +40,7 @@ class Holdout:
         gram[:, own, own] += self.ridge[columns]
         residuals = xp.linalg.solve(gram, self.shares[columns]).mT @ self.test[columns] - self.y
         return 1 - (residuals * residuals).sum((1, 2)) / self.total
+
+    def r2_of(self, terms: list[int]) -> float:
+        """For one subset of the terms, which are numbered from 0."""
+        return float(self.r2(self.arrays(1 + np.array(terms)[:, None]))[0])

@@ -32,21 +32,16 @@ class Policy:
     ) -> None:
         self.arrays = arrays
         self.gamma, self.rng, self.actions = gamma, rng, terms + 1
-        self.shapes = [
-            (self.actions, hidden),
-            (hidden, hidden),
-            (hidden,),
-            (hidden, self.actions),
-            (self.actions,),
-        ]
+        actions = self.actions
+        self.shapes = [(actions, hidden), (hidden, hidden), (hidden,), (hidden, actions), (actions,)]
         self.ends = np.cumsum([np.prod(shape) for shape in self.shapes]).tolist()
         self.optimizer = Adam(arrays(np.zeros(self.ends[-1])), rate)
-        self.weights = self.views(self.optimizer.parameters)
+        self.weights = self._views(self.optimizer.parameters)
         # The last layer starts at zero, so that the first episodes sample evenly.
         self.weights[0][:] = arrays(rng.normal(size=self.shapes[0]) * np.r_[1, [0.5] * terms][:, None])
         self.weights[1][:] = arrays(rng.normal(size=self.shapes[1]) * (2 / hidden) ** 0.5)
 
-    def views(self, flat: Any) -> list[Any]:
+    def _views(self, flat: Any) -> list[Any]:
         return [flat[a:b].reshape(shape) for a, b, shape in zip([0, *self.ends], self.ends, self.shapes)]
 
     def sample(self, count: int, steps: int) -> Rollouts:

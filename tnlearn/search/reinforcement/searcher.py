@@ -1,6 +1,7 @@
 """`RLRegressor`: the search for a neuron by a policy-gradient agent."""
 
 import math
+from collections import defaultdict
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers
-from tnlearn.compiler.ir import Node
+from tnlearn.compiler.ir import Node, X
 from tnlearn.compiler.reading.parser import rule
 from tnlearn.inputs.arrays import from_torch
 from tnlearn.inputs.parameters import count, number
@@ -17,12 +18,9 @@ from tnlearn.search.additive import AdditiveSearcher
 from tnlearn.search.base import Found, History, Limits
 from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.factor import Factor
 from tnlearn.search.engine.finalists import Finalists
-from tnlearn.search.engine.per_feature import fit_projections, front_of, with_x
+from tnlearn.search.engine.per_feature import fit_projections, pair_factor, ranked, with_x
 from tnlearn.search.engine.terms import in_order, power
-from tnlearn.search.formula import term_columns
-from tnlearn.search.reinforcement.arrays import Arrays
 from tnlearn.search.reinforcement.holdout import Holdout
 from tnlearn.search.reinforcement.policy import Policy
 
@@ -129,44 +127,38 @@ class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
     def _split(self, data: Data, rng: np.random.Generator) -> list[Data]:
         """The rows that are fitted, and those that give the reward."""
         held = min(math.ceil(self.val_split * len(data)), len(data) - 1)
-        return [data.take(rows) for rows in np.split(rng.permutation(len(data)), [held])[::-1]]
+        rows = rng.permutation(len(data))
+        return [data.take(rows[held:]), data.take(rows[:held])]
 
     def _search_shared(self, data: Data, rng: np.random.Generator) -> Found:
         finalists = Finalists(self._basis(), data, self._split(data, rng))
-        holdout = Holdout(finalists.factor, len(finalists.terms), self.alpha, Arrays.on(data.device))
-        leaders, history = self._train(holdout, len(finalists.terms), rng)
+        holdout = Holdout(finalists.factor, len(finalists.terms), self.alpha)
+        leaders, history = self._train(holdout, rng)
         for subset in leaders:
             finalists.explore(len(subset), among=subset)
         finalists.prefer_x_to_noise()
-        front, winner = finalists.front(self.alpha)
-        chosen = holdout.arrays(np.array([[finalists.terms.index(term) + 1] for term in winner.nodes]))
-        return Found(front, winner, history, {"best_score_": float(holdout.r2(chosen)[0])})
+        formulas = finalists.ranked(self.alpha)
+        score = holdout.r2_of([finalists.terms.index(term) for term in formulas[0].nodes])
+        return Found(formulas, history, {"best_score_": score})
 
     def _search_per_feature(self, data: Data, curves: FeatureCurves, rng: np.random.Generator) -> Found:
-        basis, features = in_order(self._basis()), curves.features.tolist()
-        columns = partial(term_columns, dict.fromkeys(basis, features))
-        factor = Factor(columns, len(basis) * len(features), curves.data, self._split(curves.data, rng))
-        holdout = Holdout(factor, len(basis), self.alpha, Arrays.on(data.device))
-        leaders, history = self._train(holdout, len(basis), rng)
+        basis = in_order(self._basis())
+        pairs = [(term, j) for term in basis for j in curves.features.tolist()]
+        factor = pair_factor(pairs, curves.data, self._split(curves.data, rng))
+        leaders, history = self._train(Holdout(factor, len(basis), self.alpha), rng)
         subsets = with_x(([basis[term] for term in subset] for subset in leaders), self.max_terms)
-        front, winner = front_of(fit_projections(subsets, data, curves, rng, self.alpha), data, curves)
+        formulas = ranked(fit_projections(subsets, data, curves, rng, self.alpha), data, curves)
         # The reward saw only the features that bend most. The score is that of the winner's own weights.
-        pairs = {term: np.flatnonzero(row).tolist() or [0] for term, row in zip(winner.nodes, winner.used)}
-        factor = Factor(
-            partial(term_columns, pairs), sum(map(len, pairs.values())), data, self._split(data, rng)
-        )
-        r2 = Holdout(factor, 1, self.alpha, holdout.arrays).r2(holdout.arrays(np.array([[1]])))
-        return Found(front, winner, history, {"best_score_": float(r2[0])})
+        factor = pair_factor(formulas[0].pairs or [(X, 0)], data, self._split(data, rng))
+        return Found(formulas, history, {"best_score_": Holdout(factor, 1, self.alpha).r2_of([0])})
 
-    def _train(
-        self, holdout: Holdout, terms: int, rng: np.random.Generator
-    ) -> tuple[list[list[int]], History]:
+    def _train(self, holdout: Holdout, rng: np.random.Generator) -> tuple[list[list[int]], History]:
         """The best subsets that the agent meets, and the figures of each episode."""
-        policy = Policy(terms, self.hidden_dim, self.lr_rl, self.gamma, rng, holdout.arrays)
+        policy = Policy(holdout.terms, self.hidden_dim, self.lr_rl, self.gamma, rng, holdout.arrays)
         xp, best, tried, scores = holdout.arrays.xp, -np.inf, [], []
         with History("episode", self.max_episodes, self.verbose) as history:
             for _ in range(self.max_episodes):
-                rollouts = policy.sample(self.batch_size, min(self.max_terms, terms))
+                rollouts = policy.sample(self.batch_size, min(self.max_terms, holdout.terms))
                 r2 = holdout.r2(rollouts.actions)
                 # On this scale, the step from 0.99 to 0.999 is worth as much as that from 0.9 to 0.99.
                 rewards = -xp.log((1 - r2).clip(1e-12, 1))
@@ -180,9 +172,9 @@ class RLRegressor(AdditiveSearcher, kind="RLRegressor"):
 
 def _leaders(tried: Integers, scores: Floats) -> list[list[int]]:
     """The few distinct subsets of each size that scored best."""
-    subsets = np.ascontiguousarray(np.sort(tried[np.argsort(-scores, kind="stable")], 1))
-    subsets = subsets[np.sort(np.unique(subsets.view(f"V{subsets[0].nbytes}"), return_index=True)[1])]
-    sizes = (subsets > 0).sum(1)
-    return [
-        (row[-size:] - 1).tolist() for size in np.unique(sizes) for row in subsets[sizes == size][:_LEADERS]
-    ]
+    distinct = dict.fromkeys(map(tuple, np.sort(tried[np.argsort(-scores, kind="stable")], 1).tolist()))
+    by_size = defaultdict(list)
+    for actions in distinct:
+        subset = [action - 1 for action in actions if action]
+        by_size[len(subset)].append(subset)
+    return [subset for size in sorted(by_size) for subset in by_size[size][:_LEADERS]]

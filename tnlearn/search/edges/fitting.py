@@ -11,8 +11,9 @@ from torch import Tensor
 from tnlearn.compiler.backends.bytecode import encode
 from tnlearn.compiler.ir import Node, X, const, make
 from tnlearn.compiler.reading.parser import rule, substitute
+from tnlearn.ops.population import values_at
 from tnlearn.search.engine.constants import ConstantsLoss, Template, descend, parameter
-from tnlearn.search.engine.design import Design, values_at
+from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.least_squares import RESOLUTION, standardise
 
 POINTS = torch.linspace(-1, 1, 96, dtype=torch.float64)
@@ -59,23 +60,21 @@ def _dictionary() -> list[tuple[list[Component], Tensor]]:
 
 def _values(parts: Sequence[Component]) -> Tensor:
     functions = list(dict.fromkeys(part.function for part in parts))
-    programs = encode(
-        [_template(Component(function, free="ab"), 0) for function in functions], [parameter(0), parameter(1)]
-    )
+    templates = [_template(function, "ab", 0) for function in functions]
+    programs = encode(templates, [parameter(0), parameter(1)])
     programs = programs.take(np.array([functions.index(part.function) for part in parts]))
-    return values_at(
-        programs.bind(np.array([(part.a, part.b) for part in parts]), np.arange(len(parts))), POINTS
-    )
+    constants = np.array([(part.a, part.b) for part in parts])
+    return values_at(programs.bind(constants, np.arange(len(parts))), POINTS)
 
 
-class Shape(NamedTuple):
+class EdgeFit(NamedTuple):
     """A sum of parts, each with a coefficient, and the share of a curve's variance that it leaves."""
 
     parts: tuple[Component, ...]
     unexplained: float
 
 
-def find_shapes(curves: Tensor, weights: Tensor, tolerances: Sequence[float]) -> list[Shape]:
+def fit_edges(curves: Tensor, weights: Tensor, tolerances: Sequence[float]) -> list[EdgeFit]:
     """The shortest formula within each curve's tolerance, or else the closest. Both tensors are (curves, points)."""
     roots, y = (weights / weights.sum(1, keepdim=True)).sqrt(), curves.clone()
     standardise(y, roots)
@@ -88,24 +87,24 @@ def find_shapes(curves: Tensor, weights: Tensor, tolerances: Sequence[float]) ->
         len(points),
     )
 
-    def price(shape: Shape, tolerance: float) -> tuple[bool, float]:
-        numbers = sum(1 + len(part.free) + 0.1 * bool(part.free) for part in shape.parts)
-        error = np.log(shape.unexplained + _NEGLIGIBLE * tolerance)
-        return shape.unexplained > tolerance, error + _PRICE * numbers * (shape.unexplained <= tolerance)
+    def price(fit: EdgeFit, tolerance: float) -> tuple[bool, float]:
+        numbers = sum(1 + len(part.free) + 0.1 * bool(part.free) for part in fit.parts)
+        error = np.log(fit.unexplained + _NEGLIGIBLE * tolerance)
+        return fit.unexplained > tolerance, error + _PRICE * numbers * (fit.unexplained <= tolerance)
 
-    def best(found: list[tuple[int, Shape]]) -> list[Shape]:
+    def best(found: list[tuple[int, EdgeFit]]) -> list[EdgeFit]:
         ordered = sorted(found, key=lambda it: price(it[1], tolerances[it[0]]), reverse=True)
-        return [shape for _, shape in sorted(dict(ordered).items())]
+        return [fit for _, fit in sorted(dict(ordered).items())]
 
     everyone = range(len(y))
     polynomials = [(curve, parts) for curve in everyone for parts in _POLYNOMIALS]
     found = _tuned(polynomials + _extended([(curve, ()) for curve in everyone], y, roots), design)
     # Where one function is not clearly right, a second joins a line, a parabola or that function.
-    singles = best([(curve, shape) for curve, shape in found if shape.parts[0].free])
+    singles = best([(curve, fit) for curve, fit in found if fit.parts[0].free])
     bases = [
         (curve, parts)
-        for curve, shape in enumerate(best(found))
-        if shape.unexplained > tolerances[curve] / 10
+        for curve, fit in enumerate(best(found))
+        if fit.unexplained > tolerances[curve] / 10
         for parts in (*_POLYNOMIALS[:2], singles[curve].parts)
     ]
     return best(found + _tuned(_extended(bases, y, roots), design) if bases else found)
@@ -136,14 +135,14 @@ def _extended(bases: Sequence[Candidate], y: Tensor, roots: Tensor) -> list[Cand
     return found
 
 
-def _tuned(candidates: Sequence[Candidate], design: Design) -> list[tuple[int, Shape]]:
+def _tuned(candidates: Sequence[Candidate], design: Design) -> list[tuple[int, EdgeFit]]:
     """All candidates descend together."""
     templates = []
     for curve, parts in candidates:
         terms: list[Node] = []
         guess: list[float] = []
         for part in parts:
-            terms.append(_template(part._replace(**dict.fromkeys(part.free, 0.0)), len(guess)))  # type: ignore[arg-type]
+            terms.append(_template(part.function, part.free, len(guess), 1.0 if "a" in part.free else part.a))
             guess += [getattr(part, name) for name in part.free]
         templates.append(Template(terms, guess, curve))
     objective = ConstantsLoss(templates, design)
@@ -152,13 +151,12 @@ def _tuned(candidates: Sequence[Candidate], design: Design) -> list[tuple[int, S
     found = []
     for (curve, parts), values, loss in zip(candidates, map(iter, points.tolist()), grams[:, 0, 0].tolist()):
         tuned = tuple(part._replace(**{name: next(values) for name in part.free}) for part in parts)
-        found.append((curve, Shape(tuned, loss)))
+        found.append((curve, EdgeFit(tuned, loss)))
     return found
 
 
 @cache
-def _template(part: Component, first: int) -> Node:
-    """`part` with parameters, numbered from `first`, for what is free."""
-    numbers = {"a": const(part.a), "b": const(part.b)}
-    numbers |= {name: parameter(first + i) for i, name in enumerate(part.free)}
-    return substitute(rule(part.function), {"x": make("add", make("mul", numbers["a"], X), numbers["b"])})
+def _template(function: str, free: str, first: int, a: float = 1.0) -> Node:
+    """`function(a*x + b)` with parameters, numbered from `first`, for what is `free`. Otherwise b is 0."""
+    numbers = {"a": const(a), "b": const(0)} | {name: parameter(first + i) for i, name in enumerate(free)}
+    return substitute(rule(function), {"x": make("add", make("mul", numbers["a"], X), numbers["b"])})
