@@ -125,7 +125,7 @@ def multiplied_out(node: Node) -> dict[Monomial, float]:
 
     for part in sorted(parts, key=lambda part: part.depth):
         if part.is_const:
-            known[part] = ring(part.value)
+            known[part] = ring(sympy.RR(part.value))  # from a float, SymPy would make a new field each time
         elif part not in factors:
             args = [known[arg] for arg in part.args]
             if part.op in ("add", "neg"):
