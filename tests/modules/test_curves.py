@@ -117,9 +117,10 @@ def test_plot_draws_each_curve_and_strong_edges_dark():
     model = nn.Sequential(TNLinear(2, 1, "x + x**2"), nn.Tanh(), TNLinear(1, 1))
     model[0].weight.data = torch.tensor([[0.0, 0.01, 5.0, 0.0]])
     figure = tnlearn.plot(model, torch.linspace(-1, 1, 21)[:, None].expand(-1, 2))
-    parabola, faint, last = (line for line in figure.axes[0].lines if len(line.get_xdata()) > 5)
-    assert np.corrcoef(parabola.get_ydata(), np.linspace(-1, 1, 101) ** 2)[0, 1] > 0.9999
-    assert faint.get_alpha() < 0.2 and parabola.get_alpha() == last.get_alpha() == 1
+    _, first, _, last = figure.axes[0].collections[:4]
+    assert np.corrcoef(first.get_segments()[0][:, 1], np.linspace(-1, 1, 101) ** 2)[0, 1] > 0.9999
+    (parabola, faint), (only,) = first.get_edgecolor()[:, 3], last.get_edgecolor()[:, 3]
+    assert faint < 0.2 and parabola == only == 1
     plt.close(figure)
 
 

@@ -7,9 +7,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
-from torch import nn
+from torch import Tensor, nn
 
 from tnlearn.modules.curves.edges import inputs_of_layers
 from tnlearn.modules.linear import TNLinear
@@ -43,24 +43,11 @@ def plot(model: nn.Module, x: Any, ax: Axes | None = None) -> Figure:
         size = (inches * width, inches * (storey * len(layers) + 1))
         ax = plt.figure(figsize=size, layout="constrained").add_subplot()
 
-    def across(count: int) -> np.ndarray:
-        return (np.arange(count) + 0.5) * width / count
-
     for depth, layer in enumerate(layers):
-        rows, bottom = inputs[layer], depth * storey
-        steps = torch.linspace(0, 1, _POINTS, dtype=rows.dtype, device=rows.device)
-        curves = layer.edges(torch.lerp(*rows.aminmax(dim=0), steps[:, None])).double().cpu().numpy()
-        strengths = layer.edges(rows).double().std(-1, correction=0).nan_to_num(0, 0).cpu().numpy()
-        darkness = 0.1 + 0.9 * (strengths / (strengths.max() or 1))
-        starts, ends = across(layer.in_features), across(layer.out_features)
-        for middle, (i, o) in zip(across(strengths.size), product(range(len(starts)), range(len(ends)))):
-            heights = bottom + np.array([0, storey - _BOX, storey + _BOX, 2 * storey]) / 2
-            style: dict[str, Any] = {"alpha": darkness[o, i], "color": "black", "linewidth": 0.8}
-            ax.plot([starts[i], middle, np.nan, middle, ends[o]], np.insert(heights, 2, np.nan), **style)
-            _draw_curve(ax, curves[o, i], middle - _BOX / 2, heights[1], style)
+        _draw_layer(ax, layer, inputs[layer], width, depth * storey, storey)
     for depth, count in enumerate([layers[0].in_features, *(layer.out_features for layer in layers)]):
-        ax.scatter(across(count), np.full(count, depth * storey), color="black", zorder=3)
-    for i, place in enumerate(across(layers[0].in_features)):
+        ax.scatter(_spread(count, width), np.full(count, depth * storey), color="black", zorder=3)
+    for i, place in enumerate(_spread(layers[0].in_features, width)):
         ax.text(place, -0.2, f"$x_{{{i + 1}}}$", ha="center", va="top")
     ax.set(xlim=(0, width), ylim=(-0.7, storey * len(layers) + 0.3), aspect="equal")
     ax.set_axis_off()
@@ -86,9 +73,32 @@ def _chain(layers: list[Any]) -> list[TNLinear]:
     return layers
 
 
-def _draw_curve(ax: Axes, curve: np.ndarray, left: float, bottom: float, style: dict[str, Any]) -> None:
-    ax.add_patch(Rectangle((left, bottom), _BOX, _BOX, fill=False, **style))
+def _spread(count: int, width: float) -> np.ndarray:
+    return (np.arange(count) + 0.5) * width / count
+
+
+def _draw_layer(ax: Axes, layer: TNLinear, rows: Tensor, width: float, bottom: float, height: float) -> None:
+    """Each edge as a line from its input up to a box with its curve, and from there on to its output."""
+    steps = torch.linspace(0, 1, _POINTS, dtype=rows.dtype, device=rows.device)
+    curves = layer.edges(torch.lerp(*rows.aminmax(dim=0), steps[:, None])).double().cpu().numpy()
+    strengths = layer.edges(rows).double().std(-1, correction=0).nan_to_num(0, 0).cpu().numpy()
+    darkness = 0.1 + 0.9 * (strengths.T.flatten() / (strengths.max() or 1))
+    edges = product(
+        enumerate(_spread(layer.in_features, width)), enumerate(_spread(layer.out_features, width))
+    )
+    low, high = bottom + (height - _BOX) / 2, bottom + (height + _BOX) / 2
+    frames, lines = [], []
+    for middle, ((i, start), (o, end)) in zip(_spread(strengths.size, width), edges):
+        left, right = middle - _BOX / 2, middle + _BOX / 2
+        box = [(middle, low), (left, low), (left, high), (right, high), (right, low), (middle, low)]
+        frames.append([(start, bottom), *box, (np.nan, np.nan), (middle, high), (end, bottom + height)])
+        lines.append((left, low) + _BOX * _in_unit_square(curves[o, i]))
+    ax.add_collection(LineCollection(frames, colors="black", linewidths=0.8, alpha=darkness))
+    ax.add_collection(LineCollection(lines, colors="navy", linewidths=1.6, alpha=darkness))
+
+
+def _in_unit_square(curve: np.ndarray) -> np.ndarray:
+    """The points of a curve, (points, 2), scaled to fill the square but for a margin. A value of NaN is a gap."""
     values = np.ma.masked_invalid(curve)
     heights = 0.5 + 0.8 * (values - (values.min() + values.max()) / 2) / (np.ma.ptp(values) or 1)
-    places = np.linspace(0.08, 0.92, len(curve))
-    ax.plot(left + _BOX * places, bottom + _BOX * heights, **{**style, "color": "navy", "linewidth": 1.6})
+    return np.column_stack([np.linspace(0.08, 0.92, len(curve)), heights.filled(np.nan)])

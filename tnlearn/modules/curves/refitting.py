@@ -16,7 +16,7 @@ from tnlearn.neuron import CompiledNeuron, compile
 Model = TypeVar("Model", bound=nn.Module)
 
 _ROWS = 1 << 14  # the most inputs that a layer is fitted on
-_ELEMENTS = 1 << 23  # of the features that are solved together
+_ELEMENTS = 1 << 21  # of the features that are solved together
 _FILLER = 1e-4  # the weight of the points between the inputs, beside that of the inputs
 
 
@@ -45,56 +45,62 @@ def refit(layer: Model, expression: str | Sequence[str] | CompiledNeuron, x: Any
 
 
 def _refitted(old: EdgeModule, neuron: CompiledNeuron, rows: Tensor) -> EdgeModule:
-    old_weights = old._edge_weights().double()
     new = old._with_neuron(neuron).to_empty(device=old.weight.device).train(old.training)
     restart_learned(neuron, new.inner)
     for name, parameter in new.inner.items():
         if name in old.inner and old.inner[name].shape == parameter.shape:
             parameter.copy_(old.inner[name]).requires_grad_(old.inner[name].requires_grad)
-    weights = torch.zeros_like(new._edge_weights(), dtype=torch.float64)
-    offsets = weights.new_zeros(weights.shape[1:])
     # A convolution pads its terms with zeros, so a constant of one edge cannot move into the bias.
     has_constant = isinstance(old, TNLinear) and old.bias is not None
-    steps = torch.linspace(0, 1, 4 * max(neuron.blocks, 16), dtype=rows.dtype, device=rows.device)
-    filler = torch.lerp(*rows.aminmax(dim=0), steps[:, None])
-    points = torch.cat([rows, filler])
-    roots = torch.cat(
-        [rows.new_ones(len(rows)), torch.full_like(steps, _FILLER * len(rows) / len(steps))]
-    ).sqrt()
-    width = max(1, _ELEMENTS // (len(points) * (old.neuron.blocks + neuron.blocks + 1)))
-    for start in range(0, rows.shape[1], width):
-        some = slice(start, start + width)
-        before, after = (_terms(layer, points, some, len(rows)) * roots[:, None] for layer in (old, new))
-        targets = old_weights[:, some].transpose(0, 1)
-        same = (torch.cdist(after.mT, before.mT, p=torch.inf) == 0) & before.any(1)[:, None]
-        kept = (same & (same.cumsum(1) == 1)).double()
-        if has_constant:
-            after = torch.cat([after, roots.expand(len(after), -1)[..., None]], 2)
-            kept = torch.cat([kept, torch.zeros_like(kept[:, :1])], 1)
-        # Of equal fits, the one with the smallest weights is taken. Scaled up, a weight is the last to change:
-        # that suits the kept terms, the constant, and high powers, which would otherwise drown the others.
-        scales = after.abs().amax(1).clamp_min(1) * (1 + 30 * kept.any(2))
-        scales[:, neuron.blocks :] *= 30
-        change = _least_squares(after / scales[:, None], before - after @ kept, targets)
-        solved = kept @ targets + change / scales[..., None]
-        weights[:, some] = solved[:, : neuron.blocks].transpose(0, 1)
-        offsets[some] = solved[:, neuron.blocks :].sum(1)
-    for block, values in zip(new.term_weights(), new._as_twins(weights)):
+    weights = _fitted_weights(old, new, rows, has_constant)
+    for block, values in zip(new.term_weights(), new._as_twins(weights[: neuron.blocks])):
         block.copy_(values)
     new.weight.requires_grad_(old.weight.requires_grad)
     if old.bias is not None:
-        new.bias.copy_(old.bias + offsets.sum(0) if has_constant else old.bias)
+        new.bias.copy_(old.bias + weights[-1].sum(0) if has_constant else old.bias)
         new.bias.requires_grad_(old.bias.requires_grad)
     return new
 
 
+def _fitted_weights(old: EdgeModule, new: EdgeModule, rows: Tensor, has_constant: bool) -> Tensor:
+    """The weights of `new`, as (blocks, inputs, edges of one input). With `has_constant`, that is one more block."""
+    old_weights, blocks = old._edge_weights().double(), len(new._edge_weights())
+    steps = torch.linspace(0, 1, 4 * max(blocks, 16), dtype=rows.dtype, device=rows.device)
+    points = torch.cat([rows, torch.lerp(*rows.aminmax(dim=0), steps[:, None])])
+    shares = torch.cat([rows.new_ones(len(rows)), torch.full_like(steps, _FILLER * len(rows) / len(steps))])
+    width, solved = max(1, _ELEMENTS // (len(points) * (len(old_weights) + blocks + 1))), []
+    for start in range(0, rows.shape[1], width):
+        some = slice(start, start + width)
+        before, after = (_terms(layer, points, some, len(rows)) for layer in (old, new))
+        constant = [torch.ones_like(after[:, :1])] if has_constant else []
+        functions = torch.cat([after, *constant, before], 1).mul_(shares.sqrt())
+        sizes = [blocks + len(constant), len(old_weights)]
+        kept = _shared_terms(*functions[..., len(rows) :].split(sizes, 1))
+        # Of equal fits, the one with the smallest weights is taken. Scaled up, a weight is the last to change:
+        # that suits the kept terms, the constant, and high powers, which would otherwise drown the others.
+        scales = functions[:, : sizes[0]].abs().amax(2).clamp_min(1) * (1 + 30 * kept.any(2))
+        scales[:, blocks:] *= 30
+        # The triangle of a QR decomposition gives the same fit as all the points do.
+        after, before = torch.linalg.qr(functions.mT, mode="r").R.split(sizes, 2)
+        targets = old_weights[:, some].transpose(0, 1)
+        change = _least_squares(after / scales[:, None], before - after @ kept, targets)
+        solved.append(kept @ targets + change / scales[..., None])
+    return torch.cat(solved).transpose(0, 1)
+
+
+def _shared_terms(after: Tensor, before: Tensor) -> Tensor:
+    """1 where a new function is the first that equals an old one, and else 0, as (features, new, old)."""
+    same = (torch.cdist(after, before, p=torch.inf) == 0) & before.any(2)[:, None]
+    return (same & (same.cumsum(1) == 1)).double()
+
+
 def _terms(layer: EdgeModule, points: Tensor, some: slice, given: int) -> Tensor:
-    """Each block's function of some features: (features, points, blocks). The first `given` points must be valid."""
+    """Each block's function of some features: (features, blocks, points). The first `given` points must be valid."""
     inner = {name: parameter[..., some].double() for name, parameter in layer.inner.items()}
     terms = layer.neuron.expand(points[:, some], inner).unflatten(1, (layer.neuron.blocks, -1))
-    if not terms[:given].isfinite().all():
+    if not torch.stack(terms[:given].aminmax()).isfinite().all():
         raise InputError(f"a term of '{layer.symbolic_expression}' is not finite on the layer's inputs")
-    return terms.nan_to_num(0, 0, 0).permute(2, 0, 1)
+    return terms.nan_to_num(0, 0, 0).permute(2, 1, 0)
 
 
 def _least_squares(design: Tensor, functions: Tensor, weights: Tensor) -> Tensor:
