@@ -92,7 +92,15 @@ def test_families_and_learned_parameters_start_at_zero_and_learn(name):
 
 
 @pytest.mark.parametrize(
-    "terms", ["chebyshev(x, 9)", "fourier(1/x, 2)", "1/(x - a); a=0.3", "abs(x)**a; a=0.5"]
+    "terms",
+    [
+        "chebyshev(x, 9)",
+        "fourier(1/x, 2)",
+        "legendre(tan(x), 2)",
+        "fourier(sqrt(abs(x**2 - 2)), 2)",
+        "1/(x - a); a=0.3",
+        "abs(x)**a; a=0.5",
+    ],
 )
 def test_families_and_starting_values_are_checked_too(terms):
     with pytest.raises(ExpressionError, match="is not finite at x ="):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from tnlearn.compiler.canonical import read_terms
 from tnlearn.compiler.ir import walk
+from tnlearn.compiler.loops import is_family
 from tnlearn.neuron import CompiledNeuron
 from tnlearn.ops.expand import torch_expand
 
@@ -18,7 +20,7 @@ REACH = 65504.0
 @lru_cache(maxsize=256)
 def where_not_finite(term: CompiledNeuron) -> float | None:
     """An x at which `term` is undefined, overflows float64 or has a pole; None if the search finds none."""
-    points, poles = _peaks(partial(_value, term), _grid(term), 1.1)
+    points, poles = _peaks(_value, term, 1.1)
     return _nearest_zero(points, poles | ~_value(term, points).isfinite())
 
 
@@ -26,21 +28,21 @@ def where_not_finite(term: CompiledNeuron) -> float | None:
 def why_not_finite(term: CompiledNeuron, dtype: torch.dtype) -> str:
     """Where `term` or its slope would give NaN in a layer of `dtype`, and the remedy; "" if nowhere is found."""
     wide = torch.promote_types(dtype, torch.float32)  # terms are computed in this, and then rounded
-    value, slope, grid, name = partial(_value, term), partial(_slope, term), _grid(term), term.terms[0]
+    name = term.terms[0]
     if (x := where_not_finite(term)) is not None:
         return (
             f"the term {name} is not finite at x = {x:.6g}, where even a zero weight would give NaN; "
             "convert needs terms that are finite on all reals"
         )
-    points = _peaks(value, grid, 1.1)[0].to(dtype).to(wide)
-    if (x := _nearest_zero(points, ~value(points).to(dtype).isfinite())) is not None:
+    points = _peaks(_value, term, 1.1)[0].to(dtype).to(wide)
+    if (x := _nearest_zero(points, ~_value(term, points).to(dtype).isfinite())) is not None:
         wider = "bfloat16 or float32" if dtype == torch.float16 else "float64"
         return (
             f"in {dtype}, the term {name} is not finite at x = {x:.6g}, where even a zero weight would give "
             f"NaN; use a bounded term such as tanh(x)**2 or sin(x), or cast the model to {wider} first"
         )
-    points, poles = _peaks(slope, grid, 2)
-    finite = slope(points).isfinite() & slope(points.to(wide)).isfinite()
+    points, poles = _peaks(_slope, term, 2)
+    finite = _slope(term, points).isfinite() & _slope(term, points.to(wide)).isfinite()
     if (x := _nearest_zero(points, poles | ~finite)) is not None:
         return (
             f"the slope of {name} is not finite at x = {x:.6g}, where one step of training would write NaN "
@@ -74,27 +76,32 @@ def _slope(term: CompiledNeuron, x: Tensor) -> Tensor:
     )
 
 
-def _peaks(function: Callable[[Tensor], Tensor], grid: Tensor, rise: float) -> tuple[Tensor, Tensor]:
-    """The grid and then the top of each peak of abs(function), with a mask of the points that are poles.
+def _peaks(
+    function: Callable[[CompiledNeuron, Tensor], Tensor], term: CompiledNeuron, rise: float
+) -> tuple[Tensor, Tensor]:
+    """The grid and then the top of each peak of `function`, with a mask of the points that are poles.
 
     A pole such as that of tan(x) falls between floats, so each peak is narrowed down to adjacent ones. It is
-    a pole if it is `rise` times as high there as all around.
+    a pole if it is `rise` times as high there as all around. A family has many peaks, but no pole unless its
+    argument has one, so the peaks are those of the argument.
     """
 
-    def size(x: Tensor) -> Tensor:
-        return function(x).abs().nan_to_num(math.inf, math.inf)
+    def size(neuron: CompiledNeuron, x: Tensor) -> Tensor:
+        return function(neuron, x).nan_to_num(math.inf, math.inf)
 
-    y = size(grid)
+    (node,), grid = read_terms(term.expression), _grid(term)
+    searched = CompiledNeuron(node.args[:1]) if is_family(node) else term
+    y = size(searched, grid)
     peaks = ((y[1:-1] > y[:-2]) & (y[1:-1] >= y[2:]) & y[1:-1].isfinite()).nonzero()[:, 0]
     low, high = grid[peaks, None], grid[peaks + 2, None]
     steps = torch.linspace(0, 1, 33, dtype=grid.dtype, device=grid.device)
     for _ in range(14):
         points = torch.lerp(low, high, steps)
-        best = size(points).argmax(1, keepdim=True)
+        best = size(searched, points).argmax(1, keepdim=True)
         low, high = (points.gather(1, (best + side).clamp(0, 32)) for side in (-1, 1))
     tops = points.gather(1, best)[:, 0]
-    around = size(tops[:, None] * (1 + 1e-10 * (steps[::2] - 0.47))).amax(1)
-    poles = size(tops) > rise * around + 1
+    around = size(term, tops[:, None] * (1 + 1e-10 * (steps[::2] - 0.47))).amax(1)
+    poles = size(term, tops) > rise * around + 1
     return torch.cat([grid, tops]), torch.cat([poles.new_zeros(grid.shape), poles])
 
 
