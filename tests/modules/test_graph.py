@@ -1,5 +1,7 @@
 """TNMessagePassing against a loop over each node's incoming edges."""
 
+import math
+
 import networkx
 import pytest
 import torch
@@ -14,6 +16,11 @@ from tnlearn import InputError, TNMessagePassing
 AGGREGATIONS = ("sum", "mean", "max", "attention")
 # A loop, a double edge, and nodes 4 and 5, which receive nothing.
 EDGES = torch.tensor([[0, 1, 2, 2, 4, 3, 3, 1], [1, 0, 2, 1, 1, 0, 0, 3]], device=DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def _no_graph_is_small(monkeypatch):
+    monkeypatch.setattr("tnlearn.modules.graph._FEW_VALUES", -math.inf)
 
 
 def reference(layer, h, edges, activation):
@@ -69,6 +76,13 @@ def test_other_activations_and_a_graph_without_edges(aggregation):
     assert_follows_the_formula(layer, EDGES[:, :0], F.silu)
 
 
+@pytest.mark.parametrize("count", [8, 0])
+def test_a_small_graph_follows_the_formula_too(count, monkeypatch):
+    monkeypatch.setattr("tnlearn.modules.graph._FEW_VALUES", math.inf)
+    layer = TNMessagePassing(3, 5, 2, "relu", "attention", eager.EXPRESSION, device=DEVICE)
+    assert_follows_the_formula(layer, EDGES[:, :count], F.relu)
+
+
 def test_a_product_of_projections_sees_both_ends_of_an_edge():
     layer = TNMessagePassing(3, 5, 2, symbolic_expression="x + <w1, x>*<w2, x>", device=DEVICE)
     h = torch.randn(6, 3, device=DEVICE)
@@ -90,9 +104,10 @@ def test_attention_takes_huge_scores():
     assert_follows_the_formula(layer, EDGES, F.relu, 1e-3)
 
 
+@pytest.mark.parametrize("expression", [eager.EXPRESSION, "x + <a, x>*<b, x>"])
 @pytest.mark.parametrize("aggregation", ["mean", "attention"])
-def test_bfloat16_sums_thousands_of_messages(aggregation):
-    layer = TNMessagePassing(3, 5, 2, "tanh", aggregation, eager.EXPRESSION, DEVICE, torch.bfloat16)
+def test_bfloat16_sums_thousands_of_messages(aggregation, expression):
+    layer = TNMessagePassing(3, 5, 2, "tanh", aggregation, expression, DEVICE, torch.bfloat16)
     h = torch.randn(2, 3, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
     once = torch.tensor([[0], [1]], device=DEVICE)
     few, many = layer(h, once), layer(h, once.repeat(1, 4096))

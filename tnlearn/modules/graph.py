@@ -5,20 +5,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Proxy
 
 from tnlearn.errors import InputError
 from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.mlp import TNMLP, Activation
-from tnlearn.modules.tracing import foreign_hooks, fx_call
+from tnlearn.modules.tracing import fx_call, is_changed
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.graph.edges import gather, scatter, sum_at
 from tnlearn.ops.op import cast, widen
 from tnlearn.runtime.private_torch import assert_async
 
 AGGREGATIONS = ("sum", "mean", "max", "attention")
+_FEW_VALUES = 1 << 15  # on a CPU, so many more values of states cost less than splitting a layer in two
 
 
 class TNMessagePassing(TaskModule):
@@ -86,11 +87,10 @@ class TNMessagePassing(TaskModule):
         if self.score_mlp is not None:
             scores = widen(_on_edges(self.score_mlp, h, ends))
             messages = messages * _softmax(scores, receivers, nodes)
-        received = (
-            _max(messages, receivers, nodes)
-            if self.aggregation == "max"
-            else scatter(messages, ends[1:], nodes)
-        )
+        if self.aggregation == "max":
+            received = _max(messages, receivers, nodes)
+        else:
+            received = scatter(messages, ends[1:], nodes)
         if self.aggregation == "mean":
             degrees = sum_at(torch.ones_like(receivers), receivers, nodes)
             received = received / degrees.clamp_min(1)[:, None]
@@ -112,11 +112,7 @@ def _ends(edge_index: Tensor, h: Tensor) -> Tensor:
         raise InputError(
             f"edge_index must be (2, edges), senders above receivers, not {tuple(edge_index.shape)}"
         )
-    if edge_index.dtype.is_floating_point or edge_index.dtype in (
-        torch.bool,
-        torch.complex64,
-        torch.complex128,
-    ):
+    if edge_index.is_floating_point() or edge_index.is_complex() or edge_index.dtype == torch.bool:
         raise InputError(f"edge_index must hold integers, not {edge_index.dtype}")
     if edge_index.device != h.device:
         raise InputError(f"edge_index is on {edge_index.device}, but the states are on {h.device}")
@@ -136,12 +132,13 @@ def _ends(edge_index: Tensor, h: Tensor) -> Tensor:
 def _on_edges(mlp: TNMLP, h: Tensor, ends: Tensor) -> Tensor:
     """`mlp([h_sender, h_receiver])` for each edge.
 
-    The first layer is a sum over features, so it is the sender's share plus the receiver's. Each node is
+    The first layer is a sum over features, so it is the sender's share plus the receiver's. Each node is then
     expanded and projected once, and an edge only adds two rows.
     """
-    first: Any = mlp.layers[0] if _is_unchanged(mlp, TNMLP) else None
-    if not _is_unchanged(first, TNLinear) or first.neuron.has_products:  # a product mixes the two ends
-        return mlp(h.index_select(0, ends.T.flatten()).view(-1, 2 * h.shape[1]))
+    if _has_few_edges(h, ends) or not _can_split(mlp):
+        pairs = widen(h).index_select(0, ends.T.flatten())  # widened for the sums of its gradient
+        return mlp(cast(pairs, h.dtype).view(-1, 2 * h.shape[1]))
+    first: Any = mlp.layers[0]
     neuron, bias = first.neuron, first.bias
     weight = first.weight.unflatten(1, (neuron.blocks, 2, -1)).permute(2, 0, 1, 3).reshape(2 * len(bias), -1)
     if neuron.learned:  # the two ends have terms of their own
@@ -155,11 +152,18 @@ def _on_edges(mlp: TNMLP, h: Tensor, ends: Tensor) -> Tensor:
     return mlp.layers[1](mlp.activations[0](cast(gather(widen(shares), ends), shares.dtype)))
 
 
-def _is_unchanged(module: Any, kind: type[nn.Module]) -> bool:
-    """Whether a call of `module` is only `kind.forward`. Pruning, FSDP and LoRA, for example, add to it."""
-    if getattr(type(module), "forward", None) is not kind.forward or "forward" in module.__dict__:
+def _has_few_edges(h: Tensor, ends: Tensor) -> bool:
+    if not h.is_cpu or torch.compiler.is_compiling():
         return False
-    return not foreign_hooks(module)
+    return (ends.shape[1] - h.shape[0]) * h.shape[1] < _FEW_VALUES
+
+
+def _can_split(mlp: Any) -> bool:
+    """Pruning, FSDP and LoRA need the modules to be called, and a product of projections mixes the two ends."""
+    if type(mlp).forward is not TNMLP.forward or is_changed(mlp):
+        return False
+    first = mlp.layers[0]
+    return type(first).forward is TNLinear.forward and not is_changed(first) and not first.neuron.has_products
 
 
 def _max(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:

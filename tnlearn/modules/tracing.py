@@ -1,4 +1,4 @@
-"""Under `torch.fx.symbolic_trace`, each layer is one call in the graph, as the layers of `torch.nn` are."""
+"""Calls of a layer: whether a hook adds to one, and how `torch.fx.symbolic_trace` records each as one node."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,15 +11,23 @@ from torch.fx.proxy import TraceError
 from tnlearn.runtime.private_torch import hooks_of
 
 
-def foreign_hooks(layer: nn.Module) -> list[Any]:
+def _foreign_hooks(layer: nn.Module) -> list[Any]:
     """The hooks that run when `layer` is called, but for our own."""
     return [hook for hook in hooks_of(layer) if getattr(hook, "__module__", "") != "tnlearn.modules.linear"]
+
+
+def is_changed(module: nn.Module) -> bool:
+    """Whether a call of `module` is more than its class's `forward`, as pruning or a profiler's hook makes it."""
+    own = vars(module)
+    before = own["_forward_pre_hooks"] or own["_backward_pre_hooks"]
+    hooked = before or own["_forward_hooks"] or own["_backward_hooks"]  # quicker than listing them
+    return "forward" in own or bool(hooked and _foreign_hooks(module))
 
 
 def fx_call(layer: nn.Module, input: Any, *args: Any, **options: Any) -> Any:
     """Record a call of `layer`. A `forward` returns this when its `input` is a `torch.fx.Proxy`."""
     path = input.tracer.path_of_module(layer)
-    if foreign_hooks(layer):
+    if _foreign_hooks(layer):
         raise TraceError(
             f"the hooks of {path or type(layer).__name__} would run twice, in the graph and in the layer; "
             "add them after tracing, or trace with a Tracer whose is_leaf_module accepts this layer"

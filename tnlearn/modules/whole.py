@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.modules.linear import own_parameters
-from tnlearn.modules.tracing import foreign_hooks
+from tnlearn.modules.tracing import is_changed
 from tnlearn.ops.network.op import apply_prologue, may_be_whole, whole
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.native.tuning import is_too_wide
@@ -84,7 +84,7 @@ def prologue_of(activation: Any) -> Prologue | None:
     if not isinstance(activation, nn.Module):
         return _function_prologue(activation)
     forward = type(activation).forward
-    if _is_changed(activation):
+    if is_changed(activation):
         return None
     if isinstance(activation, PrologueModule):
         return activation.prologue
@@ -101,18 +101,6 @@ def _function_prologue(function: Any) -> Prologue | None:
     return _prologue(name) if name else None
 
 
-def _is_changed(module: nn.Module) -> bool:
-    """Whether a call of `module` is more than its class's `forward`, as pruning or a profiler's hook makes it."""
-    own = vars(module)
-    hooked = (
-        own["_forward_pre_hooks"]
-        or own["_forward_hooks"]
-        or own["_backward_pre_hooks"]
-        or own["_backward_hooks"]
-    )
-    return "forward" in own or bool(hooked and foreign_hooks(module))
-
-
 def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[CompiledNetwork, list[Any]] | None:
     """`TNLinear` layers with an activation between each two, and each one's weight, bias and `inner` in turn.
 
@@ -127,7 +115,7 @@ def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[Compi
     tensors: list[Any] = []
     for prologue, layer in zip(prologues, layers):
         own = own_parameters(layer)
-        if prologue is None or own is None or _is_changed(layer):
+        if prologue is None or own is None or is_changed(layer):
             return None
         neuron, inner = layer.neuron, None
         if neuron.learned:
@@ -158,6 +146,6 @@ def feed_forward(first: Any, activation: Any, dropout: Any, second: Any, x: Tens
 
 
 def _is_idle(dropout: Any) -> bool:
-    if type(dropout) not in (nn.Dropout, nn.Identity) or _is_changed(dropout):
+    if type(dropout) not in (nn.Dropout, nn.Identity) or is_changed(dropout):
         return False
     return type(dropout) is nn.Identity or not dropout.training or dropout.p == 0
