@@ -67,9 +67,8 @@ class _ConvNd(EdgeModule):
         self.output_padding = (0,) * self.rank
         self.padding_mode = "zeros"
         self.weight = nn.Parameter(torch.empty(self._weight_shape(self.neuron.blocks), **factory))
-        self.register_parameter(
-            "bias", nn.Parameter(torch.empty(self.out_channels, **factory)) if bias else None
-        )
+        offsets = nn.Parameter(torch.empty(self.out_channels, **factory)) if bias else None
+        self.register_parameter("bias", offsets)
         self._add_inner(self.in_channels, **factory)
         self.reset_parameters()
 
@@ -151,9 +150,9 @@ class _ConvNd(EdgeModule):
             f"{name}={getattr(self, name)!r}"
             for name in ("kernel_size", "stride", *unusual, "symbolic_expression")
         ]
-        return ", ".join(
-            [f"{self.in_channels}, {self.out_channels}", *shown, *["bias=False"] * (self.bias is None)]
-        )
+        if self.bias is None:
+            shown.append("bias=False")
+        return ", ".join([f"{self.in_channels}, {self.out_channels}", *shown])
 
 
 class _Conv(_ConvNd):
@@ -180,9 +179,8 @@ class _Conv(_ConvNd):
             raise ValueError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}")
         self.padding_mode = padding_mode
         if not isinstance(padding, str):  # in the other modes, as in torch, a negative padding crops
-            self.padding = _per_axis(
-                "padding", padding, self.rank, 0 if padding_mode == "zeros" else -math.inf
-            )
+            least = 0 if padding_mode == "zeros" else -math.inf
+            self.padding = _per_axis("padding", padding, self.rank, least)
         elif padding in ("same", "valid"):
             self.padding = padding
         else:

@@ -7,20 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.ops.conv.geometry import Geometry
-from tnlearn.ops.op import cast, widen
+from tnlearn.ops.expand import torch_terms
+from tnlearn.ops.op import cast, needs_plain_torch
 from tnlearn.runtime.basis import Basis
 
 _CONV = (F.conv1d, F.conv2d, F.conv3d)
 _CONV_TRANSPOSE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_SMALL_COPY = 1 << 14  # elements; for fewer, a plain copy is quicker than the calls of `in_layout`
 
 
 def is_channels_last(t: Tensor) -> bool:
-    """Whether `t` would give torch's convolution a channels-last output. One spatial axis never does."""
+    """Whether torch's convolution takes `t` for channels-last. With one spatial axis it never does."""
     if t.dim() < 4:
         return False
     batch, channel, first, *_, final = t.stride()
     return 0 < channel < first and channel <= final <= first <= batch
+
+
+def has_channels_last(x: Tensor, weight: Tensor) -> bool:
+    """Whether the output of torch's convolution of these is channels-last."""
+    return is_channels_last(x) or is_channels_last(weight)
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -35,6 +42,25 @@ def dense(t: Tensor, channels_last: bool) -> Tensor:
     if not channels_last:
         return t.contiguous()
     return to_channels_last(t) if t.dim() == 3 else t.contiguous(memory_format=_CHANNELS_LAST[t.dim()])
+
+
+def in_layout(t: Tensor, channels_last: bool) -> Tensor:
+    """`dense`, by the one vectorised transpose that torch has on a CPU: a shuffle of channels-last pixels."""
+    by_pixel = t.movedim(1, -1)
+    source, target = (t, by_pixel) if channels_last else (by_pixel, t)
+    if target.is_contiguous() or not (t.is_cpu and source.is_contiguous()):
+        return dense(t, channels_last)
+    pixels = source.view(1, 1, t.shape[0], -1).movedim(-1, 1)  # each holds a whole image
+    shuffled = torch.channel_shuffle(pixels, t.shape[1] if channels_last else t.shape[2:].numel())
+    moved = shuffled.movedim(1, -1).reshape(target.shape)
+    return moved.movedim(-1, 1) if channels_last else moved
+
+
+def rearranged(t: Tensor, channels_last: bool) -> Tensor:
+    """`in_layout` for any call under autograd, even a traced or transformed one."""
+    if torch.compiler.is_compiling() or needs_plain_torch(t) or t.numel() < _SMALL_COPY:
+        return to_channels_last(t) if channels_last else t.contiguous()
+    return in_layout(t, channels_last)
 
 
 def to_channels_last(t: Tensor) -> Tensor:
@@ -70,19 +96,22 @@ def _swap(weight: Tensor, outer: int, inner: int) -> Tensor:
     return weight.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
-def filters(terms: int, geometry: Geometry, weight: Tensor) -> Sequence[Tensor]:
+def is_depthwise(geometry: Geometry, n_in: int) -> bool:
+    """Whether each term needs a convolution of its own. Joined, they would make a grouped one, which is far slower."""
+    return 1 < geometry.groups == n_in
+
+
+def filters(terms: int, geometry: Geometry, weight: Tensor, is_large: bool) -> Sequence[Tensor]:
     """The weights of torch's convolutions: one for the whole expansion, or one for each term where that is quicker."""
-    groups, transposed = geometry.groups, geometry.transposed
     n_in, n_out = geometry.channels(weight.shape, terms)
-    # Joined, a depthwise layer would be a grouped one, and far slower. Otherwise joining is a copy of the terms
-    # against a sum of the outputs; it loses where there is little else to do, or oneDNN must reorder a huge weight.
-    sums_cheaply = weight.is_cpu and weight.itemsize > 2 and groups == 1 and not transposed and n_in >= 16
-    joins_badly = (
-        sums_cheaply and n_out <= n_in and (weight.shape[2:].numel() == 1 or weight.numel() > 1 << 22)
+    apart = is_depthwise(geometry, n_in)
+    # To join a large input's terms is much of a 1x1 layer's work, and oneDNN is slow to reorder a huge weight.
+    if (is_large and weight.shape[2:].numel() == 1) or weight.numel() > 1 << 22:
+        is_plain = geometry.groups == 1 and not geometry.transposed
+        apart |= is_plain and weight.is_cpu and weight.itemsize > 2 and n_in >= max(16, n_out)
+    return (
+        weight.chunk(terms, 0 if geometry.transposed else 1) if apart else [by_group(weight, terms, geometry)]
     )
-    if (groups > 1 and n_in == groups) or joins_badly:
-        return weight.chunk(terms, 0 if transposed else 1)
-    return [by_group(weight, terms, geometry)]
 
 
 def operands(
@@ -109,13 +138,19 @@ def total(
 
 
 def reference(
-    basis: Basis, geometry: Geometry, channels_last: bool, x: Tensor, weight: Tensor, bias: Tensor | None
+    basis: Basis,
+    geometry: Geometry,
+    channels_last: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    learned: Sequence[Tensor] = (),
 ) -> Tensor:
-    """The whole layer, in differentiable torch."""
-    weights = filters(basis.size, geometry, weight)
-    y = total(
-        geometry, operands(basis.torch.terms(widen(x)), geometry, channels_last, weights), weights, bias
-    )
+    """The whole layer in differentiable torch, for a sum of terms without families."""
+    by_channel = [parameter.view(-1, *[1] * (x.dim() - 2)) for parameter in learned]
+    weights = filters(basis.size, geometry, weight, is_large=False)
+    inputs = operands(torch_terms(basis, x, by_channel), geometry, channels_last, weights)
+    y = total(geometry, inputs, weights, bias)
     # A slice of the weight may have lost its layout.
     return to_channels_last(y) if channels_last and not is_channels_last(y) else y
 
@@ -132,26 +167,30 @@ def convolve(
     return _CONV[len(stride) - 1](_lengthened(e, extra), weight, bias, stride, padding, dilation, groups)
 
 
-def gradients(
-    geometry: Geometry,
-    needs: Sequence[bool],
-    dy: Tensor,
-    e: Tensor,
-    weight: Tensor,
-    channels_last: bool = False,
-) -> list[Tensor]:
-    """The gradients of `convolve` that `needs` asks for. That of `e` reads only its shape and layout."""
+def grad_input(geometry: Geometry, dy: Tensor, e: Tensor, weight: Tensor, channels_last: bool) -> Tensor:
+    """The gradient of `e` in `convolve`. It reads only the shape and layout of `e`."""
+    g = _gradient(0, geometry, dy, e, weight, channels_last)
+    return g if g.shape == e.shape else g[tuple(map(slice, e.shape))]
+
+
+def grad_weight(geometry: Geometry, dy: Tensor, e: Tensor, weight: Tensor, channels_last: bool) -> Tensor:
+    """The gradient of `weight` in `convolve`."""
+    return _gradient(1, geometry, dy, e, weight, channels_last)
+
+
+def _gradient(
+    of: int, geometry: Geometry, dy: Tensor, e: Tensor, weight: Tensor, channels_last: bool
+) -> Tensor:
     stride, dilation, padding, extra, groups, transposed = geometry
     if channels_last and len(stride) == 1:
-        *found, db = gradients(
-            geometry.with_unit_axis(), needs, dy.unsqueeze(2), e.unsqueeze(2), weight.unsqueeze(2)
-        )
-        return [*(grad.squeeze(2) if need else grad for grad, need in zip(found, needs)), db]
-    padded, extra = (e, extra) if transposed else (_lengthened(e, extra), (0,) * len(extra))
-    g, dw, db = torch.ops.aten.convolution_backward.default(
-        dy, padded, weight, dy.shape[1:2], stride, padding, dilation, transposed, extra, groups, needs
-    )
-    return [g[tuple(map(slice, e.shape))] if needs[0] and padded is not e else g, dw, db]
+        dy, e, weight = dy.unsqueeze(2), e.unsqueeze(2), weight.unsqueeze(2)
+        return _gradient(of, geometry.with_unit_axis(), dy, e, weight, False).squeeze(2)
+    if not transposed:
+        e, extra = _lengthened(e, extra), (0,) * len(extra)
+    needs = (of == 0, of == 1, False)
+    return torch.ops.aten.convolution_backward.default(
+        dy, e, weight, dy.shape[1:2], stride, padding, dilation, transposed, extra, groups, needs
+    )[of]
 
 
 def _lengthened(e: Tensor, extra: Sequence[int]) -> Tensor:

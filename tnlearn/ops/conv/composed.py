@@ -1,6 +1,5 @@
 """Convolutions that are put together from others: those with products of projections, families or learned parameters."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,11 +38,7 @@ def calls_of(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> lis
 
     def joined(parts: list[Tensor]) -> Tensor:
         whole = torch.cat(parts, 1 - out_axis)
-        return (
-            builtin.to_channels_last(whole)
-            if builtin.is_channels_last(x) or builtin.is_channels_last(weight)
-            else whole
-        )
+        return builtin.to_channels_last(whole) if builtin.has_channels_last(x, weight) else whole
 
     is_small = x.is_cuda and first.numel() * count * basis.size <= _HOST_BOUND
     if allows_torch(forced_route()) and not is_small:
@@ -56,12 +51,8 @@ def calls_of(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> lis
     table: list[list[Any]] = [[zeros] * count for _ in range(basis.size)]
     for p, k, block in uses:
         table[k][p] = blocks[block]
-    return [
-        (
-            basis.summed,
-            joined([torch.stack(row, out_axis + 1).flatten(out_axis, out_axis + 1) for row in table]),
-        )
-    ]
+    interleaved = [torch.stack(row, out_axis + 1).flatten(out_axis, out_axis + 1) for row in table]
+    return [(basis.summed, joined(interleaved))]
 
 
 def of_expansion(
@@ -72,34 +63,31 @@ def of_expansion(
     geometry: Geometry,
     learned: Sequence[Tensor],
 ) -> Tensor:
-    """Any terms: they are written out, and torch convolves them. So it is f(x) that gets padded with zeros."""
-    channels_last = builtin.is_channels_last(x) or builtin.is_channels_last(weight)
-    e = cast(_expansion(basis, x, learned, channels_last), weight.dtype)
+    """Any terms: they are written out channels-last, where a learned parameter lies as in a linear layer, for torch."""
+    channels, axis = x.shape[1], int(not geometry.transposed)
+    rows = builtin.rearranged(x, channels_last=True).movedim(1, -1)
+    e = cast(expand(basis, rows, learned), weight.dtype)
 
     def convolve(members: Tensor, block: Tensor, bias: Tensor | None = None) -> Tensor:
-        by_group = members.unflatten(2, (geometry.groups, -1)).transpose(1, 2).flatten(1, 3)
-        return builtin.convolve(geometry, by_group, builtin.by_group(block, members.shape[1], geometry), bias)
+        """`members` is (batch, *size, count * channels)."""
+        count = members.shape[-1] // channels
+        if builtin.is_depthwise(geometry, channels):
+            inputs = [builtin.to_channels_last(member.movedim(-1, 1)) for member in members.chunk(count, -1)]
+            return builtin.total(geometry, inputs, block.chunk(count, axis), bias, channels_last=True)
+        by_group = members.unflatten(-1, (count, geometry.groups, -1)).transpose(-3, -2).flatten(-3)
+        block = builtin.by_group(block, count, geometry)
+        return builtin.convolve(geometry, by_group.movedim(-1, 1), block, bias, channels_last=True)
 
     if basis.is_sum:
         y = convolve(e, weight, bias)
     else:
-        terms, blocks = basis.split(e, 1), _blocks(basis, x, weight, geometry)
+        terms, blocks = basis.split(e), _blocks(basis, x, weight, geometry)
         parts: dict[int, Tensor] = {}
         for p, k, block in basis.description.uses:
             part = convolve(terms[k], blocks[block])
             parts[p] = parts[p] + part if p in parts else part
         y = _combined(basis, list(parts.values()), bias)
-    return builtin.to_channels_last(y) if channels_last else y.contiguous()
-
-
-def _expansion(basis: Basis, x: Tensor, learned: Sequence[Tensor], channels_last: bool) -> Tensor:
-    """(batch, K, channels, *size), made without a transpose."""
-    if channels_last:
-        e = expand(basis, x.movedim(1, -1), learned).unflatten(-1, (basis.size, x.shape[1]))
-        return e.movedim((-2, -1), (1, 2))
-    pixels = math.prod(x.shape[2:])
-    spread = [parameter[..., None].expand(*parameter.shape, pixels).flatten(-2) for parameter in learned]
-    return expand(basis, x.flatten(1), spread).unflatten(1, (basis.size, *x.shape[1:]))
+    return builtin.rearranged(y, builtin.has_channels_last(x, weight))
 
 
 def _blocks(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> dict[int, Tensor]:

@@ -19,10 +19,8 @@ class ExpandedConv:
 
     def __init__(self, basis: Basis, layer: ConvShape, batch: int) -> None:
         self.layer, self.channels_last = layer, layer.channels_last or routes.transposes(layer, batch)
-        self.transposes, self.is_large = (
-            self.channels_last != layer.channels_last,
-            routes.is_large(layer, batch),
-        )
+        self.transposes = self.channels_last != layer.channels_last
+        self.is_large = routes.is_large(layer, batch)
         groups, pixels = layer.geometry.groups, math.prod(layer.size)
         channels, y_shape = groups * layer.n_in, layer.output_shape(batch)
         e_shape = (batch, layer.terms * channels, *layer.size)
@@ -70,15 +68,13 @@ class ExpandedConv:
         if channels_last:  # once, where each of the two gradients would do it
             weight = builtin.dense(weight, channels_last)
         if needs[0]:
-            g = builtin.dense(
-                builtin.gradients(geometry, (True, False, False), dy, e, weight, channels_last)[0],
-                channels_last,
-            )
-            self.contract(x, g, dx := builtin.empty(x, x.shape, layer.channels_last), e if needs[1] else None)
+            g = builtin.dense(builtin.grad_input(geometry, dy, e, weight, channels_last), channels_last)
+            dx = builtin.empty(x, x.shape, layer.channels_last)
+            self.contract(x, g, dx, e if needs[1] else None)
             del g
         elif needs[1]:
             self.expand(x, e)
         if needs[1]:
-            dw = builtin.gradients(geometry, (False, True, False), dy, e, weight, channels_last)[1]
+            dw = builtin.grad_weight(geometry, dy, e, weight, channels_last)
             dw = builtin.dense(builtin.by_term(dw, layer.terms, geometry), layer.channels_last)
         return dx, dw, db

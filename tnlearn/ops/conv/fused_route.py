@@ -25,15 +25,8 @@ class FusedConv:
         y, dx, dw = (setup_of(layer, job) for job in ("forward", "grad_input", "grad_weight"))
 
         def launcher(setup: KernelSetup, grid: tuple[int, ...], *numbers: int) -> Launcher:
-            return Launcher(
-                basis,
-                setup.kernel,
-                grid,
-                *numbers,
-                *setup.args,
-                warps=setup.tile.warps,
-                stages=setup.tile.stages,
-            )
+            options = {"warps": setup.tile.warps, "stages": setup.tile.stages}
+            return Launcher(basis, setup.kernel, grid, *numbers, *setup.args, **options)
 
         self.layer, self.orders, shape = layer, (y.order, dx.order, dw.order), layer.output_shape(batch)
         self.y = shape, strides(shape, layer.channels_last)
@@ -52,13 +45,8 @@ class FusedConv:
         }
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y, ordered = weight.new_empty_strided(*self.y), self._ordered(weight, 0).contiguous()
-        self.output(
-            builtin.dense(x, self.layer.channels_last),
-            ordered,
-            None if bias is None else bias.contiguous(),
-            y,
-        )
+        x, y = builtin.dense(x, self.layer.channels_last), weight.new_empty_strided(*self.y)
+        self.output(x, self._ordered(weight, 0).contiguous(), None if bias is None else bias.contiguous(), y)
         return y
 
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor) -> Grads:
@@ -66,17 +54,14 @@ class FusedConv:
         x, dy = builtin.dense(x, channels_last), builtin.dense(dy, channels_last)
         dx = dw = db = None
         if needs[0]:
-            self.grad_input(
-                x, self._ordered(weight, 1).contiguous(), dy, dx := builtin.empty(x, x.shape, channels_last)
-            )
+            dx = builtin.empty(x, x.shape, channels_last)
+            self.grad_input(x, self._ordered(weight, 1).contiguous(), dy, dx)
         if needs[1]:
             biases = self.biases if needs[2] else 0
             fill, parts = self.grad_weight[biases]
             fill(x, dy, partial := parts.empty(x))
-            dw, db = (
-                builtin.empty(weight, weight.shape, channels_last),
-                weight.new_empty(biases) if biases else None,
-            )
+            dw = builtin.empty(weight, weight.shape, channels_last)
+            db = weight.new_empty(biases) if biases else None
             ordered = self._ordered(dw, 2)
             sums = ordered if ordered.is_contiguous() else weight.new_empty(ordered.shape)
             parts.add(partial, sums, db)

@@ -40,6 +40,10 @@ class Geometry(NamedTuple):
         """Whether each output pixel comes from the input pixel in the same place, and no other."""
         return max(*kernel, *self.stride) == 1 and not any(self.padding + self.extra)
 
+    def is_linear(self, kernel: Sequence[int]) -> bool:
+        """Whether it is a linear layer with the same weight, applied to each pixel."""
+        return self.groups == 1 and not self.transposed and self.is_pointwise(kernel)
+
     def with_unit_axis(self) -> Geometry:
         """The same convolution, for tensors that have a new first spatial axis of size 1."""
         stride, dilation, padding, extra, groups, transposed = self

@@ -1,4 +1,4 @@
-"""The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on its three routes."""
+"""The convolution of any rank, plain or transposed, y = sum_k conv(f_k(x), W_k) + b, on each of its routes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tnlearn.compiler.loops import is_family
 from tnlearn.errors import InputError
 from tnlearn.ops import expand, op
 from tnlearn.ops.conv import builtin, composed, routes, torch_route
@@ -16,9 +17,20 @@ from tnlearn.ops.conv.geometry import Geometry
 from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.linear import op as linear_op
 from tnlearn.ops.linear.tuning import LinearShape
-from tnlearn.ops.op import Call, Grads, Passes, Traits, WeightedOp, match_parameters, takes_autograd
+from tnlearn.ops.op import (
+    Call,
+    Grads,
+    Passes,
+    Traits,
+    WeightedOp,
+    match_parameters,
+    needs_plain_torch,
+    takes_autograd,
+)
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.router import allows_torch, choose, forced_route
+
+_SMALL_1X1 = 1 << 15  # values of terms; for fewer, the native route saves less than its views and checks cost
 
 
 def _options(geometry: Geometry, channels_last: bool) -> tuple[int, ...]:
@@ -131,24 +143,30 @@ def conv(
         return builtin.convolve(geometry, x, weight, bias)
     if basis.blocks:
         _check_shapes(basis.blocks, geometry, x, weight, bias)
+    channels_last = builtin.has_channels_last(x, weight)
+    if _is_native_linear(basis, geometry, x, weight):
+        rows = builtin.rearranged(x, channels_last=True).movedim(1, -1)
+        y = linear_op.linear(basis, rows, weight.flatten(1), bias, learned)
+        return builtin.rearranged(y.movedim(-1, 1), channels_last)
     if basis.is_elementary and not basis.is_sum:
         return composed.of_products(
             basis, x, weight, bias, geometry, lambda terms, w: conv(terms, x, w, None, geometry)
         )
-    channels_last = builtin.is_channels_last(x) or builtin.is_channels_last(weight)
     weight, bias = match_parameters(x, weight, bias)
+    if _takes_reference(basis, forced, geometry, x, weight):
+        return builtin.reference(basis, geometry, channels_last, x, weight, bias, learned)
     if not basis.is_elementary or forced == "native":
         return composed.of_expansion(basis, x, weight, bias, geometry, learned)
-    if _takes_reference(basis, forced, geometry, x, weight):
-        return builtin.reference(basis, geometry, channels_last, x, weight, bias)
     return CONV(Call(basis, forced, _options(geometry, channels_last)), x, weight, bias)[0]
 
 
 def route(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> str:
     """The route that the forward pass of `conv` would take; with products, that of their first convolution."""
-    forced, channels_last = forced_route(), builtin.is_channels_last(x) or builtin.is_channels_last(weight)
+    forced, channels_last = forced_route(), builtin.has_channels_last(x, weight)
+    if _is_native_linear(basis, geometry, x, weight):
+        return "native"
     if not basis.is_elementary or forced == "native":
-        return expand.route(basis, x)
+        return "torch" if _takes_reference(basis, forced, geometry, x, weight) else expand.route(basis, x)
     if not basis.is_sum:
         basis, weight = composed.calls_of(basis, x, weight, geometry)[0]
     _check_shapes(basis.blocks, geometry, x, weight, None)
@@ -158,14 +176,26 @@ def route(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> str:
     return CONV.plan(Call(basis, forced, _options(geometry, channels_last)), x, weight).route
 
 
+def _is_native_linear(basis: Basis, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:
+    """Whether a 1x1 layer runs as a native linear one, which is faster even if x and y must be transposed for it."""
+    if not x.is_cpu or torch.compiler.is_compiling() or not geometry.is_linear(weight.shape[2:]):
+        return False
+    if basis.size == 1 or needs_plain_torch(x, weight) or x.numel() * basis.size < _SMALL_1X1:
+        return False
+    return linear_op.route(basis, x.movedim(1, -1), weight.flatten(1)) == "native"
+
+
 def _takes_reference(basis: Basis, forced: str, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:
-    is_small = forced == "auto" and _is_too_small_for_chunks(basis, geometry, x)
-    return is_small or takes_autograd(basis, forced, x, weight)
-
-
-def _is_too_small_for_chunks(basis: Basis, geometry: Geometry, x: Tensor) -> bool:
-    """Whether chunks would save less on a CPU than it costs to compute the terms twice. Few channels gain sooner."""
-    return x.is_cpu and (x.shape[1] >= 8 or geometry.transposed) and x.numel() * basis.size < 4 * op.SMALL
+    """Whether the layer runs under plain autograd."""
+    if not basis.is_sum:
+        return False
+    if (
+        not basis.is_elementary
+    ):  # torch computes terms that only learn as fast, and needs no transpose for them
+        return allows_torch(forced) and not any(map(is_family, basis.nodes))
+    # Chunks must save more than it costs to compute the terms twice. With few channels they do so sooner.
+    gains_late = forced == "auto" and x.is_cpu and (x.shape[1] >= 8 or geometry.transposed)
+    return (gains_late and x.numel() * basis.size < 4 * op.SMALL) or takes_autograd(basis, forced, x, weight)
 
 
 def _check_shapes(terms: int, geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -24,17 +24,13 @@ def route(layer: ConvShape, nodes: Sequence[Node], backward: bool) -> str:
         return "expand"
     if layer.is_depthwise:
         return "fused"
-    x_pixels, y_pixels = (
-        math.prod(layer.size),
-        math.prod(layer.geometry.output_size(layer.size, layer.kernel)),
-    )
+    x_pixels, y_pixels = math.prod(layer.size), math.prod(layer.output_shape(1)[2:])
     pixels = x_pixels if layer.geometry.transposed else y_pixels
     products = pixels * math.prod(layer.kernel) * layer.n_in * layer.n_out * _waste(layer, backward)
     work = products / (x_pixels * layer.n_in + y_pixels * layer.n_out)
     busy = pixels / (cdiv(pixels, ROWS) * ROWS)  # a tile holds one image, however small
-    return (
-        "fused" if (work + 16) / busy * _cost_of_terms(layer, nodes) <= _limit(layer, backward) else "expand"
-    )
+    cost = (work + 16) / busy * _cost_of_terms(layer, nodes)
+    return "fused" if cost <= _limit(layer, backward) else "expand"
 
 
 def _limit(layer: ConvShape, backward: bool) -> int:

@@ -17,7 +17,7 @@ class ConvShape(NamedTuple):
     n_in: int  # in one group
     n_out: int
     terms: int
-    channels_last: bool  # whether the tensors are channels-last
+    channels_last: bool
     itemsize: int  # of the weight
     x_itemsize: int
     fast: bool
@@ -36,17 +36,12 @@ class ConvShape(NamedTuple):
     @property
     def is_linear(self) -> bool:
         """Whether the tensors are those of a linear layer, with a row for each pixel."""
-        return (
-            self.channels_last
-            and self.geometry.groups == 1
-            and not self.geometry.transposed
-            and self.is_pointwise
-        )
+        return self.channels_last and self.geometry.is_linear(self.kernel)
 
 
 def strides(shape: Sizes, channels_last: bool) -> Sizes:
     """Those of a dense (batch, channels, *size) tensor."""
     within = tuple(math.prod(shape[axis + 1 :]) for axis in range(1, len(shape)))
-    return math.prod(shape[1:]), *(
-        (1, *(shape[1] * step for step in within[1:])) if channels_last else within
-    )
+    if channels_last:
+        within = (1, *(shape[1] * step for step in within[1:]))
+    return math.prod(shape[1:]), *within

@@ -13,9 +13,7 @@ from tnlearn.ops.op import Grads, cast, widen
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.tiles import cdiv
 
-_CPU_CHUNK = (
-    1 << 20
-)  # elements of the expansion or the output; the memory of larger ones is mapped anew each time
+_CPU_CHUNK = 1 << 20  # elements of the expansion or the output; larger blocks are mapped anew each time
 _OTHER_CHUNK = 1 << 26  # off the CPU, chunks only bound the memory
 _LANES = 8  # oneDNN works on channels in vectors of at least this many
 
@@ -39,34 +37,24 @@ def _has_few_channels(layer: ConvShape, x: Tensor) -> bool:
     return few and not layer.geometry.transposed and x.is_cpu and x.dtype != torch.float64
 
 
-def _in_layout(t: Tensor, channels_last: bool) -> Tensor:
-    """`builtin.dense`, by the one vectorised transpose that torch has on a CPU: a shuffle of channels-last pixels."""
-    by_pixel = t.movedim(1, -1)
-    source, target = (t, by_pixel) if channels_last else (by_pixel, t)
-    if target.is_contiguous() or not (t.is_cpu and source.is_contiguous()):
-        return builtin.dense(t, channels_last)
-    pixels = source.view(1, 1, t.shape[0], -1).movedim(-1, 1)  # each holds a whole image
-    shuffled = torch.channel_shuffle(pixels, t.shape[1] if channels_last else t.shape[2:].numel())
-    moved = shuffled.movedim(1, -1).reshape(target.shape)
-    return moved.movedim(-1, 1) if channels_last else moved
-
-
 def _operands(
     layer: ConvShape, channels_last: bool, terms: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
     return [
-        _in_layout(e, channels_last)
+        builtin.in_layout(e, channels_last)
         for e in builtin.operands(terms, layer.geometry, layer.channels_last, weights)
     ]
 
 
 def forward(basis: Basis, layer: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     geometry, channels_last = layer.geometry, layer.channels_last or _has_few_channels(layer, x)
-    weights = [builtin.dense(w, channels_last) for w in builtin.filters(layer.terms, geometry, weight)]
+    weights = [builtin.dense(w, channels_last) for w in builtin.filters(layer.terms, geometry, weight, True)]
 
     def output(chunk: Tensor) -> Tensor:
         inputs = _operands(layer, channels_last, basis.torch.terms(widen(chunk)), weights)
-        return _in_layout(builtin.total(geometry, inputs, weights, bias, channels_last), layer.channels_last)
+        return builtin.in_layout(
+            builtin.total(geometry, inputs, weights, bias, channels_last), layer.channels_last
+        )
 
     shape = geometry.output_shape(x.shape, weight.shape)
     cuts = _cuts(layer, x, weight, shape)
@@ -81,39 +69,31 @@ def forward(basis: Basis, layer: ConvShape, x: Tensor, weight: Tensor, bias: Ten
 def backward(
     basis: Basis, layer: ConvShape, needs: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor
 ) -> Grads:
-    geometry, few_channels, cuts = (
-        layer.geometry,
-        _has_few_channels(layer, x),
-        _cuts(layer, x, weight, dy.shape),
-    )
+    geometry, few_channels = layer.geometry, _has_few_channels(layer, x)
+    channels_last = layer.channels_last or few_channels
     # With one axis, the weight's gradient is the exception: channels-last makes it slower.
-    channels_last, dw_channels_last = (
-        layer.channels_last or few_channels,
-        layer.channels_last or (few_channels and x.dim() > 3),
-    )
-    weights = [builtin.dense(w, dw_channels_last) for w in builtin.filters(layer.terms, geometry, weight)]
+    dw_channels_last = layer.channels_last or (few_channels and x.dim() > 3)
+    weights = [
+        builtin.dense(w, dw_channels_last) for w in builtin.filters(layer.terms, geometry, weight, True)
+    ]
     dx_weights = [builtin.dense(_in_whole_vectors(weights[0]), channels_last)] if few_channels else weights
 
     def shares(x: Tensor, dy: Tensor, dx: Tensor) -> list[Tensor]:
         """Fill a chunk of `dx`. Return its share of the gradient of each of `weights`, then of the bias's."""
         # oneDNN can take as long over this sum as over the weight's gradient.
         db = [widen(dy).sum((0, *range(2, dy.dim())))] if needs[2] else []
-        x, dy_in_layout = widen(x), cache(partial(_in_layout, dy))
+        x, dy_in_layout = widen(x), cache(partial(builtin.in_layout, dy))
         if needs[0]:
             grads = (_grad_operand(layer, channels_last, dy_in_layout(channels_last), w) for w in dx_weights)
             terms = _fill_grad_input(basis, layer, x, grads, dx, with_terms=needs[1])
         if not needs[1]:
             return db
         inputs = _operands(layer, dw_channels_last, terms if needs[0] else basis.torch.terms(x), weights)
-        found = partial(
-            builtin.gradients,
-            geometry,
-            (False, True, False),
-            dy_in_layout(dw_channels_last),
-            channels_last=dw_channels_last,
-        )
-        return [widen(found(e, w)[1]) for e, w in zip(inputs, weights)] + db
+        dy = dy_in_layout(dw_channels_last)
+        dws = [builtin.grad_weight(geometry, dy, e, w, dw_channels_last) for e, w in zip(inputs, weights)]
+        return [*map(widen, dws), *db]
 
+    cuts = _cuts(layer, x, weight, dy.shape)
     dx = builtin.empty(x, x.shape, layer.channels_last) if needs[0] else None
     chunks = map(shares, *(t.tensor_split(cuts) for t in (x, dy, x if dx is None else dx)))
     sums = next(chunks)
@@ -137,15 +117,8 @@ def _in_whole_vectors(weight: Tensor) -> Tensor:
 def _grad_operand(layer: ConvShape, channels_last: bool, dy: Tensor, weight: Tensor) -> Tensor:
     """The gradient of what `weight` is convolved with."""
     shape = (dy.shape[0], layer.geometry.channels(weight.shape, 1)[0], *layer.size)
-    g = builtin.gradients(
-        layer.geometry,
-        (True, False, False),
-        dy,
-        builtin.empty(dy, shape, channels_last),
-        weight,
-        channels_last,
-    )
-    return _in_layout(widen(g[0]), layer.channels_last)
+    g = builtin.grad_input(layer.geometry, dy, builtin.empty(dy, shape, channels_last), weight, channels_last)
+    return builtin.in_layout(widen(g), layer.channels_last)
 
 
 def _fill_grad_input(

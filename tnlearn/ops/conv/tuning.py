@@ -55,13 +55,9 @@ def grad_weight(layer: ConvShape, x: Window, y: Window) -> tuple[Tile, int]:
     cols = cover(x.columns, 32 if x.flat and x.columns > 64 else 64)
     roomy = layer.fast and layer.terms < GROUP and not y.flat
     outs = cover(y.columns, 16 if layer.itemsize == 8 else 64 if roomy else 32)
-    rows = (
-        16
-        if not layer.fast
-        else 64
-        if layer.itemsize == 2 and outs == 16 and not (x.flat and cols == 64)
-        else 32
-    )
+    rows = 32 if layer.fast else 16
+    if layer.fast and layer.itemsize == 2 and outs == 16 and not (x.flat and cols == 64):
+        rows = 64
 
     def shared(t: Tile) -> int:
         loads = t.stages * t.rows * (t.cols * layer.x_itemsize + t.outs * layer.itemsize)

@@ -38,7 +38,7 @@ class Window(NamedTuple):
     channels: int  # in one group
     columns: int  # taps * channels
     direct: bool  # whether the grid is the tensor's own pixels
-    channels_last: bool  # whether it is channels-last
+    channels_last: bool
     flat: bool  # whether its elements are read one by one, and not as vectors
     huge: bool  # whether offsets within an image need 64 bits
 
