@@ -1,17 +1,24 @@
 """The curve that each edge of a linear or convolution layer has learned."""
 
+import inspect
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fusion
 
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule, restart_learned
 from tnlearn.modules.example import outputs_on
 from tnlearn.modules.starts import start_
 from tnlearn.neuron import CompiledNeuron
+
+
+def _is_linear_in_weight(neuron: CompiledNeuron) -> bool:
+    return not neuron.description.kept and not neuron.description.unweighted
 
 
 class EdgeModule(NeuronModule):
@@ -27,6 +34,20 @@ class EdgeModule(NeuronModule):
         if self.bias is not None:
             nn.init.uniform_(self.bias, -weight.bound, weight.bound)
         restart_learned(self.neuron, self.inner)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """torch's `fuse_conv_bn_eval` and `fuse_linear_bn_eval` scale the weight to scale the output, and ask nothing.
+
+        With products that would give another function. They call this to set the weight of their copy.
+        """
+        if name == "weight" and not _is_linear_in_weight(self.neuron):
+            callers = traceback.walk_stack(inspect.currentframe())
+            if any(frame.f_globals.get("__name__") == fusion.__name__ for frame, _ in callers):
+                raise ValueError(
+                    f"a BatchNorm cannot be folded into '{self.symbolic_expression}', since its output is not "
+                    "proportional to its weight; keep the BatchNorm as a layer of its own"
+                )
+        super().register_parameter(name, param)
 
     def edges(self, points: Tensor | Sequence[float]) -> Tensor:
         """Each edge's curve at `points`: the twin's weight shape, then an axis for the points. The bias is left out.
