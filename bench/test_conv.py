@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import tnlearn
@@ -56,13 +57,8 @@ def case(shape, dtype, *marks, channels_last=False, compiled=True):
     )
 
 
-_COMPILED = (
-    "digits",
-    "ResNet early",
-    "1x1",
-    "depthwise",
-    "long signal",
-)  # on a CPU, where each takes seconds
+# On a CPU only these race torch.compile, which takes seconds for each.
+_COMPILED = ("digits", "ResNet early", "1x1", "depthwise", "long signal")
 CASES = [
     case("few channels", "float32", CPU, QUICK, compiled=False),
     case("few channels, ten times", "float32", CPU, compiled=False),
@@ -85,12 +81,8 @@ CASES = [
 
 def contenders(shape, dtype, channels_last, device, compiled=True):
     """Each way to run the layer, as a training step; and the least arithmetic and traffic of one."""
-    factory, rank = {"device": device, "dtype": dtype}, len(shape.size)
-    layout = (
-        (None, None, torch.channels_last, torch.channels_last_3d)[rank]
-        if channels_last
-        else torch.contiguous_format
-    )
+    factory = {"device": device, "dtype": dtype}
+    layout = torch.channels_last if channels_last else torch.contiguous_format
     layer = shape.make(tnlearn, "TN", symbolic_expression=EXPRESSION, **factory)
     wide = shape.make(nn, "", widen=3, **factory)
     apart = nn.ModuleList(shape.make(nn, "", bias=k == 0, **factory) for k in range(3))
@@ -141,9 +133,8 @@ def contenders(shape, dtype, channels_last, device, compiled=True):
 def test_conv(race, device, name, shape, dtype, channels_last, compiled):
     torch.compiler.reset()
     steps, work = contenders(shape, dtype, channels_last, device, compiled)
-    tolerance = (
-        0.02 if dtype.itemsize == 2 else 1e-4 if device == "cpu" else 5e-3
-    )  # cuDNN uses TF32 by default
+    # cuDNN uses TF32 by default.
+    tolerance = 0.02 if dtype.itemsize == 2 else 1e-4 if device == "cpu" else 5e-3
     rounds = 3 if "ten times" in name or device != "cpu" else 5
     race(
         "Convolutions",
@@ -156,3 +147,38 @@ def test_conv(race, device, name, shape, dtype, channels_last, compiled):
         graphs=True,
         **work,
     )
+
+
+def chebyshev(x, layer):
+    members = [x, 2 * x * x - 1]
+    while len(members) < 6:
+        members.append(2 * x * members[-1] - members[-2])
+    return members
+
+
+BASES = {
+    "chebyshev(x, 6)": chebyshev,
+    "x + sin(a*x); a=1": lambda x, layer: [x, (layer.inner["a"][:, None, None] * x).sin()],
+}
+
+
+@CPU
+@pytest.mark.parametrize("expression", BASES)
+@pytest.mark.parametrize(("name", "kernel", "groups"), [("3x3", 3, 1), ("1x1", 1, 1), ("depthwise", 3, 32)])
+def test_families_and_learned_parameters(race, expression, name, kernel, groups):
+    layer = tnlearn.TNConv2d(32, 32, kernel, 1, kernel // 2, expression, groups)
+    x = (torch.rand(16, 32, 32, 32) * 2 - 1).requires_grad_()
+
+    def convolve(e, weight, bias=None):
+        return F.conv2d(e, weight, bias, padding=kernel // 2, groups=groups)
+
+    def eager(x):
+        members = BASES[expression](x, layer)
+        if groups == 1:
+            return convolve(torch.cat(members, 1), layer.weight, layer.bias)
+        first, *rest = layer.term_weights()
+        return sum(map(convolve, members[1:], rest), convolve(members[0], first, layer.bias))
+
+    forms = {"tnlearn": layer, "eager": eager}
+    steps = {key: training_step(form, [x], list(layer.parameters())) for key, form in forms.items()}
+    race("Convolutions with other bases, 16x32x32x32", f"{name}, {expression}", steps, 5, agree=["eager"])

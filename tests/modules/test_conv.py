@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import fusion
 
 import tnlearn
 from tests.modules.contract import EXPRESSION, LayerContract
@@ -14,6 +15,7 @@ from tests.ops.conv.test_op import conv_settings  # noqa: F401
 from tests.support import DEVICE, ROUTES, assert_near, assert_same_function
 from tnlearn import TNConv1d, TNConv2d, TNConvTranspose2d
 from tnlearn.errors import InputError
+from tnlearn.ops.conv import builtin
 
 NAMES = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)]
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
@@ -244,6 +246,35 @@ def test_vmap_of_a_channels_last_layer(expression):
     assert_near(torch.func.vmap(layer)(x), layer(x))
 
 
+OTHER_TERMS = {
+    "x + sin(a*x); a=2": lambda x, a: [x, (a * x).sin()],
+    "sin(a*x) + chebyshev(x, 2); a=2": lambda x, a: [(a * x).sin(), x, 2 * x * x - 1],
+}
+
+
+@pytest.mark.parametrize("expression", OTHER_TERMS)
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("name", "channels_last"), [("Conv1d", False), ("Conv2d", True), ("ConvTranspose2d", False)]
+)
+def test_families_and_learned_parameters_in_each_layout(expression, groups, name, channels_last, monkeypatch):
+    monkeypatch.setattr(builtin, "_SMALL_COPY", 0)
+    options = {"kernel_size": 3, "stride": 2, "padding": 1, "groups": groups}
+    layer = ours(name)(4, 8, **options, symbolic_expression=expression, bias=False, device=DEVICE)
+    x = builtin.dense(torch.randn(2, 4, *(5, 4)[: layer.rank], device=DEVICE), channels_last)
+    project = projection(name, layer, options)
+
+    def actual(x, weight, a):
+        return torch.func.functional_call(layer, {"weight": weight, "inner.a": a}, x)
+
+    def expected(x, weight, a):
+        terms = OTHER_TERMS[expression](x, a.view(-1, *[1] * layer.rank))
+        return sum(map(project, terms, weight.chunk(len(terms), 0 if layer.transposed else 1)))
+
+    assert_same_function(actual, expected, [x, layer.weight, torch.randn(4, device=DEVICE)], 1e-5)
+    assert layer(x).stride() == project(x, layer.term_weights()[0]).stride()
+
+
 PRODUCTS = {
     "<w1, x>*<w2, x> + x**2": lambda p, one: lambda x, a, b, c: p(x, a) * p(x, b) + p(x**2, c),
     "<w1, cos(x)>**2": lambda p, one: lambda x, a: p(x.cos(), a) ** 2,
@@ -261,6 +292,37 @@ def test_products_of_projections(route, expression, name):
     x = torch.randn(2, 4, *(5, 4)[: layer.rank], device=DEVICE)
     with tnlearn.backend(route):
         assert_layer_is(layer, PRODUCTS[expression](projection(name, layer, options), one), x)
+
+
+@pytest.mark.parametrize(
+    ("expression", "folds"),
+    [
+        ("x + bspline(x) + sin(a*x); a=2", True),
+        ("<w, x> + <w, x**2> + 3", True),
+        ("x + <v, x>*<w, x>", False),
+        ("<w, x>**2", False),
+        ("x + <x, x>", False),
+    ],
+)
+@pytest.mark.parametrize(
+    ("make", "fold"),
+    [
+        (lambda e: tnlearn.TNLinear(3, 3, e), fusion.fuse_linear_bn_eval),
+        (lambda e: TNConv1d(3, 3, 2, symbolic_expression=e), fusion.fuse_conv_bn_eval),
+        (lambda e: ours("ConvTranspose1d")(3, 3, 2, symbolic_expression=e), fusion.fuse_conv_bn_eval),
+    ],
+)
+def test_a_batch_norm_is_folded_rightly_or_refused(make, fold, expression, folds):
+    layer = make(expression)
+    model, x = nn.Sequential(layer, nn.BatchNorm1d(3)), torch.randn((4, 3, 5)[: layer.weight.dim()])
+    model(x)
+    arguments = [*model.eval(), *[True] * getattr(layer, "transposed", False)]
+    if folds:
+        assert_near(fold(*arguments)(x), model(x))
+    else:
+        with pytest.raises(ValueError, match="cannot be folded"):
+            fold(*arguments)
+        layer.weight = nn.Parameter(2 * layer.weight)  # anyone else may set it
 
 
 @pytest.mark.parametrize(
