@@ -3,6 +3,8 @@
 import contextlib
 import time
 from functools import partial
+from importlib import import_module
+from statistics import geometric_mean
 from unittest import mock
 
 import numpy as np
@@ -25,6 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
 THREE = "x + x**2 + torch.sin(x)"
 LAYERS = (50, 30, 10)
+SPLITS = (0, 1, 2)
+RIVALS = {"CatBoost": "catboost", "LightGBM": "lightgbm", "RealMLP": "pytabkit"}
 
 
 def table(rows, features):
@@ -64,6 +68,7 @@ def old(request, device, tmp_path):
     [
         pytest.param("x", 10_000, 16, 4, 128, marks=[CPU, QUICK]),
         pytest.param(THREE, 10_000, 16, 4, 128, marks=CPU),
+        pytest.param("x", 1_000, 8, 4, 128, marks=CPU),
         pytest.param("x", 1_000, 8, 40, 128, marks=CPU),
         pytest.param(THREE, 1_000, 8, 40, 128, marks=CPU),
         pytest.param(THREE, 100_000, 57, 1, 128, marks=CPU),
@@ -83,12 +88,34 @@ def test_fit(race, old, device, neurons, rows, features, epochs, batch_size):
     race("MLPRegressor: fit and predict", case, contenders, rounds=5 if device == "cpu" else 2, memory=False)
 
 
-@pytest.mark.parametrize("rows", [pytest.param(1, marks=CPU), 500_000])
-def test_predict(race, device, rows):
-    X, y = table(max(rows, 200), 16)
+@pytest.mark.parametrize(
+    ("rows", "kind"),
+    [
+        *(
+            pytest.param(1, kind, marks=CPU)
+            for kind in ("", "long tails", "a frame", "after a fit of 2 steps")
+        ),
+        (500_000, ""),
+    ],
+)
+def test_predict(race, device, rows, kind):
+    X, y = table(max(rows, 10_000), 16)
+    if kind == "long tails":
+        X[:, 4:7] = np.exp(2 * X[:, 4:7])
+    if kind == "a frame":
+        X = pd.DataFrame(X).add_prefix("column ")
+    trained = 200 if kind == "after a fit of 2 steps" else 10_000
     models = {"tnlearn": ours(device, "x", max_iter=1), "scikit-learn": sklearn_mlp(1, 128)}
-    contenders = {name: partial(m.fit(X[:200], y[:200]).predict, X[:rows]) for name, m in models.items()}
-    race("MLPRegressor: predict", f"x, {rows}x16", contenders, rounds=5, memory=False)
+    contenders = {
+        name: partial(m.fit(X[:trained], y[:trained]).predict, X[:rows]) for name, m in models.items()
+    }
+    race(
+        "MLPRegressor: predict",
+        f"x, {rows}x16, {kind}".removesuffix(", "),
+        contenders,
+        rounds=5,
+        memory=False,
+    )
 
 
 @pytest.mark.parametrize("features", [pytest.param(8, marks=CPU), 16, pytest.param(57, marks=CPU)])
@@ -212,36 +239,6 @@ def test_stability(record, data):
     record("Test scores by neuron, at most 8,000 rows, one split", lambda: scores(data, kinds, 1, rows=8000))
 
 
-def raw_error(name, split):
-    X_train, X_test, y_train, y_test = datasets.load_raw(name, split)
-    if datasets.RAW[name][2]:
-        model = MLPClassifier().fit(X_train, y_train)
-        return log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
-    return root_mean_squared_error(y_test, MLPRegressor().fit(X_train, y_train).predict(X_test))
-
-
-@CPU
-@pytest.mark.optin
-def test_raw_tables(record):
-    """About two minutes of one core."""
-
-    def ratios():
-        errors = Parallel(n_jobs=-1)(
-            delayed(raw_error)(name, split) for name in datasets.RAW for split in range(3)
-        )
-        ours = np.exp(np.log(errors).reshape(-1, 3).mean(1))
-        rows = {
-            name: {"x": own, "1.1.0": datasets.RAW_ERRORS_1_1[name]}
-            for name, own in zip(datasets.RAW, ours.tolist())
-        }
-        for row in rows.values():
-            row["ratio"] = row["x"] / row["1.1.0"]
-        mean = float(np.exp(np.mean(np.log([row["ratio"] for row in rows.values()]))))
-        return rows | {"geometric mean": {"ratio": mean}}
-
-    record("Test RMSE or log loss on twelve raw tables, at most 3,000 rows, three splits", ratios)
-
-
 def for_boosting(kind, X_train, X_test):
     """Both as frames, with their text as each library wants it, and the names of those columns."""
     X_train, X_test = (
@@ -251,8 +248,9 @@ def for_boosting(kind, X_train, X_test):
     for frame in (X_train, X_test):
         frame[texts] = frame[texts].astype(object).fillna("missing").astype(str)
     if kind != "CatBoost":
-        levels = {name: pd.CategoricalDtype(X_train[name].unique()) for name in texts}
-        X_train, X_test = X_train.astype(levels), X_test.astype(levels)
+        for name in texts:
+            X_train[name] = X_train[name].astype("category")
+            X_test[name] = X_test[name].where(X_test[name].isin(X_train[name])).astype(X_train[name].dtype)
     if kind == "RealMLP":  # it refuses gaps in numbers
         medians = X_train.median(numeric_only=True)
         X_train, X_test = X_train.fillna(medians), X_test.fillna(medians)
@@ -261,36 +259,33 @@ def for_boosting(kind, X_train, X_test):
 
 def rival(kind, classify, texts):
     """A baseline at its defaults, on one thread."""
-    task = "Classifier" if classify else "Regressor"
+    library, task = import_module(RIVALS[kind]), "Classifier" if classify else "Regressor"
     if kind == "CatBoost":
         quiet = {"verbose": 0, "allow_writing_files": False}
-        return getattr(pytest.importorskip("catboost"), f"CatBoost{task}")(
-            cat_features=texts, thread_count=1, **quiet
-        )
+        return getattr(library, f"CatBoost{task}")(cat_features=texts, thread_count=1, **quiet)
     if kind == "LightGBM":
-        return getattr(pytest.importorskip("lightgbm"), f"LGBM{task}")(n_jobs=1, verbose=-1)
-    metric = (
-        {"val_metric_name": "cross_entropy", "use_ls": False} if classify else {}
-    )  # its advice for the log loss
-    return getattr(pytest.importorskip("pytabkit"), f"RealMLP_TD_{task}")(
-        device="cpu", n_threads=1, random_state=0, **metric
-    )
+        return getattr(library, f"LGBM{task}")(n_jobs=1, verbose=-1)
+    advised = {"val_metric_name": "cross_entropy", "use_ls": False} if classify else {}  # for the log loss
+    return getattr(library, f"RealMLP_TD_{task}")(device="cpu", n_threads=1, random_state=0, **advised)
 
 
-def error_and_time(kind, X_train, X_test, y_train, y_test, classify):
-    """The test RMSE or log loss, and the processor time of the fit."""
+def error_and_time(kind, folder, name, split):
+    """The test RMSE or log loss on a raw table, or on a UCI set in `folder`, and the processor time of the fit."""
+    if folder:
+        parts = zip(datasets.load(folder, name, split), (3000, 5000) * 2)
+        X_train, X_test, y_train, y_test = (part[:most] for part, most in parts)
+    else:
+        X_train, X_test, y_train, y_test = datasets.load_raw(name, split)
+    classify = name in datasets.CLASSIFICATION if folder else datasets.RAW[name][2]
     plain = [each._replace(neuron="g*x; g=1") for each in auto.KINDS]
-    if kind in ("CatBoost", "LightGBM", "RealMLP"):
+    if kind in RIVALS:
         X_train, X_test, texts = for_boosting(kind, X_train, X_test)
         model = rival(kind, classify, texts)
     else:
         neurons = {"auto with plain x": "auto", "search inside fit": VecSymRegressor()}.get(kind, kind)
         if kind == "search, then fit":
-            neurons = (
-                VecSymRegressor(task="classification" if classify else "regression")
-                .fit(X_train, y_train)
-                .neuron
-            )
+            searcher = VecSymRegressor(task="classification" if classify else "regression")
+            neurons = searcher.fit(X_train, y_train).neuron
         model = (MLPClassifier if classify else MLPRegressor)(neurons)
     with mock.patch.object(auto, "KINDS", plain if kind == "auto with plain x" else auto.KINDS):
         start = time.process_time()
@@ -301,22 +296,15 @@ def error_and_time(kind, X_train, X_test, y_train, y_test, classify):
     return root_mean_squared_error(y_test, model.predict(X_test)), seconds
 
 
-def compared(folder, kinds, splits=3):
+def compared(folder, kinds, splits):
     """Each kind's error over the first kind's, as a geometric mean over the splits, and its seconds.
 
     The tables are the raw ones; or with a `folder`, the UCI sets but banknote, where the loss is near 0.
     """
-
-    def load(name, split):
-        if folder is None:
-            return *datasets.load_raw(name, split), datasets.RAW[name][2]
-        parts = zip(datasets.load(folder, name, split), (3000, 5000) * 2)
-        return *(part[:most] for part, most in parts), name in datasets.CLASSIFICATION
-
     names = [name for name in (datasets.NAMES if folder else datasets.RAW) if name != "banknote"]
-    tables = [load(name, split) for name in names for split in range(splits)]
-    found = Parallel(n_jobs=-1)(delayed(error_and_time)(kind, *own) for own in tables for kind in kinds)
-    errors, seconds = np.moveaxis(np.reshape(found, (len(names), splits, len(kinds), 2)), -1, 0)
+    jobs = [(kind, folder, name, split) for name in names for split in splits for kind in kinds]
+    found = Parallel(n_jobs=-1)(delayed(error_and_time)(*job) for job in jobs)
+    errors, seconds = np.moveaxis(np.reshape(found, (len(names), len(splits), len(kinds), 2)), -1, 0)
     ratios, seconds = np.log(errors / errors[..., :1]).mean(1), np.median(seconds, 1)
     rows = np.c_[np.exp([*ratios, ratios.mean(0)]), [*seconds, np.median(seconds, 0)]]
     columns = [*kinds, *(f"{kind}, s" for kind in kinds)]
@@ -332,15 +320,35 @@ def compared(folder, kinds, splits=3):
 @pytest.mark.parametrize(
     ("title", "kinds", "splits"),
     [
-        pytest.param("CatBoost", ["CatBoost", "auto", "auto with plain x", "LightGBM"], 3, id="auto"),
-        pytest.param("auto", ["auto", "RealMLP"], 1, id="realmlp"),
-        pytest.param("plain x", ["x", "search inside fit", "search, then fit"], 3, id="search"),
+        pytest.param("CatBoost", ["CatBoost", "auto", "auto with plain x", "LightGBM"], SPLITS, id="auto"),
+        pytest.param("auto", ["auto", "RealMLP"], SPLITS[-1:], id="realmlp"),
+        pytest.param("plain x", ["x", "search inside fit", "search, then fit"], SPLITS, id="search"),
     ],
 )
 def test_errors(record, request, tables, title, kinds, splits):
     """Up to half an hour of one core each."""
+    for kind in set(kinds) & set(RIVALS):
+        pytest.importorskip(RIVALS[kind])
     folder = request.getfixturevalue("data") if tables == "UCI sets" else None
     record(
         f"Test error over that of {title} on the {tables}, at most 3,000 rows",
         lambda: compared(folder, kinds, splits),
     )
+
+
+@CPU
+@pytest.mark.optin
+def test_raw_tables(record):
+    """About a minute of one core."""
+
+    def ratios():
+        jobs = [("x", None, name, split) for name in datasets.RAW for split in SPLITS]
+        errors, _ = np.transpose(Parallel(n_jobs=-1)(delayed(error_and_time)(*job) for job in jobs))
+        means = np.exp(np.log(errors).reshape(-1, len(SPLITS)).mean(1)).tolist()
+        rows = {}
+        for name, own in zip(datasets.RAW, means):
+            before = datasets.RAW_ERRORS_1_1[name]
+            rows[name] = {"x": own, "1.1.0": before, "ratio": own / before}
+        return rows | {"geometric mean": {"ratio": geometric_mean(row["ratio"] for row in rows.values())}}
+
+    record("Test RMSE or log loss on twelve raw tables, at most 3,000 rows, three splits", ratios)

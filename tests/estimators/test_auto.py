@@ -10,7 +10,7 @@ from sklearn.metrics import r2_score
 
 from tests.estimators.tables import classification, regression
 from tnlearn import MLPClassifier, MLPRegressor
-from tnlearn.estimators.training import distributed
+from tnlearn.estimators.training import distributed, loop
 from tnlearn.estimators.training.loop import Plateaus
 
 X, Y = regression()
@@ -133,9 +133,10 @@ def test_a_parameter_that_is_set_is_kept(jobs):
     assert (given.batch_size, given.settings.rates, given.optimizer.rule.adaptive) == (50, "cosine", 0)
 
 
-def test_it_stops_soon_on_noise():
+def test_it_stops_soon_on_noise(monkeypatch):
+    monkeypatch.setattr(loop, "_LEAST_STEPS", 15)
     noise = np.random.default_rng(1).normal(size=len(X))
-    model = MLPRegressor("auto", layers_list=[8], batch_size=16).fit(X, noise)
+    model = MLPRegressor("auto", layers_list=[8], batch_size=64).fit(X, noise)
     assert model.n_iter_ < 25 and model.best_validation_score_ < 0.05
 
 

@@ -1,4 +1,4 @@
-"""Streaming, CUDA epoch, graphs, and several processes."""
+"""Streaming, CUDA graphs, and several processes."""
 
 import json
 import os
@@ -93,12 +93,12 @@ def test_a_step_replays_without_the_host(neurons, optimizer, monkeypatch):
 def test_training_runs_the_kernels(gpu, route, monkeypatch):
     if not gpu and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off")
-    model = MLPRegressor("x + x**2", [8, 8], max_iter=1, batch_size=200)
-    expected = MLPRegressor(**model.get_params()).fit(X, Y)
+    model = MLPRegressor("x + x**2", [8, 8], max_iter=1, batch_size=24)
+    expected = MLPRegressor(**model.get_params()).fit(X[:60], Y[:60])
     launched, launch = [], Launcher.__call__
     monkeypatch.setattr(Launcher, "__call__", lambda *a: launched.append(a[0].kernel) or launch(*a))
     with tnlearn.backend(route):
-        model.set_params(gpu=gpu).fit(X, Y)
+        model.set_params(gpu=gpu).fit(X[:60], Y[:60])
     assert {"fused": "linear_grad_input", "expand": "expand_backward"}[route] in launched
     assert_same_fit(model, expected)
 

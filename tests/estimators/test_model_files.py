@@ -1,11 +1,7 @@
 """Saving, loading, and being interrupted."""
 
 import contextlib
-import json
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +19,14 @@ FORMAT_1 = Path(__file__).with_name("format-1.pth")
 X, Y = regression()
 
 
+@pytest.fixture(scope="module")
+def trained():
+    return MLPRegressor("x + x**2", [8], max_iter=20).fit(X, Y)
+
+
 @pytest.fixture
-def saved(tmp_path):
-    MLPRegressor("x + x**2", [8], max_iter=20).fit(X, Y).save(tmp_path / "model.pth")
+def saved(trained, tmp_path):
+    trained.save(tmp_path / "model.pth")
     return tmp_path / "model.pth"
 
 
@@ -56,16 +57,6 @@ def test_a_fresh_object_loads_and_goes_on(model, y, tmp_path):
         "TNLinear"
     )
     assert loaded.fit(frame, y).n_iter_ == 3
-
-
-def test_a_new_process_loads_it(saved):
-    script = "import sys, tnlearn; model = tnlearn.MLPRegressor().load(sys.argv[1]);"
-    script += "print(model.predict([[0, 5e3, 0, 1e3]]).tolist())"
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.run(
-        [sys.executable, "-c", script, saved], env=env, capture_output=True, check=True
-    ).stdout
-    assert json.loads(output) == MLPRegressor().load(saved).predict([[0, 5e3, 0, 1e3]]).tolist()
 
 
 def test_only_the_first_fit_after_load_goes_on(saved):

@@ -143,10 +143,10 @@ def noisy():
 
 def test_the_best_validation_weights_are_kept():
     X, y = noisy()
-    model = MLPRegressor(max_iter=80, valid_size=0.3).fit(X, y)
-    train, valid = (part.rows for part in split(y, np.ones(200), 0.3, False, seed=1))
+    model = MLPRegressor(max_iter=80, valid_size=0.7).fit(X, y)
+    train, valid = (part.rows for part in split(y, np.ones(200), 0.7, False, seed=1))
     curve = model.validation_loss_curve_
-    assert len(valid) == 60 and model.n_iter_ == 80 and curve[-1] > 1.05 * min(curve)
+    assert len(valid) == 140 and model.n_iter_ == 80 and curve[-1] > 1.1 * min(curve)
     assert model.best_iter_ == np.argmin(curve) + 1
     assert np.mean((model.predict(X[valid]) - y[valid]) ** 2) / y[train].var() == pytest.approx(
         min(curve), 1e-4

@@ -13,7 +13,7 @@ from sklearn.base import clone
 from tests.estimators.released.write import TEST, TRAIN, Y, inputs, outputs
 from tnlearn import MLPClassifier, MLPRegressor
 
-NETWORKS = ["regressor", "lifted", "classifier", "blend", "searcher"]
+NETWORKS = ["regressor", "lifted", "classifier", "blend", "auto", "searcher"]
 
 
 @pytest.fixture(params=["1.0.0", "1.1.0"])
@@ -55,6 +55,13 @@ def test_a_pickled_fit_goes_on(folder):
     assert model.n_iter_ == 6 and model.loss_curve_[-1] < curve[-1]
 
 
+def test_the_auto_of_a_release_goes_on_as_a_blend_of_its_neurons(folder):
+    for model in (unpickled(folder, "auto"), MLPRegressor(max_iter=3).load(folder / "auto.pth")):
+        expressions = [member.expression for member in model.neurons_]
+        assert model.fit(inputs("auto", TRAIN), Y).n_iter_ == 6
+        assert [member.expression for member in model.neurons_] == expressions and len(expressions) == 8
+
+
 def test_unfitted_pickles_keep_their_parameters(folder):
     regressor, classifier, preprocessor = unpickled(folder, "unfitted")
     assert regressor.get_params() == MLPRegressor("x + x**2", save="curves.png", lr=0.02).get_params()
@@ -68,9 +75,9 @@ def test_a_pickled_network_and_its_scaling(folder):
     np.testing.assert_allclose(logits.sigmoid()[:, 0], np.array(expected(folder, "blend"))[:, 1], rtol=1e-5)
 
 
-def test_a_preprocessor_with_a_date_among_its_numbers():
-    """Release 1.1.0 fitted it on 1 and 3 January 2020, so the 5th is three deviations from their mean."""
-    preprocessor = unpickled(Path(__file__).with_name("released") / "1.1.0", "dates")
+def test_a_preprocessor_with_a_date_among_its_numbers(folder):
+    """It was fitted on 1 and 3 January 2020, so the 5th is three deviations from their mean."""
+    preprocessor = unpickled(folder, "dates")
     frame = pd.DataFrame({"day": pd.to_datetime(["2020-01-05", None])})
     for each in (preprocessor, pickle.loads(pickle.dumps(preprocessor))):
         np.testing.assert_allclose(each.transform(frame), [[3], [0]], atol=1e-9)

@@ -3,6 +3,7 @@
 import pickle
 import random
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -100,7 +101,8 @@ def test_a_pipeline_in_a_parallel_grid_search():
         DataPreprocessor(list("abcd"), ["kind"]), MLPRegressor(Searcher().fit(), max_iter=15)
     )
     grid = GridSearchCV(pipeline, {"mlpregressor__lr": [1e-6, 1e-2]}, cv=2, n_jobs=2, error_score="raise")
-    grid.fit(frame, y + 200 * (frame.kind == "u"))
+    with joblib.parallel_config(backend="threading"):
+        grid.fit(frame, y + 200 * (frame.kind == "u"))
     assert grid.best_params_ == {"mlpregressor__lr": 1e-2} and grid.best_score_ > 0.7
 
 

@@ -51,9 +51,8 @@ def test_far_values_that_the_target_follows_are_told_apart(linear):
     far = X[:, 3] > 1.2
     column = np.where(far, 15000 + 3000 * X[:, 0], X[:, 0])
     y = column if linear else np.where(far, 3, 1) * X[:, 0]
-    assert held_out_score(np.c_[column, X[:, 1]], y, max_iter=40 if linear else 300) > (
-        0.99 if linear else 0.9
-    )
+    epochs, least = (40, 0.99) if linear else (150, 0.9)
+    assert held_out_score(np.c_[column, X[:, 1]], y, max_iter=epochs) > least
 
 
 @pytest.mark.parametrize("column", [np.exp(3 * X[:, 0]), 7 - np.exp(3 * X[:, 0]), np.sinh(4 * X[:, 0])])

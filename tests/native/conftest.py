@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tnlearn.estimators.model import native_prediction
 from tnlearn.ops import expand
 from tnlearn.ops.linear.op import LINEAR
 from tnlearn.ops.network import op
@@ -16,7 +15,6 @@ def _automatic(monkeypatch):
     def forget_plans():
         op._plans.clear()
         expand._on_cpu.cache_clear()
-        native_prediction._known.clear()
         LINEAR.plans.cache_clear()
         recurrent._native_plans.clear()
         recurrent.plan_for.cache_clear()

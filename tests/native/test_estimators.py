@@ -1,5 +1,7 @@
 """The estimators on the native route, against the same fits in torch."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -106,14 +108,41 @@ def test_predictions_of_a_raw_table_are_those_of_torch(neurons, monkeypatch, thr
         assert len(calls) > before + 1
 
 
-def test_a_prediction_follows_a_change_to_the_network():
-    model = MLPRegressor("x", max_iter=1).fit(X, Y)
-    with tnlearn.backend("native"):
-        before = model.predict(X)
-        model.network_.layers[-1].bias.data += 1
-        assert ((after := model.predict(X)) > before).all()
-        model.network_.layers[-1].bias = torch.nn.Parameter(model.network_.layers[-1].bias + 1)
-        assert (model.predict(X) > after).all()
+def test_the_route_of_a_small_prediction_depends_on_the_model_alone(monkeypatch):
+    calls, call = [], blends.Blend.__call__
+    monkeypatch.setattr(blends.Blend, "__call__", lambda *args: calls.append(1) or call(*args))
+    for max_iter, is_native in [(20, True), (2, False)]:  # the second finds the first's code loaded
+        model = MLPRegressor(max_iter=max_iter).fit(X, Y)
+        for own in (model, pickle.loads(pickle.dumps(model))):
+            calls.clear()
+            own.predict(X[:1])
+            assert bool(calls) == is_native
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.layers[-1].bias.data.add_(1),
+        lambda net: setattr(net.layers[-1], "bias", torch.nn.Parameter(net.layers[-1].bias + 1)),
+        lambda net: setattr(net.layers[1].weight, "data", net.layers[1].weight.data.T),
+        lambda net: net.double().trend.weight.zero_(),
+        lambda net: setattr(net.activations[0], "activation", torch.nn.Identity()),
+        lambda net: net.activations[1].register_forward_hook(lambda module, x, y: -y),
+        lambda net: torch.nn.utils.parametrize.register_parametrization(net.layers[0], "weight", Doubled()),
+    ],
+)
+def test_a_prediction_follows_a_change_to_the_network(change):
+    model = MLPRegressor("x", [8, 8], max_iter=1).fit(X, Y)
+    native, expected = (tnlearn.backend(route)(model.predict) for route in ("native", "torch"))
+    before = native(X)
+    change(model.network_)
+    assert not np.allclose(native(X), before)
+    np.testing.assert_allclose(native(X), expected(X), rtol=1e-10)
 
 
 def test_a_member_that_diverges_is_left_out():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -24,6 +23,7 @@ from tnlearn.estimators.model import file as model_file
 from tnlearn.estimators.model.effects import Effect, importances
 from tnlearn.estimators.model.fitted import FittedModel
 from tnlearn.estimators.model.imported import imported_model
+from tnlearn.estimators.model.inference import own_modes
 from tnlearn.estimators.options import architecture_params
 from tnlearn.estimators.training.devices import read_devices
 from tnlearn.estimators.training.fitting import Fit, Memory
@@ -52,19 +52,6 @@ _FITTED = (
     "best_iter_",
     "best_validation_score_",
 )
-_FLOATS = (np.float64, np.float32)
-
-
-def _own_modes() -> ExitStack:
-    """Set aside the caller's `inference_mode`, `autocast` and default device. Each costs time, if it is set."""
-    modes = ExitStack()
-    if torch.is_inference_mode_enabled():
-        modes.enter_context(torch.inference_mode(False))
-    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-        modes.enter_context(torch.autocast(kind, enabled=False))
-    if torch.get_default_device().type != "cpu":
-        modes.enter_context(torch.device("cpu"))
-    return modes
 
 
 class _FlagAndMethod:
@@ -171,7 +158,7 @@ class BaseMLP(BaseEstimator):
         )
         if contents := state.get("_model"):
             memory = state["_memory"] and Memory(*state["_memory"])
-            with _own_modes():
+            with own_modes():
                 self._adopt(
                     model_file.from_plain(contents), contents["feature_names"], memory, state["_just_loaded"]
                 )
@@ -230,7 +217,7 @@ class BaseMLP(BaseEstimator):
             raise ValueError("X_val and y_val must be given together, and sample_weight_val only with them")
         stratify = is_classifier(self) and y.ndim == 1
         examples = Examples(X, y, self._row_weights(y, weights, own), len(X) - own, stratify)
-        with _own_modes(), torch.enable_grad():
+        with own_modes(), torch.enable_grad():
             fit = Fit(self.get_params(deep=False), columns, examples, self._task, start)
             model, memory = fit.run(self._memory if start else None)
         self._adopt(model, getattr(draft, "feature_names_in_", None), memory, just_loaded=False)
@@ -263,18 +250,15 @@ class BaseMLP(BaseEstimator):
         self.best_validation_score_ = history.valid_score
 
     def _read(self, X: Any, columns: Columns) -> np.ndarray:
-        # For a few rows, scikit-learn's checks take longer than the network. A clean array needs none of them.
-        clean = type(X) is np.ndarray and X.dtype in _FLOATS and not hasattr(self, "feature_names_in_")
-        if (
-            clean
-            and columns.all_numbers
-            and X.shape[1:] == (len(columns.each),)
-            and X.size
-            and np.isfinite(X).all()
-        ):
-            return X
+        # For a few rows, scikit-learn's checks take longer than the network. The usual inputs need none of them.
         table = frame_or_array(X)
-        validate_data(self, X, reset=False, skip_check_array=True)
+        names = getattr(self, "feature_names_in_", None)
+        if isinstance(table, np.ndarray):
+            is_as_fitted = names is None and table.shape[1] == len(columns.each)
+        else:
+            is_as_fitted = names is not None and table.columns == names.tolist()
+        if not is_as_fitted:
+            validate_data(self, X, reset=False, skip_check_array=True)
         return columns.read(table)
 
     def _fitted(self) -> FittedModel:
@@ -284,8 +268,7 @@ class BaseMLP(BaseEstimator):
 
     def _predict(self, X: Any, decode: Callable[[Tensor, Loss], np.ndarray]) -> np.ndarray:
         X = self._read(X, self._model.features.columns)
-        with _own_modes():
-            return self._model.predict(X, read_devices(self.gpu)[0], decode)
+        return self._model.predict(X, read_devices(self.gpu)[0], decode)
 
     def predict(self, X: Any) -> np.ndarray:
         """A value or the most probable label for each row of X: (rows,) or (rows, targets), as y was."""
@@ -351,7 +334,7 @@ class BaseMLP(BaseEstimator):
             input_dim, output_dim: the features and outputs that you expect. If given, they are checked.
         """
         file = _file(path, filename)
-        with _own_modes():
+        with own_modes():
             contents = model_file.read_contents(file)
             if is_old := is_mlp_state(contents):
                 model, feature_names = imported_model(contents, self.get_params()), None

@@ -46,17 +46,15 @@ class Settings:
         """The learning rate of an epoch, counted from 0."""
         if isinstance(self.rates, tuple):
             return self.lr * self.rates[1] ** (epoch // self.rates[0])
-        return (
-            self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.rates == "cosine" else self.lr
-        )
+        if self.rates == "cosine":
+            return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+        return self.lr
 
 
 def read_settings(params: Mapping[str, Any], rows: int, recipe: str) -> Settings:
     """The settings for so many `rows`. A `recipe` chooses those that are at their defaults."""
-    patience, optimizer = (
-        params["n_iter_no_change"],
-        choice("optimizer_name", params["optimizer_name"], OPTIMIZERS),
-    )
+    patience = params["n_iter_no_change"]
+    optimizer = choice("optimizer_name", params["optimizer_name"], OPTIMIZERS)
     settings = Settings(
         optimizer_name=optimizer,
         optimizer=OPTIMIZERS[optimizer],
@@ -82,7 +80,9 @@ def read_settings(params: Mapping[str, Any], rows: int, recipe: str) -> Settings
 
 
 def _penalty(name: str, value: Any, mild: float) -> float:
-    return mild * bool(value) if value is None or isinstance(value, bool | np.bool_) else number(name, value)
+    if value is None or isinstance(value, bool | np.bool_):
+        return mild if value else 0.0
+    return number(name, value)
 
 
 def _rates(scheduler: Any) -> str | tuple[int, float] | None:
@@ -106,7 +106,7 @@ def read_recipe(neurons: Any) -> str:
 
 
 def read_architecture(params: Mapping[str, Any], n_in: int, n_out: int) -> Architecture:
-    """A race has only plain x so far."""
+    """The networks that the parameters describe. A race has only plain x, until its search adds the others."""
     recipe = read_recipe(params["neurons"])
     layers, activation = (auto.LAYERS, auto.ACTIVATION) if recipe == "auto" else (LAYERS, "relu")
     layers = layers if params["layers_list"] is None else params["layers_list"]
@@ -133,9 +133,9 @@ def read_architecture(params: Mapping[str, Any], n_in: int, n_out: int) -> Archi
 def architecture_params(architecture: Architecture) -> dict[str, Any]:
     """The parameters that `read_architecture` turns into `architecture`. A race's are those of a blend."""
     expressions, activations = architecture.expressions, architecture.activations
-    is_auto = architecture.recipe == "auto"
+    neurons = list(expressions) if architecture.portfolio else expressions[0]
     return {
-        "neurons": "auto" if is_auto else list(expressions) if architecture.portfolio else expressions[0],
+        "neurons": "auto" if architecture.recipe == "auto" else neurons,
         "layers_list": list(architecture.sizes[1:-1]),
         "activation_funcs": activations[0] if len(set(activations)) == 1 else list(activations) or None,
         "stabilize": architecture.stabilize,

@@ -101,9 +101,7 @@ def plot_members(members: Sequence[Member], ax: Axes | None) -> Axes:
 def plot_effects(model: FittedModel, effects: Sequence[Effect], features: Any) -> Figure:
     columns, shares = model.features.columns.each, importances(effects)
     if isinstance(features, str) or np.ndim(features):
-        places = {column.name: place for place, column in enumerate(columns)} | {
-            i: i for i in range(len(columns))
-        }
+        places = {key: place for place, column in enumerate(columns) for key in (column.name, place)}
         names = [features] if isinstance(features, str) else list(features)
         if not names or not set(names) <= set(places):
             raise ValueError(f"features must list columns of X by name or number, not {features!r}")
@@ -126,7 +124,7 @@ def plot_effects(model: FittedModel, effects: Sequence[Effect], features: Any) -
 
 def _draw_effect(ax: Axes, model: FittedModel, column: Column, effect: Effect) -> None:
     if isinstance(model.targets, Values):
-        curves = model.targets.scaling.invert(effect.curve.double()).numpy()
+        curves = model.targets.scaling.invert(effect.curve)
         names: Any = model.loss.quantiles if len(model.loss.quantiles) > 1 else range(curves.shape[1])
     else:
         curves = effect.curve.numpy()

@@ -1,14 +1,12 @@
 """The search inside `fit`: an unfitted searcher names a few neurons, which then race plain x in real networks."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sklearn.base import clone
 
 from tnlearn.estimators.data.scaling import is_indicator
 from tnlearn.neuron import compile
-
-if TYPE_CHECKING:
-    from tnlearn.estimators.training.batches import Table
+from tnlearn.runtime.native.epochs import Table
 
 _ENTRANTS = 3
 _ROWS = 4096  # enough to choose terms by, so the search costs no more on a longer table
@@ -19,7 +17,7 @@ def will_search(neurons: Any) -> bool:
     return hasattr(neurons, "_propose") and not hasattr(neurons, "formula_")
 
 
-def entrants(searcher: Any, train: "Table", classes: int, seed: int) -> tuple[str, ...]:
+def entrants(searcher: Any, train: Table, classes: int, seed: int) -> tuple[str, ...]:
     """Plain x, and the searcher's best neurons for the training rows, as the network sees them.
 
     With the number of `classes`, the targets are class numbers. A searcher with no seed of its own takes `seed`.

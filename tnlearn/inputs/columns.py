@@ -15,7 +15,7 @@ import numpy as np
 
 from tnlearn.inputs.cells import Plain, is_formatted, is_gap, meaning, unit_of
 from tnlearn.inputs.dates import days, is_day_first, looks_like_date
-from tnlearn.inputs.frames import RawColumn, frame_or_array, raw_columns
+from tnlearn.inputs.frames import RawColumn, column_names, frame_or_array, plain_numbers, raw_columns
 
 FEW_LEVELS = 16
 _MOSTLY = 0.9  # of the rows of a text column
@@ -172,7 +172,8 @@ class Columns:
         table = frame_or_array(X)
         raws = raw_columns(table)
         columns = cls(tuple(_without_single_levels(Column.of(raw), raw) for raw in raws))
-        return columns, columns.read(table) if _is_numeric(table) else columns.read_raw(raws)
+        needs_cells = any(raw.kind != "number" for raw in raws)  # which `raws` have found already
+        return columns, columns.read_raw(raws) if needs_cells else columns.read(table)
 
     @classmethod
     def numbers(cls, names: Sequence[str | int]) -> Columns:
@@ -187,13 +188,13 @@ class Columns:
         table = frame_or_array(X)
         if table.shape[1] != len(self.each):
             raise ValueError(f"X has {table.shape[1]} features, but {len(self.each)} were fitted")
-        if self.all_numbers and _is_numeric(table) and not np.isinf(table).any():
-            return np.asarray(table, dtype=np.float32 if table.dtype == np.float32 else np.float64)  # type: ignore[union-attr]
-        raws = raw_columns(table)
-        for column, raw in zip(self.each, raws):
-            if isinstance(column.name, str) and isinstance(raw.name, str) and raw.name != column.name:
-                raise ValueError(f"X has the column {raw.name!r} where {column.name!r} was fitted")
-        return self.read_raw(raws)
+        for column, name in zip(self.each, () if isinstance(table, np.ndarray) else column_names(table)):
+            if isinstance(column.name, str) and isinstance(name, str) and name != column.name:
+                raise ValueError(f"X has the column {name!r} where {column.name!r} was fitted")
+        numbers = plain_numbers(table) if self.all_numbers else None
+        if numbers is None or np.isinf(numbers).any():  # which is refused by the column's name
+            return self.read_raw(raw_columns(table))
+        return numbers
 
     def read_raw(self, raws: Sequence[RawColumn]) -> np.ndarray:
         numbers = np.empty((len(raws), len(raws[0].values)))
@@ -208,10 +209,6 @@ class Columns:
     @classmethod
     def from_plain(cls, columns: list[tuple[Any, ...]]) -> Columns:
         return cls(tuple(Column(*each) for each in columns))
-
-
-def _is_numeric(table: Any) -> bool:
-    return isinstance(table, np.ndarray) and table.dtype.kind in "fiub"
 
 
 def _without_single_levels(column: Column, raw: RawColumn) -> Column:

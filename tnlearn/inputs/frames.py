@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -13,6 +13,8 @@ from sklearn.utils import check_array
 
 from tnlearn.inputs.arrays import from_torch
 from tnlearn.inputs.cells import Plain, meaning, plain
+
+FrameOrArray: TypeAlias = "nw.DataFrame[Any] | np.ndarray"
 
 
 class Cells(NamedTuple):
@@ -34,7 +36,7 @@ class RawColumn:
         self.name, self.values = name, values
         self.kind: str | None = None
         if isinstance(values, np.ndarray):
-            self.kind = "number" if values.dtype.kind in "fiub" else None
+            self.kind = "number" if _is_numeric(values.dtype) else None
         elif (dtype := values.dtype).is_numeric() or dtype in (nw.Boolean, nw.Duration):
             self.kind = "number"
         elif dtype in (nw.Date, nw.Datetime):
@@ -74,11 +76,12 @@ class RawColumn:
 
     def _factorized(self) -> tuple[Iterable[Any], np.ndarray]:
         values = self.values
+        if isinstance(values, np.ndarray) and self.kind == "number":
+            distinct, rows = np.unique(values, return_inverse=True)
+            return distinct.tolist(), rows
         if isinstance(values, np.ndarray):
             cells = list(values) if values.dtype.kind in "mM" else values.tolist()
-        elif (
-            values.implementation.is_pandas()
-        ):  # narwhals has no such method, and pandas' is ten times quicker
+        elif values.implementation.is_pandas():  # narwhals has no such method, and this is ten times quicker
             rows, distinct = values.to_native().factorize(use_na_sentinel=False)
             return distinct.tolist(), rows
         else:
@@ -87,9 +90,15 @@ class RawColumn:
         return places, np.fromiter(map(places.__getitem__, cells), np.intp, len(cells))
 
 
-def frame_or_array(X: Any) -> nw.DataFrame[Any] | np.ndarray:
+def frame_or_array(X: Any) -> FrameOrArray:
     """X as a frame or a 2-D array, with at least one row and one column."""
-    frame = None if isinstance(X, np.ndarray) else nw.from_native(X, eager_only=True, pass_through=True)
+    if type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size:
+        return X  # checking it would take longer than predicting a row
+    frame = (
+        X
+        if isinstance(X, np.ndarray | nw.DataFrame)
+        else nw.from_native(X, eager_only=True, pass_through=True)
+    )
     if isinstance(frame, nw.DataFrame):
         if 0 in frame.shape:
             raise ValueError(f"X has the shape {frame.shape}, and needs at least one row and one column")
@@ -105,10 +114,36 @@ def frame_or_array(X: Any) -> nw.DataFrame[Any] | np.ndarray:
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
 
 
-def raw_columns(table: nw.DataFrame[Any] | np.ndarray) -> list[RawColumn]:
+def _is_numeric(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "fiub"
+
+
+def plain_numbers(table: FrameOrArray) -> np.ndarray | None:
+    """The table in float64 or float32, if all its columns are NumPy's numbers. Then none needs reading."""
     if isinstance(table, np.ndarray):
-        return [RawColumn(place, values) for place, values in enumerate(table.T)]
-    return [
-        RawColumn(str.__str__(values.name) if isinstance(values.name, str) else place, values)
-        for place, values in enumerate(table.iter_columns())
-    ]
+        kept = np.float32 if table.dtype == np.float32 else np.float64
+        return np.asarray(table, kept) if _is_numeric(table.dtype) else None
+    frame = table.to_native()
+    is_plain = table.implementation.is_pandas() and all(map(_is_numeric, frame.dtypes))
+    return np.ascontiguousarray(frame.to_numpy(np.float64)) if is_plain else None
+
+
+def column_names(table: FrameOrArray) -> list[str | int]:
+    """Each column's label, or its position if it has no text for one."""
+    if isinstance(table, np.ndarray):
+        return list(range(table.shape[1]))
+    return [str.__str__(name) if isinstance(name, str) else place for place, name in enumerate(table.columns)]
+
+
+def raw_columns(table: FrameOrArray) -> list[RawColumn]:
+    columns: Iterable[Any]
+    if isinstance(table, np.ndarray):
+        columns = table.T
+    elif table.implementation.is_pandas():  # narwhals takes longer to wrap a column than to read a short one
+        columns = [
+            series.to_numpy() if _is_numeric(series.dtype) else nw.from_native(series, series_only=True)
+            for _, series in table.to_native().items()
+        ]
+    else:
+        columns = table.iter_columns()
+    return list(map(RawColumn, column_names(table), columns))

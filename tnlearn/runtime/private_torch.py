@@ -74,6 +74,12 @@ def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def registries_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """The dicts that hold all that a forward pass depends on. Public calls take ten times as long to read them."""
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    return [vars(module), module._parameters, module._buffers, module._modules, *hooks]
+
+
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """The hooks that run when `module` is called. No public call lists them."""
     kinds = (

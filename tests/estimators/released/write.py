@@ -60,6 +60,7 @@ def main():
         "lifted": (MLPRegressor("x**2", activation_funcs="tanh", loss_function="l1", **small), np.c_[Y, -Y]),
         "classifier": (MLPClassifier(**small), np.array(["low", "mid", "high"])[np.digitize(Y, [14.5, 16])]),
         "blend": (MLPClassifier(["x", "x + sin(x)"], **small), Y > 15),
+        "auto": (MLPRegressor("auto", [3], max_iter=3, warm_start=True), Y),
         "searcher": (MLPRegressor(searcher, **small), Y),
         "preprocessor": (DataPreprocessor(*columns), None),
         "minmax": (DataPreprocessor([3, 2], [5], "minmax", (-1, 1)), None),
@@ -74,6 +75,8 @@ def main():
         if hasattr(model, "save"):
             model.save(folder / f"{name}.pth")
     expected["names"] = fits["preprocessor"][0].get_feature_names_out().tolist()
+    days = pd.DataFrame({"day": pd.to_datetime(["2020-01-01", "2020-01-03"])})
+    (folder / "dates.pkl").write_bytes(pickle.dumps(DataPreprocessor(["day"]).fit(days)))
     unfitted = MLPRegressor("x + x**2", save="curves.png", lr=0.02), MLPClassifier(), DataPreprocessor(["a"])
     (folder / "unfitted.pkl").write_bytes(pickle.dumps(unfitted))
     torch.save((fits["blend"][0].network_, fits["blend"][0].scaling_), folder / "network.pt")

@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from sklearn.preprocessing import OneHotEncoder
 from torch import Tensor
 
 from tnlearn.inputs.columns import FEW_LEVELS, Columns
@@ -100,7 +99,8 @@ def fit_encoding(
     gaps, sample = np.isnan(X)[rows].any(0), X[rows[:_SAMPLE]].T.astype(np.float64)
     fills, cycles = [], []
     for place in numbers:
-        known = sample[place] if not gaps[place] else (values := X[rows, place])[~np.isnan(values)]
+        values = X[rows, place] if gaps[place] else sample[place]
+        known = values[~np.isnan(values)]
         fills.append(float(np.partition(known, len(known) // 2)[len(known) // 2]) if len(known) else 0.0)
         if columns.each[place].kind != "number" and len(known):
             cycles += [(place, period) for period in _PERIODS if _goes_round(known, period)]
@@ -112,17 +112,13 @@ def fit_encoding(
         size = len(column.levels) + 1
         places = _places(X[rows, place], size)
         counts = np.bincount(places, minlength=size)
-        useful = {}
-        for target, values in enumerate(targets.T if size - 1 > FEW_LEVELS else ()):
+        is_many, useful = len(column.levels) > FEW_LEVELS, {}
+        for target, values in enumerate(targets.T if is_many else ()):
             if np.ptp(values) and _predicts(_held_out_means(places, size, values), values):
                 useful[target] = _means(np.bincount(places, values, size), counts)
         means += [(width + offset, place, target) for offset, target in enumerate(useful)]
-        least = (
-            1
-            if size - 1 <= FEW_LEVELS
-            else max(_COMMON_IF_USEFUL if useful else _COMMON, _LEAST_SHARE * len(rows))
-        )
-        table = np.column_stack([*useful.values(), _indicators(counts, least)])
+        least = max(_COMMON_IF_USEFUL if useful else _COMMON, _LEAST_SHARE * len(rows)) if is_many else 1
+        table = np.column_stack([*useful.values(), _indicators(counts, least)]).astype(np.float64)
         table[counts == 0] = table[-1]  # a level that no training row has is a gap
         lookups.append((place, torch.from_numpy(table)))
         width += table.shape[1]
@@ -141,10 +137,7 @@ def _places(values: np.ndarray, size: int) -> np.ndarray:
 def _indicators(counts: np.ndarray, least: float) -> np.ndarray:
     """(levels, indicators), for the levels with `least` rows or more. Without any, it is one column of zeros."""
     chosen = np.flatnonzero(counts >= least)
-    if not len(chosen):
-        return np.zeros((len(counts), 1))
-    encoder = OneHotEncoder(categories=[chosen], handle_unknown="ignore", sparse_output=False)
-    return encoder.fit_transform(np.arange(len(counts))[:, None])
+    return np.arange(len(counts))[:, None] == chosen if len(chosen) else np.zeros((len(counts), 1))
 
 
 def _means(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -40,6 +40,11 @@ _NO_QUANTILES = torch.empty(0)
 
 
 @cache
+def _formula(name: str, link: str) -> Node:
+    return substitute(rule(LOSSES[name]), {"p": rule(_PREDICTIONS[link])})
+
+
+@cache
 def _in_torch(formula: Node) -> ModuleType:
     return load(loss_source(formula))
 
@@ -59,9 +64,7 @@ class Loss(NamedTuple):
 
     def formula(self) -> tuple[Node, bool]:
         """The row as IR, and whether its x is the logarithm of the outputs' softmax."""
-        return substitute(
-            rule(LOSSES[self.name]), {"p": rule(_PREDICTIONS[self.link])}
-        ), self.link == "softmax"
+        return _formula(self.name, self.link), self.link == "softmax"
 
     def argument(self, outputs: Tensor) -> Tensor:
         """What the formula takes as x."""

@@ -113,10 +113,7 @@ def robust_scaling(sample: np.ndarray, targets: np.ndarray) -> Scaling:
     mean, std, origin, unit = torch.tensor(
         [_choose(values, targets) for values in sample.T.copy()], dtype=torch.float64
     ).T.contiguous()
-    warped = unit.nonzero()[:, 0]
-    if not len(warped):
-        return Scaling(mean, std, compress=True)
-    return Scaling(mean, std, compress=True, warped=warped, warps=torch.stack([origin, unit])[:, warped])
+    return Scaling(mean, std, compress=True, warps=torch.stack([origin, unit]) if unit.any() else None)
 
 
 def given_scaling(sample: np.ndarray) -> Scaling:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +23,11 @@ KNEE, _LIMIT = 3.0, 10.0  # in standard deviations: tails grow as a logarithm fr
 def chunks(rows: int, width: int) -> Iterator[slice]:
     step = max(1, _CHUNK // width)
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def spaced(rows: Any, most: int) -> Any:
+    """At most so many of `rows`, an array or a tensor, at even steps."""
+    return rows[:: math.ceil(len(rows) / most)]
 
 
 def is_indicator(x: Tensor) -> Tensor:
@@ -58,8 +65,17 @@ def plain_scaling(imputer: SimpleImputer, scaler: StandardScaler | MinMaxScaler)
 
 
 _TAIL = f"copysign(log(clamp(abs(z) - {KNEE - 1}, 1, {math.exp(_LIMIT - KNEE)})), z)"  # log1p is slower
-_STANDARD = Columnwise("(x - mean)/std + lift")
-_COMPRESSED = Columnwise(f"clamp(z, {-KNEE}, {KNEE}) + {_TAIL} + lift", z="(x - mean)/std")
+
+
+@cache
+def _standardizing(limited: bool, warped: bool, compress: bool) -> Columnwise:
+    return Columnwise(
+        f"clamp(z, {-KNEE}, {KNEE}) + {_TAIL} + lift" if compress else "z + lift",
+        held="minimum(maximum(x, low), high)" if limited else "x",
+        even="where(warp > 0, asinh((held - origin)/unit), held)" if warped else "held",
+        z="(even - mean)/std",
+    )
+
 
 DECOMPRESSED = {
     "inner": f"clamp(x - lift, {-KNEE}, {KNEE})",
@@ -73,8 +89,8 @@ DECOMPRESSED = {
 class Scaling:
     """(x - mean) / std for each column. A `std` of infinity makes a column 0, and one of 0 stands for 1.
 
-    Before that, if they are set, x is held within `limits`, of (2, columns), and the columns `warped` become
-    asinh((x - origin) / unit), where `warps` is (origin, unit). After it come compressed tails and `lift`.
+    Before that, x is held within `limits`, which are (low, high), and becomes asinh((x - origin) / unit), where
+    `warps` is (origin, unit) and the unit is not 0. After it come compressed tails and `lift`.
     """
 
     mean: Tensor
@@ -82,7 +98,6 @@ class Scaling:
     compress: bool = False
     lift: Tensor | None = None
     limits: Tensor | None = None
-    warped: Tensor | None = None
     warps: Tensor | None = None
 
     @classmethod
@@ -91,44 +106,39 @@ class Scaling:
         return cls(zeros, zeros + 1)
 
     @property
-    def is_standard(self) -> bool:
-        """Whether `shaped` changes nothing."""
-        return self.limits is None and self.warped is None
-
-    @property
     def standardizing(self) -> Columnwise:
-        """All that comes after `shaped`, given the `settings`."""
-        return _COMPRESSED if self.compress else _STANDARD
+        """The whole formula, which takes the `settings`."""
+        return _standardizing(self.limits is not None, self.warps is not None, self.compress)
 
     @property
     def settings(self) -> dict[str, Tensor]:
         lift = torch.zeros_like(self.mean) if self.lift is None else self.lift
-        return {"mean": self.mean, "std": torch.where(self.std > 0, self.std, 1), "lift": lift}
-
-    def shaped(self, x: Tensor) -> Tensor:
-        """x within its limits and warped, in float64."""
-        x, device = x.double(), x.device
+        settings = {"mean": self.mean, "std": torch.where(self.std > 0, self.std, 1), "lift": lift}
         if self.limits is not None:
-            x = x.clamp(*self.limits.to(device))
-        if self.warped is not None and self.warps is not None:
-            columns, (origin, unit) = self.warped.to(device), self.warps.to(device)
-            x = x.index_copy(-1, columns, ((x.index_select(-1, columns) - origin) / unit).asinh())
-        return x
+            settings.update(low=self.limits[0], high=self.limits[1])
+        if self.warps is not None:
+            origin, unit = self.warps
+            settings.update(origin=origin, unit=torch.where(unit > 0, unit, 1), warp=unit)
+        return settings
 
     def __call__(self, x: Tensor) -> Tensor:
         """Scale (..., columns), on the device of `x`, to float64."""
-        return self.standardizing(self.shaped(x), self.settings)
+        return self.standardizing(x.double(), self.settings)
 
     def part(self, start: int, count: int) -> Scaling:
         """The scaling of so many columns from `start`."""
         own = slice(start, start + count)
-        lift, limits = (None if each is None else each[..., own] for each in (self.lift, self.limits))
-        if self.warped is None or self.warps is None:
-            return Scaling(self.mean[own], self.std[own], self.compress, lift, limits)
-        inside = (self.warped >= start) & (self.warped < start + count)
-        warps = self.warped[inside] - start, self.warps[:, inside]
-        return Scaling(self.mean[own], self.std[own], self.compress, lift, limits, *warps)
+        lift, limits, warps = (
+            None if each is None else each[..., own] for each in (self.lift, self.limits, self.warps)
+        )
+        warps = warps if warps is not None and warps.any() else None
+        return Scaling(self.mean[own], self.std[own], self.compress, lift, limits, warps)
 
-    def invert(self, z: Tensor) -> Tensor:
+    @cached_property
+    def _in_numpy(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.mean.numpy(), self.std.numpy()
+
+    def invert(self, z: Tensor) -> np.ndarray:
         """Undo the mean and the standard deviation."""
-        return torch.addcmul(self.mean, z, self.std)
+        mean, std = self._in_numpy
+        return z.numpy() * std + mean

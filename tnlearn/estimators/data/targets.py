@@ -60,8 +60,9 @@ class Values:
     def encode(self, y: np.ndarray, rows: np.ndarray, loss: Loss) -> Tensor:
         y = _columns(y, loss)
         if y.shape[1] != self.n_out:
+            given = "y and quantile give" if loss.quantiles else "y has"
             raise ValueError(
-                f"y{' and quantile' * bool(loss.quantiles)} give {y.shape[1]} columns, but the network that training goes on from has {self.n_out}"
+                f"{given} {y.shape[1]} columns, but the network that training goes on from has {self.n_out}"
             )
         if loss.link == "exp" and (y.min() < 0 or not y.any(0).all()):
             raise ValueError("loss_function='poisson' needs targets that are not negative, and not all 0")
@@ -77,7 +78,7 @@ class Values:
         return table
 
     def decode(self, outputs: Tensor, loss: Loss) -> np.ndarray:
-        values = self.scaling.invert(loss.predictions(outputs)).numpy()
+        values = self.scaling.invert(loss.predictions(outputs))
         return values[:, 0] if self.flat else values
 
     def score(self, y: np.ndarray, predicted: np.ndarray, weights: Any, loss: Loss) -> float:

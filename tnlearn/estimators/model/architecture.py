@@ -69,9 +69,14 @@ class Architecture:
         lifts = [self.lifted] * (len(self.activations) - 1) + [False]
         return [Bounded(*args) for args in zip(self.activations, self.sizes[1:], lifts)]
 
+    @cached_property
+    def shared_activations(self) -> list[nn.Module]:
+        """`activation_modules` that belong to no network, made once for all who only call them."""
+        return self.activation_modules()
+
     def compiled(self, member: int, prepared: bool = False) -> CompiledNetwork | None:
         """A member as one description, unless an activation has none. If `prepared`, it takes the first terms."""
-        prologues, neurons = [Prologue(), *map(prologue_of, self.activation_modules())], self.neurons(member)
+        prologues, neurons = [Prologue(), *map(prologue_of, self.shared_activations)], self.neurons(member)
         neurons[0] = compile("x") if prepared else neurons[0]
         layers = tuple((prologue, neuron.basis) for prologue, neuron in zip(prologues, neurons))
         return None if None in prologues else network_of(layers)
@@ -102,7 +107,7 @@ class Architecture:
         """
         weights: Weights = {}
         scales: Weights = {}
-        activations = [*self.activation_modules(), nn.Identity()]
+        activations = [*self.shared_activations, nn.Identity()]
         for layer, (neuron, activation) in enumerate(zip(self.neurons(member), activations)):
             n_in, n_out = self.sizes[layer : layer + 2]
             raw, size = as_given and layer == 0, target_size if layer == len(activations) - 1 else 1

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.estimators.data.scaling import chunks
+from tnlearn.estimators.data.scaling import chunks, spaced
 from tnlearn.estimators.model.fitted import FittedModel
 from tnlearn.inputs.columns import Column
 from tnlearn.runtime.router import backend
@@ -18,9 +18,11 @@ _ROWS, _FEW_ROWS, _BUDGET = 32, 4, 1 << 8  # the budget of rows is shared among 
 
 
 class Effect(NamedTuple):
-    """With one column set to each of `values`, `curve` is the mean prediction before any scaling is undone, as (values, outputs).
+    """What the predictions do as one column is set to each of `values`.
 
-    `variance` is that of a row's prediction as the column takes these values, as often as training rows do.
+    Attributes:
+        curve: the mean prediction, before any scaling is undone, as (values, outputs).
+        variance: that of a row's prediction, with the values as frequent as they are in the training rows.
     """
 
     values: np.ndarray
@@ -54,22 +56,19 @@ def _grid(column: Column, sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @torch.no_grad()
 def measure_effects(model: FittedModel, X: np.ndarray, rows: np.ndarray) -> list[Effect]:
     """The effect of each column of X, with the other columns as in a few of `rows`."""
-    sample = X[rows[:: -(-len(rows) // _SAMPLE)]].astype(np.float64)
+    sample = X[spaced(rows, _SAMPLE)].astype(np.float64)
     networks = sum(member.weight > 0 for member in model.members)
     count = int(np.clip(_BUDGET // (X.shape[1] * networks), _FEW_ROWS, _ROWS))
-    around, network, effects = sample[:: -(-len(sample) // count)], model.module(), []
+    around, network, effects = spaced(sample, count), model.module(), []
     grids = [_grid(column, values) for column, values in zip(model.features.columns.each, sample.T)]
     for chunk in chunks(len(grids), _POINTS * len(around) * max(model.architecture.sizes)):
         places = range(len(grids))[chunk]
         varied = np.concatenate([_varied(around, place, grids[place][0]) for place in places])
         outputs = network(model.features(torch.from_numpy(varied)).float())
         found = model.loss.predictions(outputs).unflatten(0, (-1, len(around)))
-        found = torch.where(
-            found.isfinite(), found, found.nan_to_num(0.0, 0.0, 0.0).mean((0, 1))
-        )  # outside a domain
-        for (values, shares), own in zip(
-            grids[chunk], found.split([len(grids[place][0]) for place in places])
-        ):
+        usual = found.nan_to_num(0.0, 0.0, 0.0).mean((0, 1))
+        found = torch.where(found.isfinite(), found, usual)  # a value may be outside a term's domain
+        for (values, shares), own in zip(grids[chunk], found.split([len(grid) for grid, _ in grids[chunk]])):
             moved = (own - own[:1]).double().numpy()
             variance = np.einsum("v,vro->", shares, (moved - np.einsum("v,vro->ro", shares, moved)) ** 2)
             effects.append(Effect(values, own.mean(1), float(variance) / len(around)))

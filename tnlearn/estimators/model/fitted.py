@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +16,7 @@ from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.data.split import Seen
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.architecture import Architecture, Weights
-from tnlearn.estimators.model.inference import outputs
+from tnlearn.estimators.model.inference import Predictor
 from tnlearn.estimators.model.portfolio import Blend, Member
 from tnlearn.estimators.model.trend import Trend
 from tnlearn.modules.mlp import TNMLP
@@ -72,8 +73,12 @@ class FittedModel:
             for network in self.networks
         ]
 
+    @cached_property
+    def _predictor(self) -> Predictor:
+        shares = [member.weight for member in self.members]
+        return Predictor(self.networks, shares, self.features, self.history.was_long)
+
     def predict(
         self, X: np.ndarray, device: torch.device, decode: Callable[[Tensor, Loss], np.ndarray]
     ) -> np.ndarray:
-        shares = [member.weight for member in self.members]
-        return outputs(self.networks, shares, self.features, X, device, lambda each: decode(each, self.loss))
+        return self._predictor(X, device, lambda outputs: decode(outputs, self.loss))

@@ -33,10 +33,8 @@ def imported_model(state: Mapping[str, Tensor], params: Mapping[str, Any]) -> Fi
     targets: Values | Labels
     if has_plain_head(state):
         name = choice("loss_function", params["loss_function"] or "mse", LOSSES)
-        targets, loss = (
-            Values(Scaling.none(n_out), n_out == 1),
-            Loss("l1" if name == "l1" else "mse", "identity"),
-        )
+        targets = Values(Scaling.none(n_out), n_out == 1)
+        loss = Loss("l1" if name == "l1" else "mse", "identity")
     elif n_out > 2:
         targets, loss = Labels(np.arange(n_out), False), Loss("crossentropy", "softmax")
     elif n_out == 2:  # one logit stands for the two

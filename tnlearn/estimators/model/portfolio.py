@@ -42,11 +42,9 @@ def blend_weights(outputs: Tensor, targets: Tensor, row_weights: Tensor, loss: L
     (Caruana et al., 2004). Whole picks cannot fit a small validation set as closely as free weights would.
     """
     picks, total = torch.zeros(len(outputs), dtype=torch.float64), torch.zeros_like(outputs[0])
+    quantiles = outputs.new_tensor(loss.quantiles)
     for size in range(1, _ROUNDS + 1):
-        losses = (
-            loss.elements((total + outputs) / size, targets, outputs.new_tensor(loss.quantiles)).mean(2)
-            @ row_weights
-        )
+        losses = loss.elements((total + outputs) / size, targets, quantiles).mean(2) @ row_weights
         pick = losses.argmin()
         picks[pick] += 1
         total += outputs[pick]

@@ -19,6 +19,7 @@ NARROW = 8  # normalising takes two degrees of freedom from a layer, which one b
 NORM_EPSILON = 1e-5
 _CAP = 3.0  # the root mean square that a narrow layer approaches
 _GAINS = {"sigmoid": 4.0, "softmax": 2.0}  # these are nearly linear on values of size 1
+_LIFTS = {"tanh": 2.0, "elu": 2.0}  # these go down to -1, and a lifted value starts at 1
 _NONLINEAR = 0.1  # beside a linear term, the others start and learn at this fraction
 
 
@@ -35,13 +36,13 @@ class Bounded(PrologueModule):
         super().__init__()
         self.activation = activation_module(name)
         self.width, self.gain = width, _GAINS.get(name, 1.0)
-        self.lift = (2.0 if name in ("tanh", "elu") else 1.0) * lift
+        self.lift = _LIFTS.get(name, 1.0) if lift else 0.0
 
     def _steps(self) -> tuple[Any, float, float]:
         """The normalisation, its epsilon, and the factor after it."""
-        return (
-            ("rms", _CAP**2, _CAP * self.gain) if self.width < NARROW else ("layer", NORM_EPSILON, self.gain)
-        )
+        if self.width < NARROW:
+            return "rms", _CAP**2, _CAP * self.gain
+        return "layer", NORM_EPSILON, self.gain
 
     @property
     def prologue(self) -> Prologue | None:

@@ -1,7 +1,6 @@
 """Rows on their way to the device: resident when they fit, streamed in chunks when they do not."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +8,10 @@ from torch import Tensor
 
 from tnlearn.estimators.data.targets import dense
 from tnlearn.estimators.training.flat import FlatNetworks
+from tnlearn.runtime.native.epochs import Table
 
 CHUNK = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements of the widest tensor of a chunk
 _HOST_ROOM = 1 << 29  # bytes that prepared rows may take on a CPU
-
-
-class Table(NamedTuple):
-    """Scaled features, encoded targets, and row weights with a mean of 1."""
-
-    x: Tensor
-    y: Tensor
-    weights: Tensor
 
 
 Batch = tuple[Tensor, Tensor, Tensor]
@@ -42,9 +34,8 @@ class Rows:
         self.home = device if table.x.nbytes < free else table.x.device
         self.x, self.y = table.x.to(self.home), table.y.to(self.home)
         # One more weight, of 0, for the rows that pad a short batch.
-        self.weights = (
-            torch.cat([table.weights, table.weights.new_zeros(1)]).to(self.home)[:, None] / self.n_out
-        )
+        weights = torch.cat([table.weights, table.weights.new_zeros(1)])
+        self.weights = weights.to(self.home)[:, None] / self.n_out
         self.prepared = not flat.expands or 4 * self.count * flat.prepared_width < free
         if self.prepared and flat.expands:
             shape = (self.count, flat.prepared_width)
@@ -66,11 +57,8 @@ class Rows:
             places.reshape(-1)[: len(order)] = order
         if size % self.world:
             index = np.pad(index, ((0, 0), (0, 0), (0, -size % self.world)), constant_values=self.count)
-        own = (
-            torch.from_numpy(index[..., self.rank :: self.world].swapaxes(0, 1).copy())
-            .squeeze(1)
-            .to(self.home)
-        )
+        share = index[..., self.rank :: self.world].swapaxes(0, 1)  # (batches, orders, rows)
+        own = torch.from_numpy(share.copy()).squeeze(1).to(self.home)
         for chunk in own.split(max(1, self.chunk // own.shape[-1])):
             rows = chunk.flatten()
             real = rows.clamp(max=self.count - 1)

@@ -1,6 +1,6 @@
 """One epoch in torch. The loop asks no more of it than `Epochs` shows, so another route can take its place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
@@ -14,11 +14,12 @@ from torch import Tensor
 from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.options import Settings
-from tnlearn.estimators.training.batches import Rows, Table
+from tnlearn.estimators.training.batches import Batch, Rows
 from tnlearn.estimators.training.flat import FlatNetworks
 from tnlearn.estimators.training.graphs import graphed
 from tnlearn.estimators.training.optimizers import Optimizer, Penalties
 from tnlearn.estimators.training.step import Step
+from tnlearn.runtime.native.epochs import Table
 from tnlearn.runtime.router import backend, forced_route, without_compiling
 
 _FEW_STEPS, _LITTLE_WORK = 50, 1 << 28  # the latter in rows times weights
@@ -98,23 +99,14 @@ class Epochs(NamedTuple):
 
 def torch_epochs(job: Job, device: torch.device, group: Group) -> Epochs:
     rank, world = (0, 1) if group is None else (group.rank(), group.size())
-    flat, route = (
-        FlatNetworks(job.architecture),
-        without_compiling(device) if is_small(job) else forced_route(),
-    )
+    flat = FlatNetworks(job.architecture)
+    route = without_compiling(device) if is_small(job) else forced_route()
     with backend(route):
         rows = Rows(job.train, flat, device, rank, world)
         valid = job.valid and Rows(job.valid, flat, device, rank, world)
         size = job.batch_size
-        step = Step(
-            flat,
-            job.loss,
-            job.settings,
-            job.optimizer,
-            job.penalties,
-            job.weights.to(device),
-            job.scales.to(device),
-        )
+        weights, scales = job.weights.to(device), job.scales.to(device)
+        step = Step(flat, job.loss, job.settings, job.optimizer, job.penalties, weights, scales)
         advance = _stepper(step, -(-size // world), group)
         measure = backend(route)(_measurer(step, job, valid or rows, group))
 
@@ -159,19 +151,29 @@ def _stepper(step: Step, rows: int, group: Group) -> Callable[..., None]:
 def _measurer(step: Step, job: Job, valid: Rows, group: Group) -> Callable[[], np.ndarray]:
     found = step.weights.new_zeros((3, step.flat.members))
     factors, held = np.ones(found.shape), np.array([len(fold) for fold in job.folds] or [0])
-    factors[0], size = job.batch_size / (len(job.train.x) - held), min(valid.chunk, held.max())
-    factors[1] = size / held if job.folds else 1
-    small = not job.folds and (not job.valid or (valid.count <= valid.chunk and valid.home == valid.device))
-    kept = list(valid.in_order()) if job.valid and small else []
+    factors[0] = job.batch_size / (len(job.train.x) - held)
+    kept: list[Batch] | None = None  # batches that stay on the device, so that measuring can be a graph
+    if job.folds:
+        size = min(valid.chunk, held.max())
+        factors[1] = size / held
+    elif not job.valid:
+        kept = []
+    elif valid.count <= valid.chunk and valid.home == valid.device:
+        kept = list(valid.in_order())
+
+    def batches() -> Iterable[Batch]:
+        if job.folds:
+            return valid.batches(job.folds, size)
+        return valid.in_order() if kept is None else kept
 
     def compute() -> None:
         found.zero_()
         found[0] = step.by_member(step.losses)
-        for batch in kept if small else valid.batches(job.folds, size) if job.folds else valid.in_order():
+        for batch in batches():
             found[1] += step.evaluate(batch)
         found[2] = (step.average * 0).sum(1)
 
-    run = graphed(compute, [found]) if small else compute
+    run = compute if kept is None else graphed(compute, [found])
 
     def measure() -> np.ndarray:
         run()

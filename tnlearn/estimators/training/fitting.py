@@ -13,7 +13,7 @@ from torch import Tensor
 from tnlearn.estimators import auto, options, race
 from tnlearn.estimators.data.features import Features
 from tnlearn.estimators.data.losses import Loss
-from tnlearn.estimators.data.scaling import Scaling, chunks, is_indicator
+from tnlearn.estimators.data.scaling import Scaling, chunks, is_indicator, spaced
 from tnlearn.estimators.data.split import FOLDS, Examples, Part, Seen, divide, merged
 from tnlearn.estimators.data.targets import Labels, Values
 from tnlearn.estimators.model.architecture import Architecture
@@ -22,7 +22,6 @@ from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
 from tnlearn.estimators.model.inference import blame
 from tnlearn.estimators.model.portfolio import Member
 from tnlearn.estimators.training import distributed, preparing
-from tnlearn.estimators.training.batches import Table
 from tnlearn.estimators.training.devices import read_devices
 from tnlearn.estimators.training.epoch import Job, is_small
 from tnlearn.estimators.training.flat import FlatNetworks
@@ -34,6 +33,7 @@ from tnlearn.estimators.training.refusals import check_memory, check_units
 from tnlearn.inputs.columns import Columns
 from tnlearn.inputs.parameters import flag, number, read_seed
 from tnlearn.modules.mlp import TNMLP
+from tnlearn.runtime.native.epochs import Table
 from tnlearn.runtime.router import backend
 
 _SAMPLE = 1024  # rows on which the terms' sizes are measured
@@ -150,11 +150,6 @@ class Fit:
                 y[chunk] -= trend(x[chunk])
         return Table(x, y, torch.from_numpy(part.weights).float())
 
-    @staticmethod
-    def _output_size(residuals: Tensor) -> float:
-        """Where a trend leaves little, the output layer is small and slow, so that its noise is small too."""
-        return float((4 * residuals.square().mean().sqrt()).clamp(0.05, 1))
-
     def _penalties(self) -> Penalties:
         settings, weights, decay = self.settings, self.flat.penalized(), self.settings.optimizer.weight_decay
         is_auto = self.recipe == "auto"
@@ -165,44 +160,50 @@ class Fit:
             gains=auto.gain_penalties(self.flat, len(self.train.rows)) if is_auto else None,
         )
 
-    def _job(self, memory: Memory | None) -> Job:
-        features, train, valid = self.prepared.features, self.train_table, None
-        if self.valid:
-            x = preparing.Encoded(features.encoding, self.X, self.valid.rows).scaled(features.scaling)
-            valid = self._table(x, self.targets.encode(self.y, self.valid.rows, self.loss), self.valid)
-        sample = train.x[:: -(-len(train.x) // _SAMPLE)]
-        size = self._output_size(train.y) if self.prepared.trend else 1.0
-        generator, as_given = torch.Generator().manual_seed(self.seed), features.scaling.limits is not None
-        given = self.start.weights() if self.start else [None] * self.flat.members
+    def _starts(self) -> tuple[Tensor, Tensor]:
+        """The weights that training starts from, and the factors on their learning rates, as flat buffers."""
+        train, flat = self.train_table, self.flat
+        sample = spaced(train.x, _SAMPLE)
+        # Where a trend leaves little, the output layer is small and slow, so that its noise is small too.
+        size = float((4 * train.y.square().mean().sqrt()).clamp(0.05, 1)) if self.prepared.trend else 1.0
+        generator = torch.Generator().manual_seed(self.seed)
+        as_given = self.prepared.features.scaling.limits is not None
+        kept = self.start.weights() if self.start else [None] * flat.members
         starts = [
             auto.start(self.architecture, member, sample, generator, own, size)
             if self.recipe == "auto"
             else self.architecture.start(member, sample, generator, own, as_given, size)
-            for member, own in enumerate(given)
+            for member, own in enumerate(kept)
         ]
-        weights, scales = (self.flat.pack(tensors) for tensors in zip(*starts))
+        weights, scales = (flat.pack(tensors) for tensors in zip(*starts))
         if self.recipe:
             indicators = is_indicator(sample)
-            self.flat.clear_curves(scales, indicators, learned=True)
+            flat.clear_curves(scales, indicators, learned=True)
             if not self.start:
-                self.flat.clear_curves(weights, indicators, learned=False)
-        done = max(1, len(self.start.history.train_loss)) if self.start else 0
-        tensors = (
-            memory.tensors if memory and memory.holds(self.settings.optimizer_name, weights, scales) else None
-        )
+                flat.clear_curves(weights, indicators, learned=False)
+        return weights, scales
+
+    def _job(self, memory: Memory | None) -> Job:
+        features, valid = self.prepared.features, None
+        if self.valid:
+            x = preparing.Encoded(features.encoding, self.X, self.valid.rows).scaled(features.scaling)
+            valid = self._table(x, self.targets.encode(self.y, self.valid.rows, self.loss), self.valid)
+        weights, scales = self._starts()
+        if memory and not memory.holds(self.settings.optimizer_name, weights, scales):
+            memory = None
         return Job(
-            self.architecture,
-            self.loss,
-            self.settings,
-            self.seed,
-            train,
-            valid,
-            self.folds,
-            weights,
-            scales,
-            self._penalties(),
-            done,
-            tensors,
+            architecture=self.architecture,
+            loss=self.loss,
+            settings=self.settings,
+            seed=self.seed,
+            train=self.train_table,
+            valid=valid,
+            folds=self.folds,
+            weights=weights,
+            scales=scales,
+            penalties=self._penalties(),
+            epochs_done=max(1, len(self.start.history.train_loss)) if self.start else 0,
+            memory=memory.tensors if memory else None,
         )
 
     def run(self, memory: Memory | None) -> tuple[FittedModel, Memory | None]:
@@ -234,17 +235,15 @@ class Fit:
             warnings.warn(f"{failure}. It is left out.", RuntimeWarning, stacklevel=5)
 
     def _model(self, job: Job, last: Epoch, best: Tensor) -> FittedModel:
-        expressions, (features, trend, _) = self.architecture.expressions, self.prepared
+        expressions = self.architecture.expressions
+        features, trend, _ = self.prepared
         networks = [
             self.architecture.network(m, self.flat.unpack(best, m), trend) for m in range(len(expressions))
         ]
         if not last.alive.all():
             self._report_failures(job, networks, last.alive)
-        alive, weights, scores = (
-            np.flatnonzero(last.alive),
-            np.zeros(len(networks)),
-            np.full(len(networks), np.nan),
-        )
+        alive = np.flatnonzero(last.alive)
+        weights, scores = np.zeros(len(networks)), np.full(len(networks), np.nan)
         weights[alive], scores[alive], score = self._judge(job, [networks[m] for m in alive], last)
         members = [Member(*fields) for fields in zip(expressions, weights.tolist(), scores.tolist())]
         curves = self.progress.train_loss, self.progress.valid_loss
@@ -262,8 +261,10 @@ class Fit:
         """The verdict on `networks`, which are the members that stayed finite."""
         features, count = self.prepared.features, len(networks)
         judge = Judge(self.X, self.y, features, self.targets, self.loss, self.devices[0], not is_small(job))
-        # With a member missing, the others of its kind do not cover the rows. All then weigh the same.
-        alike = 1 if self.recipe != "auto" else FOLDS if last.alive.all() else count
+        # The members of one kind weigh the same. With one missing, its kind does not cover the rows, so all do.
+        alike = 1
+        if self.recipe == "auto":
+            alike = FOLDS if last.alive.all() else count
         if job.folds:
             own = [job.folds[member] for member in np.flatnonzero(last.alive)]
             return judge.on_folds(networks, job.train.x, self.train, own, alike)

@@ -8,12 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tnlearn.estimators.model.architecture import Architecture, Weights, layer_weights
+from tnlearn.estimators.model.layers import Layer, batched_linear, through
 from tnlearn.ops.network.op import whole
 from tnlearn.runtime.router import forced_route
-
-
-def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
 class FlatNetworks:
@@ -30,7 +27,7 @@ class FlatNetworks:
         self.batched = self.members > 1
         self.firsts = [architecture.neurons(member)[0] for member in range(self.members)]
         self.later = architecture.neurons(0)[1:]
-        self.activations = [module.forward for module in architecture.activation_modules()]
+        self.activations = [module.forward for module in architecture.shared_activations]
         self.n_in = architecture.sizes[0]
         # A sum of terms is a plain product with their values, which no weight changes: `prepare` computes
         # them ahead, for many batches at once.
@@ -108,22 +105,16 @@ class FlatNetworks:
 
         Members whose terms learn may each have rows of their own, as (members, rows, in).
         """
+        weights, biases, inner = views[::2], views[1::2], self._inner(views, 0)
         if self.network:
             tensors: list[Tensor | None] = [prepared]
-            for (_, basis), weight, bias, inner in zip(
-                self.network.layers, views[::2], views[1::2], self._inner(views, 0)
-            ):
-                tensors += [weight, bias, basis.join_learned(list(inner.values()))]
+            for (_, basis), weight, bias, own in zip(self.network.layers, weights, biases, inner):
+                tensors += [weight, bias, basis.join_learned(list(own.values()))]
             if (outputs := whole(self.network, forced_route(), tensors)) is not None:
                 return outputs
-        hidden = self._first(prepared, views)
-        layers = zip(self.activations, self.later, views[2::2], views[3::2], self._inner(views, 0)[1:])
-        for activation, neuron, weight, bias, inner in layers:
-            if self.batched:
-                hidden = _batched_linear(activation(hidden), weight, bias)
-            else:
-                hidden = neuron.linear(activation(hidden), weight, bias, inner)
-        return hidden
+        later = map(Layer, self.activations, self.later, weights[1:], biases[1:], inner[1:])
+        *_, outputs = through(later, self._first(prepared, views))
+        return outputs
 
     def by_member(self, prepared: Tensor) -> Tensor:
         """Prepared terms as (members, rows, terms * in)."""
@@ -131,18 +122,15 @@ class FlatNetworks:
 
     def _first(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         weight, bias = views[:2]
+        if self.expands and self.batched:
+            return batched_linear(self.by_member(x), weight, bias)
         if self.expands:
-            return (
-                _batched_linear(self.by_member(x), weight, bias)
-                if self.batched
-                else F.linear(x, weight, bias)
-            )
+            return F.linear(x, weight, bias)
         if not self.batched:
             return self.firsts[0].linear(x, weight, bias, self._inner(views, 0)[0])
-        own = enumerate(zip(self.firsts, x.expand(self.members, -1, -1), weight.unbind(), bias.unbind()))
-        return torch.stack(
-            [
-                neuron.linear(rows, w[:, : neuron.blocks * self.n_in], b, self._inner(views, m)[0])
-                for m, (neuron, rows, w, b) in own
-            ]
-        )
+        outputs = []
+        each = zip(self.firsts, x.expand(self.members, -1, -1), weight.unbind(), bias.unbind())
+        for member, (neuron, rows, own_weight, own_bias) in enumerate(each):
+            used = own_weight[:, : neuron.blocks * self.n_in]
+            outputs.append(neuron.linear(rows, used, own_bias, self._inner(views, member)[0]))
+        return torch.stack(outputs)

@@ -13,7 +13,7 @@ from tnlearn.estimators.data.losses import ROBUST, Loss
 from tnlearn.estimators.data.scaling import chunks
 from tnlearn.estimators.data.split import Part
 from tnlearn.estimators.data.targets import Labels, Values, dense
-from tnlearn.estimators.model.inference import outputs
+from tnlearn.estimators.model.inference import Predictor
 from tnlearn.estimators.model.portfolio import blend_weights
 from tnlearn.estimators.model.trend import Trend
 from tnlearn.estimators.training.preparing import trend_rows
@@ -57,32 +57,25 @@ class Judge:
 
     def on_rows(self, networks: list[TNMLP], valid: Part, weights: list[float] | None, alike: int) -> Verdict:
         """On the same rows for all. Unless `weights` are given, they are chosen, equal for each `alike` in turn."""
-        X, targets, loss = self.X[valid.rows], self.targets, self.loss
+        X = self.X[valid.rows]
+        # Only a lone network is sure to be the one that predicts later, so only it is worth compiling.
+        compiles = self.compiles and len(networks) == 1
 
-        def score(own: list[TNMLP], shares: list[float]) -> float:
-            found = outputs(
-                own,
-                shares,
-                self.features,
-                X,
-                self.device,
-                lambda each: targets.decode(each, loss),
-                self.compiles,
-            )
-            return targets.score(self.y[valid.rows], found, valid.weights, loss)
+        def score(shares: Sequence[float]) -> float:
+            predictor = Predictor(networks, shares, self.features, compiles)
+            found = predictor(X, self.device, lambda outputs: self.targets.decode(outputs, self.loss))
+            return self.targets.score(self.y[valid.rows], found, valid.weights, self.loss)
 
-        scores = [score([network], [1.0]) for network in networks]
+        alone = np.eye(len(networks)).tolist()
+        scores = list(map(score, alone))
         if weights is None:
             few = self._most_rows
-            each = [
-                outputs([own], [1.0], self.features, X[:few], self.device, Tensor.numpy) for own in networks
-            ]
-            means = torch.from_numpy(np.stack(each)).unflatten(0, (-1, alike)).mean(1)
+            predictors = [Predictor(networks, shares, self.features, compiles) for shares in alone]
+            each = np.stack([predictor(X[:few], self.device, Tensor.numpy) for predictor in predictors])
+            means = torch.from_numpy(each).unflatten(0, (-1, alike)).mean(1)
             shares = self._blend(means, Part(valid.rows[:few], valid.weights[:few]))
             weights = [share / alike for share in shares for _ in range(alike)]
-        return Verdict(
-            weights, scores, scores[weights.index(1)] if 1 in weights else score(networks, weights)
-        )
+        return Verdict(weights, scores, scores[weights.index(1)] if 1 in weights else score(weights))
 
     def _leaks(self, trend: Trend, x: Tensor, train: Part, folds: list[np.ndarray]) -> list[Tensor]:
         """The trend is fitted to the folds too. This is what it gains on each fold's rows from having seen them."""
@@ -118,10 +111,8 @@ class Judge:
             self._score(own, Part(train.rows[fold], train.weights[fold])) for own, fold in zip(found, folds)
         ]
         places = np.concatenate(folds[:alike])
-        part, each = (
-            Part(train.rows[places], train.weights[places]),
-            torch.cat(found).unflatten(0, (-1, len(places))),
-        )
+        part = Part(train.rows[places], train.weights[places])
+        each = torch.cat(found).unflatten(0, (-1, len(places)))
         shares = self._blend(each, part)
         score = self._score(torch.einsum("k,kro->ro", each.new_tensor(shares), each), part)
         return Verdict([share / alike for share in shares for _ in range(alike)], scores, score)

@@ -12,7 +12,8 @@ from tnlearn.estimators.training.epoch import Group, Job, torch_epochs
 from tnlearn.estimators.training.native_epoch import native_epochs
 
 _GAIN = 0.002  # the share by which the loss must fall, or the epoch counts towards a plateau
-_LEAST_STEPS, _LEAST_EPOCHS, _SHARE = 100, 2, 0.2  # a plateau is this long, the last in epochs so far
+_LEAST_STEPS, _LEAST_EPOCHS = 100, 2  # a plateau is at least this long,
+_SHARE = 0.2  # and at least this share of the epochs so far
 _CUT = 0.3  # the factor on the rate after one
 
 
@@ -45,7 +46,8 @@ class Plateaus:
 def train(job: Job, device: torch.device, group: Group = None) -> Generator[Epoch, None, None]:
     """Train, and report after each epoch."""
     settings, best = job.settings, job.weights.to(device)
-    epochs = (native_epochs(job, device) if group is None else None) or torch_epochs(job, device, group)
+    native = native_epochs(job, device) if group is None else None
+    epochs = native or torch_epochs(job, device, group)
     alive, best_epoch = np.ones(len(best), dtype=bool), np.full(len(best), job.epochs_done)
     lowest = np.full(len(best), np.inf)
     if job.validates and job.epochs_done:
@@ -57,7 +59,8 @@ def train(job: Job, device: torch.device, group: Group = None) -> Generator[Epoc
     trained = [np.delete(rows, fold) for fold in job.folds] or [rows]
     for epoch in range(settings.epochs):
         number = job.epochs_done + epoch + 1
-        orders = list(map(np.random.default_rng([job.seed, number]).permutation, trained))
+        generator = np.random.default_rng([job.seed, number])
+        orders = [generator.permutation(own) for own in trained]
         rate = settings.rate(epoch) * (_CUT**plateaus.count if settings.rates == "plateaus" else 1)
         measured = epochs.run(orders, rate, loss)
         train_loss, valid_loss = measured[0], measured[1] if job.validates else None
@@ -68,7 +71,8 @@ def train(job: Job, device: torch.device, group: Group = None) -> Generator[Epoc
             best = torch.where(torch.from_numpy(improved).to(device)[:, None], epochs.average(), best)
             lowest, best_epoch = np.where(improved, watched, lowest), np.where(improved, number, best_epoch)
         gained = alive & (watched < to_beat - settings.tol)
-        to_beat, stale = np.where(gained, watched, to_beat), 0 if gained.any() else stale + 1
+        to_beat = np.where(gained, watched, to_beat)
+        stale = 0 if gained.any() else stale + 1
         loss = float(lowest[alive].mean()) if alive.any() else 0.0
         plateaus.update(epoch + 1, loss)
         settled = stale == settings.patience or plateaus.count == settings.plateaus

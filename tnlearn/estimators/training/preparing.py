@@ -156,12 +156,8 @@ def prepare_again(
     encoding, scaling = features.encoding, features.scaling
     rows = Encoded(encoding, X, train.rows)
     if encoding.means:
-        means = np.concatenate(
-            [
-                rows.take(chunk)[:, [place for place, *_ in encoding.means]]
-                for chunk in chunks(len(y), X.shape[1])
-            ]
-        )
+        places = [place for place, *_ in encoding.means]
+        means = np.concatenate([rows.take(chunk)[:, places] for chunk in chunks(len(y), X.shape[1])])
         known = trained[train.rows]
         means[known] = encoding.held_out_means(X, train.rows[known], _tamed(y)[known])
         rows = rows._replace(means=means)

@@ -31,7 +31,8 @@ class Progress:
         self.train_loss = list(before.train_loss) if before else []
         self.valid_loss = list(before.valid_loss) if before else []
         interval, path, chief = params["interval"], _figure_path(params["save"]), is_chief()
-        self.interval = count("interval", 0 if interval is None else interval, least=0) * chief
+        interval = count("interval", 0 if interval is None else interval, least=0)
+        self.interval = interval if chief else 0
         self.visual_interval = count("visual_interval", params["visual_interval"])
         self.visual = flag("visual", params["visual"]) and chief
         self.path = path if chief else None

@@ -38,11 +38,8 @@ class Step:
         self.decays, self.increments = (weights.new_tensor(self.rule[start:6:2]) for start in (0, 1))
         self.totals, self.shares = weights.new_tensor(FIRST_TOTALS), weights.new_zeros(3)
         self.first_share, self.second_share, self.average_share = self.shares
-        self.first, self.second, self.floor = (
-            torch.zeros_like(weights),
-            torch.zeros_like(weights),
-            weights.new_tensor(TINY),
-        )
+        self.first, self.second = torch.zeros_like(weights), torch.zeros_like(weights)
+        self.floor = weights.new_tensor(TINY)
         self.penalties = Penalties._make(own if own is None else own.to(weights.device) for own in penalties)
         self.sparsity = weights.new_zeros(())
         self.losses = weights.new_zeros(())
