@@ -105,11 +105,11 @@ def test_the_readme_quotes_a_real_kernel():
         assert line in source
 
 
-if __name__ == "__main__":
-    print(function_list())
-
-
 def test_the_performance_page_shows_the_published_figures():
     page = report.PAGE.read_text(encoding="utf-8")
     assert report.refreshed(page, figures.read()) == page
     assert report.refreshed(page.replace("x |", "x (stale) |"), figures.read()) == page
+
+
+if __name__ == "__main__":
+    print(function_list())

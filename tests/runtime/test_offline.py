@@ -33,9 +33,8 @@ def compiled(gpu, layers):
         # The widest layer of each tile stands, since it has the longest loops.
         for launch in record_launches(neuron.basis, gpu, route, fast, dtype, 1 << 20, n_in, n_out):
             key = (launch.kernel, precision, launch.args[-3:], launch.warps, launch.args[3] is None)
-            launches[
-                (precision, launch.args[0].dtype) if launch.kernel == "sum_parts" else (expression, *key)
-            ] = launch
+            is_sum = launch.kernel == "sum_parts"
+            launches[(precision, launch.args[0].dtype) if is_sum else (expression, *key)] = launch
     return zip(launches.values(), compile_launches(list(launches.values())))
 
 

@@ -6,6 +6,7 @@ Triton is imported only inside the functions: it is optional, and slow to import
 import contextlib
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
@@ -96,6 +97,12 @@ def start_driver() -> None:
     from triton.runtime import driver
 
     driver.active.get_current_device()
+
+
+def hide_torch() -> None:
+    """For a process that only compiles. Before 3.9, Triton imports torch to find its Tensor, which takes 2 s."""
+    sys.modules["torch"] = torch = ModuleType("torch")
+    vars(torch)["Tensor"] = type("Tensor", (), {})
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tnlearn.runtime.loader import load
 from tnlearn.runtime.options import configure
-from tnlearn.runtime.private_triton import AbsentGpu
+from tnlearn.runtime.private_triton import AbsentGpu, hide_torch
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Launch(NamedTuple):
 
 def main() -> None:
     """Read launches from standard input, and write the shared memory, PTX and ptxas log of each."""
+    hide_torch()
     import triton
 
     # Triton's native code may print, so the results get standard output to themselves.
