@@ -12,7 +12,7 @@ from tnlearn.errors import InputError
 from tnlearn.runtime.native import records, threads
 from tnlearn.runtime.native.program import Program
 
-_PART = 1 << 18  # multiply-adds; a thread that gets fewer gains nothing
+_PART = 1 << 20  # multiply-adds; a thread that gets fewer gains nothing
 _CALL = 1 << 28  # multiply-adds of each thread between two chances for Ctrl-C; costly terms take longer
 _address = Tensor.data_ptr
 
@@ -33,7 +33,7 @@ class NativePasses:
         self.saved = -(-self._rows // tile) * program.record.saved
         """How many numbers the forward pass keeps for the backward pass: the inputs of the later layers."""
         self._work = program.record.work * program.tiling.itemsize
-        self._most_parts = max(1, self._rows // max(tile, _PART // program.cost))
+        self._most_parts = max(1, self._rows // max(tile // 4, _PART // program.cost))
         self._call_rows = max(1, _CALL // program.cost // tile) * tile
         self._is_small = self._most_parts == 1 and self._work <= threads.KEPT
         # A `records.Pass`, then the `Tensors`, in which what is absent stays 0.
