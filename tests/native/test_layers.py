@@ -15,7 +15,7 @@ from tests.support import DEVICE, assert_near, assert_same_function, check_each_
 from tnlearn.compiler.backends.native import Tiling
 from tnlearn.compiler.functions import TABLE
 from tnlearn.compiler.lower import missing
-from tnlearn.runtime.native import library, program
+from tnlearn.runtime.native import library, program, tuning
 
 # Two splines that are long enough for the spline kernels, and one that is multiplied whole.
 FAMILIES = "bspline(a*x, 21, 4) + chebyshev(tanh(x), 3) + bspline(x, 12, 1) + bspline(x, 2) + rbf(x, 2, learn=True); a=0.8"
@@ -188,7 +188,7 @@ def test_a_function_that_is_not_vectorised_keeps_a_neuron_on_torch(expression):
 
 def test_a_wide_layer_stays_on_torch_and_a_plan_follows_its_tensors():
     neuron = tnlearn.compile(EXPRESSION)
-    for n_out, node in [(4, "TNNetworkBackward"), (600, "AddmmBackward0"), (5, "TNNetworkBackward")]:
+    for n_out, node in [(4, "TNNetworkBackward"), (3000, "AddmmBackward0"), (5, "TNNetworkBackward")]:
         x, weight, bias = tensors(3, 6, n_out)
         y = neuron.linear(x, weight.requires_grad_(), bias)
         assert y.grad_fn.name() == node
@@ -207,6 +207,23 @@ def test_a_wide_layer_with_a_family_has_native_terms_for_a_few_rows(monkeypatch)
     assert_near(
         layer(x), F.linear(torch.cat([x, 2 * x**2 - 1, 4 * x**3 - 3 * x], 1), layer.weight, layer.bias)
     )
+
+
+@pytest.mark.parametrize(
+    ("expression", "rows", "sizes", "is_native"),
+    [
+        ("x + sin(x)", 128, (784, 64), True),
+        ("x + sin(x)", 1, (784, 64), False),
+        ("x + sin(x)", 128, (2, 1024), True),
+        ("x + sin(x)", 4096, (256, 256), False),
+        ("chebyshev(x, 8)", 128, (256, 256), False),
+        ("bspline(x, 5)", 4096, (256, 256), False),
+        ("bspline(x, 20)", 4096, (256, 256), True),
+        ("bspline(x, 20)", 16, (256, 256), False),
+    ],
+)
+def test_auto_takes_the_route_that_was_measured_to_be_quicker(expression, rows, sizes, is_native):
+    assert tuning.wins((tnlearn.compile(expression).description,), rows, sizes, torch.float32) == is_native
 
 
 def test_the_source_is_the_text_that_runs(monkeypatch):

@@ -16,6 +16,8 @@ REFERENCES = {
     "erf(x)": lambda x: scipy.special.erf(x.astype(np.float64)),
     "power(x, 1.75)": lambda x: x**1.75,
     "power(x, -3.0)": lambda x: x**-3,
+    "power(abs(x), 3.5)": lambda x: abs(x) ** 3.5,
+    "power(abs(x), x)": lambda x: abs(x) ** x,
     "power(1.5, x)": lambda x: 1.5**x,
     "nan_to_num(x, 0.0)": None,
 }

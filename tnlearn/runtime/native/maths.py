@@ -281,12 +281,16 @@ def asinh(x: Lanes) -> Lanes:
 
 @primitive
 def power(x: Lanes, exponent: Lanes) -> Lanes:
-    if not x.is_single:
-        return _library("pow", x, exponent)
-    wide_x, wide_exponent = (operand.cast("fpext", ir.DoubleType()) for operand in (x, exponent))
-    usual = exp(wide_exponent * log(wide_x)).cast("fptrunc", ir.FloatType())
-    rare = (x.bits < 0) | (exponent == 0) | ~(abs(exponent) < INF)
-    return _except_for(rare, usual, "pow", x, exponent)
+    """With x = m * 2**n, the product exponent * n is kept exact, so only that with log(m) has an error to magnify."""
+    n, log_m = _split_log(where(x == 0, 1, x))
+    high, rest = exponent * n, exponent * log_m
+    k, k_bits = _nearest(fma(rest, 1 / math.log(2), high), 1.0)
+    twos, (ln2_high, ln2_low) = high - k, _parts(_LN2, x, 2)
+    small = fma(fma(exponent, n, -high), ln2_high, twos * ln2_low)
+    p, scale = _small_expm1(fma(twos, ln2_high, rest) + small), _power_of_two(k_bits, x)
+    usual = where(x == 0, where(exponent > 0, 0, where(exponent < 0, INF, scale)), fma(p, scale, scale))
+    is_tame = (abs(rest) < 1.25) & (abs(k) < _bias(x) - 2) & (x < INF) & (x.bits >= 0)
+    return _except_for(~is_tame, usual, "pow", x, exponent)
 
 
 # Trigonometry

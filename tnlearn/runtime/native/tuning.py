@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
+from tnlearn.compiler.backends.native import live_pieces
 from tnlearn.compiler.description import Description
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import Node, walk
@@ -19,8 +20,13 @@ AUTOMATIC = os.environ.get("TNLEARN_NATIVE") != "0"
 LARGE_EXPANSION = 1 << 15  # values of terms
 _CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
 _MOST_NODES, _MOST_COSTLY = 160, 32  # in a layer's terms; more would take over four seconds to compile
-_NARROW, _WIDE = 1 << 14, 3 << 14  # weights of a layer
-_FEW_ROWS, _MOST_OUTPUTS = 16, 256
+_FEW_WEIGHTS, _FEW_ROWS = 12_288, 16  # a layer with more weights needs at least so many rows
+_WEIGHTS_PER_ROW = 16_384  # and one row for so many of them
+_MOST_WEIGHTS = {
+    True: 49_152,
+    False: 262_144,
+}  # of a layer that is not thin, by whether its terms are elementary
+_THIN_OUTPUTS, _THIN_INPUTS = 96, 8192
 
 
 @cache
@@ -48,22 +54,21 @@ def _count_costly(nodes: Iterable[Node]) -> int:
 
 def is_too_wide(weight: torch.Tensor, is_elementary: bool) -> bool:
     """A quick test for a layer that "auto" never runs natively, which spares a small call the search for a plan."""
-    return is_elementary and weight.numel() > _WIDE
+    return is_elementary and weight.numel() > _MOST_WEIGHTS[True] and weight.shape[0] > _THIN_OUTPUTS
 
 
 def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) -> bool:
     """Whether the route is the faster one for a network.
 
     torch multiplies wide layers as well, and passes over their weights fewer times, which counts if the rows are
-    few. But it writes every term to memory, and multiplies all the zeros of a spline.
+    few. But it writes every term to memory, which counts if the outputs are few, and multiplies a spline's zeros.
     """
-    for description, n_in, n_out in zip(network, sizes, sizes[1:]):
-        weights = n_in * n_out * len(description.block_members)
-        if not suits(description.terms, dtype):
-            return False
-        if description.is_elementary and (weights > _WIDE or n_out > _MOST_OUTPUTS):
-            return False
-        if weights > _NARROW and rows < (_FEW_ROWS if description.is_elementary else weights // _WIDE):
+    for layer, n_in, n_out in zip(network, sizes, sizes[1:]):
+        weights = n_in * n_out * len(layer.block_members)
+        is_thin = n_out <= _THIN_OUTPUTS and n_in <= _THIN_INPUTS
+        has_rows = weights <= _FEW_WEIGHTS or rows >= max(_FEW_ROWS, weights // _WEIGHTS_PER_ROW)
+        is_narrow = is_thin or weights <= _MOST_WEIGHTS[layer.is_elementary] or any(live_pieces(layer))
+        if not (has_rows and is_narrow and suits(layer.terms, dtype)):
             return False
     return True
 
