@@ -206,14 +206,14 @@ def triton_interpreter(operations: Sequence[Operation], depth: int) -> str:
     bodies = [(op, show(op.node), spell([op.node], "triton", like="a")[0]) for op in operations]
     depth = max(depth, *(operation.arity for operation in operations))
     title = "A Triton kernel that interprets postfix programs."
-    return render(["population"], title, operations=bodies, depth=depth)
+    return render("population", title, operations=bodies, depth=depth)
 
 
 def native_interpreter(operations: Sequence[Operation], tiling: Tiling) -> str:
     """A native module with the entry `row_sums`."""
     bodies = [(op, show(op.node), spell([op.node], "native")[0]) for op in operations]
     title = "A native interpreter of postfix programs."
-    return native_module(["population"], title, tiling, operations=bodies)
+    return native_module("population", title, tiling, operations=bodies)
 
 
 def torch_interpreter(operations: Sequence[Operation]) -> str:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tnlearn.compiler.backends.spell import spell
-from tnlearn.compiler.backends.templates import docstring, fill, listed
+from tnlearn.compiler.backends.templates import called_by, docstring, fill, listed
 from tnlearn.compiler.description import Description
 from tnlearn.compiler.ir import ZERO, Node, make, var
 from tnlearn.compiler.loops import Loop, U, hoisted, is_family, loop_of
@@ -57,7 +57,7 @@ def source(description: Description, tiling: Tiling = _AVX2) -> str:
         )
     texts = [terms_source(description, tiling)]
     texts += [] if description.is_sum else [formula_source(description, tiling)]
-    shared = ["forward", "backward", *["splines"] * any(live_pieces(description))]
+    shared = ["forward", "passes", "backward", *["splines"] * any(live_pieces(description))]
     return "\n\n".join([*texts, *(shared_source(name, tiling) for name in shared)])
 
 
@@ -92,7 +92,7 @@ def terms_source(description: Description, tiling: Tiling, dense: bool = False) 
     """
     title = f"Native kernels for the terms {listed(description.terms)}."
     return native_module(
-        ["terms"],
+        "terms",
         title,
         tiling,
         declared=[node.name for node in description.declared],
@@ -107,7 +107,7 @@ def formula_source(description: Description, tiling: Tiling) -> str:
     """A module with `combine` and `separate`: a layer's output from its projections, and their gradients."""
     slopes = enumerate(description.slopes)
     return native_module(
-        ["formula"],
+        "formula",
         "Native kernels for a formula of projections.",
         tiling,
         projections=range(len(description.slopes)),
@@ -127,19 +127,23 @@ def loss_source(formula: Node, softmax: bool, tiling: Tiling) -> str:
     """
     statements = _statements([("value = {}", formula), ("slope = {}", gradient(formula, var("g")))])
     return native_module(
-        ["loss"], "The native kernel of a loss.", tiling, statements=statements, softmax=softmax
+        "loss", "The native kernel of a loss.", tiling, statements=statements, softmax=softmax
     )
 
 
 @cache
 def shared_source(name: str, tiling: Tiling) -> str:
     """The module of the template `name`, which serves every expression."""
-    return native_module(["moves", name], f"Native kernels for any expression: {name}.", tiling)
+    return native_module(name, f"Native kernels for any expression: {name}.", tiling)
 
 
-def native_module(names: Iterable[str], title: str, tiling: Tiling, **context: object) -> str:
-    parts = [fill(f"native/{name}", tiling=tiling, **context) for name in ("header", *names)]
-    return f"{docstring(title)}\n\n" + "\n\n".join(parts)
+def native_module(name: str, title: str, tiling: Tiling, **context: object) -> str:
+    """The template `name`, after the header and the helpers that it calls."""
+    header, moves, body = (
+        fill(f"native/{part}", tiling=tiling, **context) for part in ("header", "moves", name)
+    )
+    parts = [header, called_by(body, moves), body]
+    return f"{docstring(title)}\n\n" + "\n\n".join(part for part in parts if part.strip())
 
 
 class _Term(NamedTuple):

@@ -33,7 +33,7 @@ def is_native(
 
 @lru_cache(maxsize=256)
 def program_of(network: CompiledNetwork, sizes: tuple[int, ...], dtype: torch.dtype, trains: bool) -> Program:
-    return Program(network.description, sizes, dtype, *["backward"] * trains)
+    return Program(network.description, sizes, dtype, "passes", *["backward"] * trains)
 
 
 def native_passes(

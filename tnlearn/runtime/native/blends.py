@@ -37,7 +37,7 @@ class Blend:
     ) -> None:
         self._libraries = library.load(*blend_sources(scale, networks))
         self._programs = programs = [Program(*pair, torch.float64, "blend") for pair in zip(networks, sizes)]
-        self._entry, tiling = programs[0].entry("blend"), programs[0].tiling
+        self._entry, tiling = programs[0].entry("blend", "blend"), programs[0].tiling
         self._widths = n_in, n_out = sizes[0][0], sizes[0][-1]
         if any((own[0], own[-1]) != self._widths for own in sizes):
             raise ValueError(f"the networks of a blend must have the same inputs and outputs, not {sizes}")

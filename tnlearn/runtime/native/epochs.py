@@ -80,7 +80,7 @@ class Trainer:
         self._libraries = library.load(loss_source(*objective[:2], tiling), *sources)
         self._programs = [Program(t.network, t.sizes, dtype, *needed, simple=t.simple) for t in trainees]
         self._entry, self._loss = (
-            self._programs[0].entry("epoch"),
+            self._programs[0].entry("epoch", "epoch"),
             self._libraries[0].address("loss"),
         )
         (self._widths,) = {(own.sizes[0], own.sizes[-1]) for own in trainees}

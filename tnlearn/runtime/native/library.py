@@ -25,7 +25,7 @@ MOST_FILES = 4096
 
 # The kernels are vectorised already, and `build` optimises them once, after they are linked.
 _NUMBA_SETTINGS = {"NUMBA_OPT": "0", "NUMBA_LOOP_VECTORIZE": "0", "OPENBLAS_NUM_THREADS": "1"}
-_SHARE = 16000  # characters of source that are worth a process
+_SHARE = 8000  # characters of source that are worth a process
 _TOOLCHAIN = ("build", "maths", "memory", "records", "vectors")
 _BUILD = """import runpy, sys
 sys.modules["scipy"] = None  # Numba would load its BLAS, which no kernel calls

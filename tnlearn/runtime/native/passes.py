@@ -28,7 +28,7 @@ class NativePasses:
 
     def __init__(self, program: Program, x: Sequence[int], present: Sequence[bool]) -> None:
         self._program, self._rows, self._y = program, math.prod(x[:-1]), (*x[:-1], program.sizes[-1])
-        self._forward, self._backward = program.entry("forward"), program.entry("backward")
+        self._forward, self._backward = (program.entry("passes", name) for name in ("forward", "backward"))
         tile = program.tiling.rows
         self.saved = -(-self._rows // tile) * program.record.saved
         """How many numbers the forward pass keeps for the backward pass: the inputs of the later layers."""

@@ -133,6 +133,8 @@ class Program:
         across = (self._padded(max(sizes[1:])) + 4) * tiling.rows if self._packed else 0
         areas = [self._packed, *[widest] * 4, self._terms, self._projections, across, saved, size]
         *starts, work = accumulate(map(self._padded, areas))
+        # In the backward pass, the output tile and the spare one swap at each layer that has no activation.
+        starts.append(starts[1 + sum(not layer.contract_activation for layer in self._layers) % 2])
         forward, backward, splines = (
             shared_source(name, tiling) for name in ("forward", "backward", "splines")
         )
@@ -157,9 +159,8 @@ class Program:
         )
         self.address = self._keep([self.record])
 
-    def entry(self, name: str) -> Any:
-        """The entry of the shared module that has its name."""
-        return threads.Entry(*self._addresses(shared_source(name, self.tiling), name))
+    def entry(self, module: str, name: str) -> Any:
+        return threads.Entry(*self._addresses(shared_source(module, self.tiling), name))
 
     def tensors_in(self, address: int) -> array[int]:
         """Each layer's `records.Tensors`, for parameters that lie at `address` in the order of the gradient."""

@@ -99,6 +99,7 @@ class Network(NamedTuple):
     across_at: int  # a spline layer's outputs or their gradient, with the rows first
     saved_at: int
     sums_at: int  # the gradient
+    dx_at: int  # `output_at` or `spare_at`
 
 
 class Tensors(NamedTuple):
