@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from bench.measure import in_child, seconds, training_step
 from bench.test_estimators import sklearn_mlp, table
-from tnlearn import TNMLP, MLPRegressor, TNLinear
+from tnlearn import TNMLP, MLPRegressor, TNLinear, backend
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
 THREE = "x + x**2 + sin(x)"
@@ -43,6 +43,29 @@ def test_layer(race, threads, shape):
     contenders = steps(layer, x, tnlearn=layer, eager=partial(three_terms, layer))
     case = f"{'x'.join(map(str, shape))}, {threads}"
     race("Native layers", case, contenders, agree=["eager"], memory=False)
+
+
+@pytest.mark.parametrize(
+    ("expression", "shape", "dtype"),
+    [
+        ("tanh(x)", (32768, 32, 32), "float32"),
+        ("erf(x) + log1p(abs(x))", (16384, 7, 3), "float32"),
+        ("x + abs(x)**1.5", (4096, 32, 32), "float64"),
+        ("x + sin(a*x); a=2", (128, 200, 200), "float32"),
+        ("<a, x**2> + <b, x>*<c, x>", (128, 32, 32), "float32"),
+        ("<a, x**2> + <b, x>*<c, x>", (16384, 32, 32), "float32"),
+        (THREE, (1024, 784, 64), "float32"),
+        (THREE, (512, 2, 1024), "float32"),
+    ],
+    ids=str,
+)
+def test_other_layers(race, threads, expression, shape, dtype):
+    """Layers near the edges of where "auto" takes the route."""
+    layer = TNLinear(*shape[1:], expression, dtype=getattr(torch, dtype))
+    x = torch.randn(shape[:2], dtype=layer.weight.dtype, requires_grad=True)
+    contenders = steps(layer, x, **{"tnlearn": layer, "the torch route": backend("torch")(layer.forward)})
+    case = f"`{expression}`, {'x'.join(map(str, shape))} {dtype}, {threads}"
+    race("Other native layers", case, contenders, rounds=5, agree=["the torch route"], memory=False)
 
 
 @pytest.mark.parametrize("rows", [1, 128, 1024, 4096, 65536])
@@ -127,7 +150,7 @@ def test_predict(race, threads, rows):
 
 def test_compiling(record, tmp_path):
     script = """
-import json, time, torch, tnlearn
+import time, torch, tnlearn
 layer, x = tnlearn.TNLinear(32, 32, {!r}), torch.randn(64, 32)
 torch.nn.Linear(32, 32)(x).sum().backward()
 start = time.perf_counter()
@@ -142,3 +165,21 @@ print(time.perf_counter() - start)
         return {case: {"first call, s": run(script.format(text))} for case, text in cases.items()}
 
     record("Compiling the native route", measure)
+
+
+def test_compiling_a_fit(record, tmp_path):
+    script = """
+import time, numpy as np, tnlearn
+X = np.random.default_rng(0).normal(size=(2000, 8))
+model = tnlearn.MLPRegressor({!r}, max_iter=20)
+start = time.perf_counter()
+model.fit(X, np.sin(X).sum(1)).predict(X)
+print(time.perf_counter() - start)
+"""
+    cases = {"an empty cache": THREE, "a later process": THREE, "another expression": "x + tanh(x)"}
+
+    def measure():
+        run = partial(in_child, TNLEARN_CACHE_DIR=str(tmp_path))
+        return {case: {"fit and predict, s": run(script.format(text))} for case, text in cases.items()}
+
+    record("Compiling for a short fit", measure)

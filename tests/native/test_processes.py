@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import tnlearn
 from tests import test_docs
 from tests.modules.contract import EXPRESSION
 from tests.native.test_networks import results
@@ -31,6 +32,19 @@ def test_it_follows_torchs_threads_and_repeats_bit_for_bit(threads, monkeypatch)
     assert asked == [1, 1, 3, 3, 3, 3] and all(map(torch.equal, first, second))
     assert torch.equal(first[0], alone[0]) and torch.equal(model(x[777]), alone[0][777])
     for ours, theirs in zip(first, alone):
+        assert_near(ours, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [130, 404])
+def test_threads_that_share_a_tile_or_get_no_rows(rows, threads, monkeypatch):
+    """Of 404 rows, the second call has 20, which are too few for three threads."""
+    model, x = TNMLP((9, 30, 2), "relu", EXPRESSION), torch.randn(rows, 9)
+    with tnlearn.backend("torch"):
+        want = results(model, x)
+    threads(3)
+    monkeypatch.setattr(passes, "_PART", 1)
+    monkeypatch.setattr(passes, "_CALL", 1)
+    for ours, theirs in zip(results(model, x), want, strict=True):
         assert_near(ours, theirs, 1e-5)
 
 
