@@ -79,7 +79,7 @@ def _runs(layer: Description, n_in: int, n_out: int, pitch: int) -> list[records
             continue
         run = records.Run(
             terms_at=slots[term] * n_in * pitch,
-            count=layer.sizes[term] * n_in,
+            columns=layer.sizes[term] * n_in,
             is_weighted=block != UNWEIGHTED,
             column=block * n_in,
             projection_at=projection * n_out * pitch,
@@ -89,17 +89,17 @@ def _runs(layer: Description, n_in: int, n_out: int, pitch: int) -> list[records
         )
         projections.add(projection)
         terms.add(term)
-        if runs and run == _following(runs[-1], run.count, pitch):
-            runs[-1] = runs[-1]._replace(count=runs[-1].count + run.count)
+        if runs and run == _following(runs[-1], run.columns, pitch):
+            runs[-1] = runs[-1]._replace(columns=runs[-1].columns + run.columns)
         else:
             runs.append(run)
     return runs or [records.Run(0, 0, True, 0, 0, False, True, False)]  # with no terms, it adds the bias
 
 
-def _following(run: records.Run, count: int, pitch: int) -> records.Run:
+def _following(run: records.Run, columns: int, pitch: int) -> records.Run:
     """The run that would go on where `run` ends."""
-    terms_at, column = run.terms_at + run.count * pitch, run.column + run.count
-    return run._replace(terms_at=terms_at, count=count, column=column, adds=True)
+    terms_at, column = run.terms_at + run.columns * pitch, run.column + run.columns
+    return run._replace(terms_at=terms_at, columns=columns, column=column, adds=True)
 
 
 class Program:
@@ -172,11 +172,11 @@ class Program:
         """The next layer's record. The working memory grows to what it needs."""
         n_in, pitch, prologue = width - simple, self.tiling.pitch, layer.prologue
         runs, splines = _runs(layer, n_in, n_out, pitch), self._splines(layer, n_in, n_out)
-        runs[0] = runs[0]._replace(count=runs[0].count + simple)
+        runs[0] = runs[0]._replace(columns=runs[0].columns + simple)
         terms, columns = slots_of(layer)[-1] * n_in, len(layer.block_members) * n_in + simple
         self._terms = max(self._terms, (terms + simple) * pitch)
         self._projections = max(self._projections, 0 if layer.is_sum else len(layer.slopes) * n_out * pitch)
-        products = sum(run.count for run in runs) + sum(3 * spline.pieces * n_in for spline in splines)
+        products = sum(run.columns for run in runs) + sum(3 * spline.pieces * n_in for spline in splines)
         self.cost += products * (n_out + 8)
         learned, first = layer.learned_rows[-1] * n_in, first_term_of(layer)
         parameters = [n_out * columns, n_out, learned + (len(first.learned) * simple if first else 0)]

@@ -19,7 +19,7 @@ class Run(NamedTuple):
     """Neighbouring terms that meet neighbouring columns of a layer's weight, and add to one projection."""
 
     terms_at: int  # in the tile of terms
-    count: int  # of its columns
+    columns: int  # how many it has
     is_weighted: int  # if not, each of its weights is 1
     column: int  # the first one
     projection_at: int  # in the tile of projections
