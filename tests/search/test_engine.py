@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import sympy
 import torch
+from sklearn.linear_model import LinearRegression
 
 from tests.ops.test_population import table_terms
 from tests.support import DEVICE
@@ -42,7 +43,7 @@ def least_squares(columns):
 
 
 @pytest.mark.parametrize("short", [False, True])
-@pytest.mark.parametrize("cached", [1 << 23, 700 * 4])
+@pytest.mark.parametrize("cached", [1 << 23, 700 * 8])
 def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch, cached, short):
     monkeypatch.setattr(scoring, "_CACHED", cached)
     terms = [
@@ -71,9 +72,7 @@ def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch,
         got, is_estimate = scorer.unexplained(candidates.T), short and max(asked) > 5
         np.testing.assert_allclose(got, expected, rtol=0.02 if is_estimate else 1e-9)
         assert isinstance(scorer.short, EstimatedColumns) == is_estimate
-    asked.clear()
-    scorer.unexplained(np.arange(1, 62)[None])
-    assert (len(asked) < 10) == (cached > 700 * 62)
+    assert (len(asked) > len(set(asked))) == (short or cached < 700 * 62)  # some were evaluated again
 
 
 SPREADS = {
@@ -116,6 +115,16 @@ def test_interpolation_stands_in_only_where_it_is_right(spread):
     if spread == "uniform":
         smooth = sums._interpolation.apply(programs, sums._interpolation.weights)[1]
         assert smooth[:4].tolist() == [True, True, True, False]
+
+
+def test_short_columns_weigh_the_rows():
+    weights, terms = np.exp(X[:, 0]), ["abs(x)", "sin(3*x)"]
+    design = Design.shared(chunks.Data.of(X, Y, torch.device(DEVICE), weights))
+    programs = encode(list(map(parse, terms)))
+    scorer = scoring.Scorer(design, lambda numbers: programs.take(numbers - 1), short=True)
+    columns = np.column_stack([abs(X).sum(1), np.sin(3 * X).sum(1)])
+    expected = 1 - LinearRegression().fit(columns, Y, weights).score(columns, Y, weights)
+    assert scorer.unexplained(np.array([[1], [2]])) == pytest.approx([expected], rel=1e-3)
 
 
 @pytest.mark.parametrize("spread", [name for name in SPREADS if name != "constant"])

@@ -121,6 +121,7 @@ def test_bad_data_is_refused_and_the_model_kept(searcher):
         (X[:2, :2], [None, 1], "NaN"),
         (X, ["?", *map(str, Y[1:])], "must hold numbers or class labels"),
         (X[:3], ["a", None, "b"], "gaps"),
+        (np.ones((2002, 3)), (np.arange(2002) // 2).astype(str).astype(object) + "a", "at most 1000 classes"),
         (X, Y[1:], "inconsistent"),
         (X, X, "1d array"),
         (X[:1], Y[:1], "1 sample"),
@@ -204,6 +205,8 @@ def test_the_neuron_trains_in_a_network(searcher):
 def test_memory_does_not_grow_with_the_rows(searcher):
     inputs = np.random.default_rng(0).random((200_000, 40), dtype=np.float32)
     y = inputs.sum(1, dtype=np.float64)
+    if isinstance(searcher, PolyTensorRegressor):
+        searcher.set_params(max_samples=1000)
     searcher.set_params(device="cpu").fit(X, Y)
     tracemalloc.start()
     searcher.fit(inputs, y)

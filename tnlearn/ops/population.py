@@ -120,7 +120,6 @@ def _run_each(programs: Programs, x: Tensor, sums: Tensor) -> None:
     functions, ones = _functions(programs.operations), x.new_ones(len(x))
     constants = torch.from_numpy(programs.constants).to(x)
     leaves = {0: x, **dict(enumerate(constants, len(functions) + 1))}
-    of_x: dict[int, Tensor] = {}  # x*x, sin(x) and the like, which most programs start from
     codes, offsets = programs.codes.tolist(), programs.offsets.tolist()
     for out, start, stop in zip(sums, offsets, offsets[1:]):
         stack: list[Tensor] = []
@@ -129,13 +128,7 @@ def _run_each(programs: Programs, x: Tensor, sums: Tensor) -> None:
                 stack.append(leaves[code])
             else:
                 function, arity = functions[code]
-                operands = stack[-arity:]
-                if operands[0] is not x or operands[-1] is not x or arity > 2:
-                    stack[-arity:] = [function(x, *operands)]
-                else:
-                    if code not in of_x:
-                        of_x[code] = function(x, *operands)
-                    stack[-arity:] = [of_x[code]]
+                stack[-arity:] = [function(x, *stack[-arity:])]
         if stack[0].dim():
             torch.mv(stack[0].T, ones, out=out)  # twice as fast as sum(0)
         else:

@@ -8,6 +8,7 @@ from tnlearn.search.polytensor import PolyTensorRegressor
 from tnlearn.search.polytensor.polynomial import Polynomial
 from tnlearn.search.reinforcement import RLRegressor
 
+# Released pickles also name each searcher in its folder's `__init__`, so it must stay there.
 moved("tnlearn.search.polynomial", Polynomial=Polynomial)
 moved("tnlearn.search.providers", Config=Config, LLMError=LLMError)
 

@@ -9,7 +9,7 @@ from tnlearn.inputs.parameters import choice
 from tnlearn.search.base import Found, Searcher
 from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.per_feature import score
+from tnlearn.search.engine.per_feature import criterion_of
 from tnlearn.search.proposals import learning_neuron
 
 
@@ -45,7 +45,7 @@ class AdditiveSearcher(Searcher):
         if not curves.leave_a_pattern(shared.best):
             return shared
         per_feature = self._search_per_feature(data, curves, rng)
-        return min(shared, per_feature, key=lambda found: score(found.best, data))
+        return min(shared, per_feature, key=lambda found: criterion_of(found.best, data))
 
     def _neurons(self, data: Data, rng: np.random.Generator) -> list[str]:
         return learning_neurons(self._search_per_feature(data, FeatureCurves(data, rng), rng))

@@ -85,11 +85,7 @@ class Formula(BaseFormula, kind="shared"):
         return tuple(map(show_term, self.nodes))
 
     def __call__(self, x: Tensor) -> Tensor:
-        total = x.new_zeros(x.shape[1])
-        for coefficient, sums in zip(self.coefficients, row_sums(encode(self.nodes), x)):
-            if coefficient:
-                total += coefficient * sums
-        return total + self.intercept
+        return x.new_tensor(self.coefficients) @ row_sums(encode(self.nodes), x) + self.intercept
 
     def __str__(self) -> str:
         parts = [f"{number(c)}@{term.removeprefix('1@')}" for c, term in zip(self.coefficients, self.terms)]

@@ -10,6 +10,7 @@ from tnlearn.inputs.arrays import from_torch
 from tnlearn.inputs.parameters import choice
 
 _FEW_CLASSES = 20  # more than these must each have two rows on average
+_MOST_CLASSES = 1000  # the final fit takes time in their square
 
 
 def read_targets(y: Any, task: Any) -> tuple[Floats, np.ndarray | None]:
@@ -36,6 +37,8 @@ def read_targets(y: Any, task: Any) -> tuple[Floats, np.ndarray | None]:
             f"y must hold numbers or class labels, but its {len(y)} rows have {len(classes)} different labels, "
             f"such as {classes[-3:].tolist()}"
         )
+    if len(classes) > _MOST_CLASSES:
+        raise ValueError(f"a search takes at most {_MOST_CLASSES} classes, but y has {len(classes)}")
     return places.astype(np.float64), classes
 
 

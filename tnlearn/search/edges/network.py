@@ -1,46 +1,28 @@
 """`formula`: a trained layer or network, written out."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tnlearn.compiler.backends.bytecode import Floats, Integers
-from tnlearn.compiler.ir import Node, X
+from tnlearn.compiler.ir import X
 from tnlearn.errors import InputError
 from tnlearn.inputs.arrays import from_torch
 from tnlearn.inputs.parameters import number
 from tnlearn.modules.linear import TNLinear
-from tnlearn.modules.mlp import TNMLP
-from tnlearn.modules.whole import prologue_of
 from tnlearn.runtime.router import backend
 from tnlearn.search.edges.fitting import POINTS, Component, EdgeFit, fit_edges
+from tnlearn.search.edges.stages import Stage, activation_of, edge_values, outputs_of, stages_of, steps_of
 from tnlearn.search.edges.sums import NodeSum, ScaledTerm
 from tnlearn.search.symbols import symbol, unambiguous
 
 _ROWS, _EDGES, _BINS = 4096, 1024, 32
 _LEEWAY = 10  # times the tolerance, for an edge that matters little and for the whole formula
-
-
-@dataclass
-class Stage:
-    """A linear layer as the rows meet it.
-
-    Attributes:
-        inputs: (rows, in).
-        means: of each edge, (out, in).
-        effects: (out, in), the largest share of an output's variance that each edge's own variance makes.
-    """
-
-    layer: TNLinear | nn.Linear
-    inputs: Floats
-    means: Floats
-    effects: Floats
 
 
 @backend("torch")  # all of it is too small to be worth a compile
@@ -67,13 +49,13 @@ def formula(
     >>> formula(layer, torch.rand(200, 2) * 4 - 2)
     [2*x0 + 0.5*sin(3*x1)]
     """
-    tolerance, steps = number("tolerance", tolerance, positive=True, below=1), list(_steps(model))
+    tolerance, steps = number("tolerance", tolerance, positive=True, below=1), list(steps_of(model))
     layers = [step for step in steps if isinstance(step, TNLinear | nn.Linear)]
     if not 0 < (edges := sum(layer.in_features * layer.out_features for layer in layers)) <= _EDGES:
         raise ValueError(f"a formula needs a model with 1 to {_EDGES} edges, and this one has {edges}")
     rows, names = _read_rows(x, names, layers[0].in_features)
     inputs = torch.from_numpy(rows).to(layers[0].weight)
-    stages, outputs = _trace(steps, inputs), _outputs(model, inputs)
+    stages, outputs = stages_of(steps, inputs), outputs_of(model, inputs)
     fits, precision = _search(stages, tolerance), 0.15 * tolerance**0.5
 
     nodes = [NodeSum({symbol(name): ScaledTerm(1.0, values)}) for name, values in zip(names, rows.T)]
@@ -83,7 +65,7 @@ def formula(
         if isinstance(step, TNLinear | nn.Linear):
             place, stage = next(numbered)
             nodes = _through_layer(nodes, stage, place, fits[place], tolerance, precision, misses)
-        elif (function := _activation(step)) is not X:
+        elif (function := activation_of(step)) is not X:
             slacks = (precision * min(float(node.values(len(rows)).std()), 1) for node in nodes)
             nodes = [node.rounded(slack).through(function, len(rows)) for node, slack in zip(nodes, slacks)]
     rounding = min(torch.finfo(inputs.dtype).eps ** 0.7, 1e-5)  # the model's own, as a share of an output
@@ -105,31 +87,6 @@ def formula(
         )
     renamed = {symbol(old): symbol(new) for old, new in zip(names, unambiguous(names, forms))}
     return [form.xreplace(renamed) for form in forms]
-
-
-def _steps(model: nn.Module) -> Iterator[nn.Module]:
-    """The linear layers and activations, in the order of a call."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    forward = type(model).forward
-    if forward is nn.Sequential.forward:
-        yield from (step for child in model for step in _steps(child))  # type: ignore[attr-defined]
-    elif isinstance(model, TNMLP) and forward is TNMLP.forward:
-        for layer, activation in zip(model.layers, [*model.activations, nn.Identity()]):
-            yield from (*_steps(layer), *_steps(activation))
-    elif not isinstance(model, nn.Dropout):
-        if not isinstance(model, TNLinear | nn.Linear):
-            _activation(model)
-        yield model
-
-
-def _activation(module: nn.Module) -> Node:
-    if (prologue := prologue_of(module)) is None or prologue.norm:
-        raise ValueError(
-            f"a formula cannot be read through {type(module).__name__}: the model must be a TNLinear, a TNMLP, "
-            "or an nn.Sequential of those, nn.Linear and common elementwise activations"
-        )
-    return prologue.activation
 
 
 def _read_rows(x: Any, names: Sequence[str] | None, inputs: int) -> tuple[Floats, list[str]]:
@@ -156,49 +113,6 @@ def _spread_over(values: Floats) -> Integers:
     return np.append(np.unique(bins, return_index=True)[1], [values.argmin(), values.argmax()])
 
 
-def _edges(layer: TNLinear | nn.Linear, points: Floats) -> Floats:
-    """(out, in, points), for (points, in)."""
-    with torch.no_grad():
-        at = torch.from_numpy(points).to(layer.weight)
-        curves = layer.edges(at) if isinstance(layer, TNLinear) else layer.weight[..., None] * at.T
-    return np.asarray(from_torch(curves), dtype=np.float64)
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _trace(steps: Sequence[nn.Module], values: Tensor) -> list[Stage]:
-    """Each linear layer's stage."""
-    values, met = values.clone().requires_grad_(), []
-    for step in steps:
-        inputs, values = values, step(values.clone())  # an activation may work in place
-        if isinstance(step, TNLinear | nn.Linear):
-            met.append((step, np.asarray(from_torch(inputs), dtype=np.float64), values))
-    outputs = np.asarray(from_torch(values), dtype=np.float64)
-    if not np.isfinite(outputs).all():
-        raise InputError("the model is not finite on x")
-    gains = [np.zeros(node.shape[1]) for _, _, node in met]
-    for output, variance in zip(values.T, outputs.var(0)):
-        slopes = torch.autograd.grad(output.sum(), [node for _, _, node in met], retain_graph=True)
-        for gain, slope in zip(gains, slopes):
-            np.maximum(gain, from_torch(slope.double().square().mean(0)) / (variance or np.inf), out=gain)
-    curves = (_edges(layer, inputs) for layer, inputs, _ in met)
-    return [
-        Stage(layer, inputs, edges.mean(2), edges.var(2) * gain[:, None])
-        for (layer, inputs, _), edges, gain in zip(met, curves, gains)
-    ]
-
-
-@torch.no_grad()
-def _outputs(model: nn.Module, inputs: Tensor) -> Floats:
-    """(rows, outputs) of the model itself in evaluation mode. A hook may make it more than its steps."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        return np.asarray(from_torch(model.eval()(inputs.clone())), dtype=np.float64)
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
 def _allowed(effect: float, tolerance: float) -> float:
     """The share of its own variance that an edge's formula may get wrong."""
     return tolerance / max(effect, 1 / _LEEWAY)
@@ -212,7 +126,7 @@ def _search(stages: Sequence[Stage], tolerance: float) -> list[dict[tuple[int, i
     for place, stage in enumerate(stages):
         low, high = stage.inputs.min(0), stage.inputs.max(0)
         middles, radii = (high + low) / 2, (high - low) / 2
-        values = _edges(stage.layer, middles + radii * POINTS.numpy()[:, None])
+        values = edge_values(stage.layer, middles + radii * POINTS.numpy()[:, None])
         for out, j in np.argwhere((stage.effects >= least) & (radii > 0)).tolist():
             shares = (stage.inputs[:, j] - low[j]) / (2 * radii[j])
             nearest = np.rint(shares * (len(POINTS) - 1)).astype(np.intp)
@@ -242,7 +156,7 @@ def _through_layer(
 ) -> list[NodeSum]:
     """The layer's outputs. Each edge's coefficients are fitted to the rows, which judge it. `misses` gains the rest."""
     rows, layer = len(stage.inputs), stage.layer
-    curves = _edges(layer, np.column_stack([node.values(rows) for node in nodes]))
+    curves = edge_values(layer, np.column_stack([node.values(rows) for node in nodes]))
     biases = np.zeros(layer.out_features) if layer.bias is None else from_torch(layer.bias)
     outputs = []
     for out, bias in enumerate(biases.tolist()):

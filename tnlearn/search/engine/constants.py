@@ -83,7 +83,7 @@ class ConstantsLoss:
         # (count, groups, programs, columns of a term, points)
         values = design.evaluate(programs).unflatten(0, numbers.shape).transpose(1, 2)
         targets = torch.from_numpy(self.targets[which]).to(values.device)
-        roots = None if design.roots is None else design.roots[targets, :, None]
+        roots = design.roots[targets, :, None]
         columns = values[:, :, :size].flatten(2, 3).contiguous()
         failed = 0 * columns.sum((1, 2, 3))  # NaN if a term is not finite
         scales = standardise(columns, roots)

@@ -31,7 +31,7 @@ class Design:
 
     evaluate: Callable[[Programs], Tensor]
     y: Tensor
-    roots: Tensor | None
+    roots: Tensor
     x: Tensor
     rows: float
     copies: int = 1
@@ -42,10 +42,6 @@ class Design:
     def of_curves(self) -> bool:
         """Whether its points are those of `FeatureCurves`, and not the rows."""
         return self.floor > 0
-
-    @property
-    def first_roots(self) -> Tensor | None:
-        return None if self.roots is None else self.roots[0]
 
     @property
     def width(self) -> int:
@@ -66,7 +62,6 @@ class Design:
 
     @classmethod
     def _of_rows(cls, data: Data, evaluate: Callable[[Programs], Tensor], x: Tensor, copies: int) -> Design:
-        y = data.targets()[None]
-        roots = None if data.weights is None else data.unit_roots()[None, None]
+        y, roots = data.targets()[None], data.unit_roots()[None, None]
         standardise(y, roots)
         return cls(evaluate, y, roots, x, data.effective_rows, copies)

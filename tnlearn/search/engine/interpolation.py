@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats, Programs
@@ -77,25 +78,19 @@ class RowSums:
         return sums
 
 
-def linear_interpolation(x: Tensor) -> tuple[Tensor, Tensor]:
+def linear_interpolation(x: Floats) -> tuple[Floats, coo_array]:
     """Some values of x, and the (values, rows) matrix from any term there to an estimate of its row sums.
 
     They are all that x has, if those are few. Otherwise they are its commonest, and quantiles that crowd in the tails.
     """
-    grid, counts = np.unique(x.cpu().numpy(), return_counts=True)
+    grid, counts = np.unique(x, return_counts=True)
     if len(grid) > _GRID:
         ranks = np.rint(crowded_at_ends(_GRID) * (len(grid) - 1)).astype(int)
-        common = np.flatnonzero(counts > x.numel() / 128)  # a term may have a case for one, as for 0
+        common = np.flatnonzero(counts > x.size / 128)  # a term may have a case for one, as for 0
         grid = np.unique(grid.take(np.r_[ranks, common - 1, common, common + 1], mode="clip"))
-    points = x.new_tensor(grid)
-    right = torch.searchsorted(points, x)
-    left = (right - 1).clamp(min=0)
-    shares = ((points[right] - x) / (points[right] - points[left])).nan_to_num(0)
-    weights = x.new_zeros((len(points), x.shape[1]))
-    rows = torch.arange(x.shape[1], device=x.device).expand_as(x)
-    # Unlike scatter_add_, this adds in a fixed order on a GPU, so a seed repeats.
-    weights.index_put_((left, rows), shares, accumulate=True)
-    return points, weights.index_put_((right, rows), 1 - shares, accumulate=True)
+    places, rows = np.interp(x.ravel(), grid, np.arange(len(grid))), np.arange(2 * x.size) % x.shape[1]
+    neighbours = np.r_[np.floor(places), np.ceil(places)].astype(int)
+    return grid, coo_array((np.r_[1 - places % 1, places % 1], (neighbours, rows)))
 
 
 def crowded_at_ends(count: int) -> Floats:

@@ -1,12 +1,15 @@
 """Least squares, and the criteria that weigh a fit against its size."""
 
 import math
+from contextlib import AbstractContextManager
+from functools import cache
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.linalg import solve_triangular
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Floats
@@ -18,6 +21,13 @@ EXACT = 1e-10
 """The unexplained share below which a fit from a Gram matrix counts as exact."""
 
 _ALL_STEPS = 128  # of a forward selection, after which it stops once it only fits noise
+
+_controller = cache(ThreadpoolController)  # finding the libraries takes milliseconds
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """Keeps NumPy's and SciPy's BLAS in the calling thread: its idle threads spin on the cores that torch needs."""
+    return _controller().limit(limits=1, user_api="blas")
 
 
 def criterion(unexplained: Any, cost: Any, rows: float) -> Any:
@@ -105,24 +115,21 @@ def cross_validated_ridge(columns: Tensor, y: Tensor) -> tuple[Tensor, float]:
     return shares * inverses[best] @ directions.T, min(least.item(), 1.0)
 
 
-def centre(values: Tensor, roots: Tensor | None) -> Tensor:
-    """Take the weighted mean from the last axis, and multiply it by `roots`, in place.
-
-    `roots` are the square roots of weights that sum to 1. None gives equal weights, and multiplies by nothing.
-    """
-    if roots is None:
-        return values.sub_(values.mean(-1, True))
+def centre(values: Tensor, roots: Tensor) -> Tensor:
+    """Take the weighted mean from the last axis, and multiply by `roots`, in place. Their squares sum to 1."""
     return values.sub_((values * roots.square()).sum(-1, True)).mul_(roots)
 
 
-def standardise(columns: Tensor, roots: Tensor | None = None, centred: bool = False) -> Tensor:
-    """`centre` the columns and give them norm 1, in place. It returns what each was multiplied by.
+def standardise(columns: Tensor, roots: Tensor | None) -> Tensor:
+    """Give the columns norm 1 in place, once they are centred with `roots`, if any. It returns each one's factor.
 
     A column that is constant or not finite becomes zeros.
     """
     sizes = torch.maximum(columns.amax(-1, True), -columns.amin(-1, True))  # so that no square overflows
     columns /= sizes
-    norms = torch.linalg.vector_norm(columns if centred else centre(columns, roots), dim=-1, keepdim=True)
+    norms = torch.linalg.vector_norm(
+        columns if roots is None else centre(columns, roots), dim=-1, keepdim=True
+    )
     norms = torch.where(norms > RESOLUTION, norms, math.inf)
     columns.div_(norms).nan_to_num_(0, 0, 0)
     return (1 / (sizes * norms)).nan_to_num_(0, 0, 0)

@@ -54,7 +54,7 @@ def with_x(subsets: Iterable[Sequence[Node]], most: int) -> list[tuple[Node, ...
     return [form for form in dict.fromkeys(tuple(in_order(form)) for form in forms) if 0 < len(form) <= most]
 
 
-def score(formula: Formula | Projections, data: Data) -> float:
+def criterion_of(formula: Formula | Projections, data: Data) -> float:
     """The `criterion` of a formula of either form."""
     cost, rows = sum(map(cost_of, formula.nodes)), data.effective_rows
     if isinstance(formula, Projections):
@@ -72,7 +72,7 @@ def ranked(formulas: Iterable[Projections | None], data: Data, curves: FeatureCu
     price = min(int(curves.bends.sum()) * math.log(rows + 1), -rows * math.log(1 - _SHARE))
 
     def in_a_layer(formula: Projections) -> float:
-        return score(formula, data) + price * len(set(formula.nodes) - {X})
+        return criterion_of(formula, data) + price * len(set(formula.nodes) - {X})
 
     return best_of_each_size(sorted(filter(None, formulas), key=in_a_layer))
 

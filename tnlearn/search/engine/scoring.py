@@ -32,11 +32,13 @@ class Scorer:
         self.places = np.zeros(1, dtype=np.int64)  # each term's column, or -1
         self._start(self.short.y if self.short else design.y[0])
 
-    def _start(self, y: Tensor) -> None:
-        """An empty cache, for columns in the shape of y: (groups, points)."""
+    def _start(self, y: Tensor, terms: int = 0) -> None:
+        """An empty cache with room for at least so many `terms`, in the shape of y: (groups, points)."""
+        size = max(1 + terms, _CACHED // y.numel())
         self.y, self.used, self.places[1:] = y, 1, -1
-        self.columns = y.new_zeros((len(y), 1, y.shape[1]))
-        self.moments = y.new_zeros((2, 1, len(y)))  # each column's product with itself, and with y
+        self.columns = y.new_empty((len(y), size, y.shape[1]))
+        self.moments = y.new_empty((2, size, len(y)))  # each column's product with itself, and with y
+        self.columns[:, 0] = self.moments[:, 0] = 0
 
     def unexplained(self, terms: Integers) -> Floats:
         """1 - R² for each candidate of (places, candidates). Its terms must be in order."""
@@ -80,7 +82,8 @@ class Scorer:
             self.places = np.concatenate([self.places, np.full(more, -1)])
         new = terms[self.places[terms] < 0]
         if self.used + len(new) > self.columns.shape[1]:
-            self._make_room(terms, len(new))
+            self._start(self.y, 2 * len(terms))
+            new = terms[terms > 0]
         for start in range(0, len(new), _BATCH):
             part = new[start : start + _BATCH]
             if (columns := self._columns(self.programs(part))) is None:
@@ -97,22 +100,12 @@ class Scorer:
         """Their (programs, groups, points) columns as they are kept; None if polynomial ones no longer serve."""
         if not self.short:
             whole = self.design.evaluate(programs)[:, :, 0]
-            standardise(whole, self.design.first_roots)
+            standardise(whole, self.design.roots[0])
             return whole
         if (columns := self.short(programs)) is None:
             return None
-        standardise(columns, centred=True)
+        standardise(columns, None)
         return columns[:, None]
-
-    def _make_room(self, needed: Integers, more: int) -> None:
-        """A new cache, with the columns that are still `needed` and room for `more`."""
-        terms = np.union1d(0, needed[self.places[needed] >= 0])
-        kept = torch.from_numpy(self.places[terms]).to(self.y.device)
-        size, (groups, points) = max(len(terms) + more, _CACHED // self.y.numel()), self.y.shape
-        columns, moments = self.y.new_empty((groups, size, points)), self.y.new_empty((2, size, groups))
-        columns[:, : len(terms)], moments[:, : len(terms)] = self.columns[:, kept], self.moments[:, kept]
-        self.columns, self.moments, self.places[:] = columns, moments, -1
-        self.places[terms], self.used = np.arange(len(terms)), len(terms)
 
 
 def _pattern(starts: Integers, columns: Integers, like: Tensor) -> Tensor:

@@ -12,8 +12,7 @@ from tnlearn.compiler.backends.bytecode import Programs
 from tnlearn.ops.population import values_at
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.interpolation import Interpolation, linear_interpolation
-from tnlearn.search.engine.least_squares import centre, triangle
-from tnlearn.search.engine.threads import one_blas_thread
+from tnlearn.search.engine.least_squares import centre, one_blas_thread, triangle
 
 _FEW_DEGREES, _DEGREES = 24, 56
 _SKETCH = 16  # random directions that stand for what a column has outside the space
@@ -42,12 +41,16 @@ class EstimatedColumns:
     """For any term, from straight lines between its values at some hundreds of the data's own."""
 
     def __init__(self, design: Design) -> None:
-        self.points, weights = linear_interpolation(design.x)
+        points, weights = linear_interpolation(design.x.cpu().numpy())
         with one_blas_thread():
             basis = np.linalg.qr(_spanning(Interpolation(design.x, _DEGREES), design)).Q
             sketch = np.random.default_rng(0).normal(size=(len(basis), _SKETCH)) / _SKETCH**0.5
-            from_rows = design.y.new_tensor(np.hstack([basis, sketch - basis @ (basis.T @ sketch)]))
-        self.from_points, self.y = centre(weights, design.first_roots) @ from_rows, design.y[0] @ from_rows
+            axes = np.hstack([basis, sketch - basis @ (basis.T @ sketch)])
+            # The same axes for row sums that are not yet centred and weighted.
+            roots = design.roots.cpu().numpy().ravel()
+            from_rows = roots[:, None] * (axes - np.outer(roots, roots @ axes))
+        self.points, self.from_points = design.y.new_tensor(points), design.y.new_tensor(weights @ from_rows)
+        self.y = design.y[0] @ design.y.new_tensor(axes)
 
     def __call__(self, programs: Programs) -> Tensor:
         values = values_at(programs, self.points)
@@ -56,4 +59,4 @@ class EstimatedColumns:
 
 def _spanning(interpolation: Interpolation, design: Design) -> np.ndarray:
     """(rows, degrees + 1), for NumPy: torch's QR rounds differently for each number of threads, and a seed would too."""
-    return torch.vstack([centre(interpolation.weights, design.first_roots), design.y[0]]).cpu().numpy().T
+    return torch.vstack([centre(interpolation.weights, design.roots[0]), design.y[0]]).cpu().numpy().T

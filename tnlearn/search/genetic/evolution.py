@@ -64,11 +64,8 @@ class Evolution:
         """The terms of the fittest `count` distinct candidates."""
         fittest = self.population.T[: 64 * count]
         rows = fittest[np.sort(Numbering(fittest.shape[1])(fittest)[1])[:count]]
-        return [self.decode([term for term in row if term]) for row in rows.tolist()]
-
-    def decode(self, terms: list[int]) -> list[Node]:
-        programs = self.library.programs(np.array(terms, dtype=np.int64))
-        return [programs.decode(index) for index in range(len(terms))]
+        programs = (self.library.programs(row[row > 0]) for row in rows)
+        return [list(map(each.decode, range(len(each)))) for each in programs]
 
     def _select(self, count: int, tournament: int) -> Integers:
         """The winners of `count` tournaments. The population is in order, so the lowest index wins."""

@@ -1,5 +1,6 @@
 """Fits the formulas of a round of replies together: one batch for their constants, and one pass over the rows."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from tnlearn.search.engine.curves import FeatureCurves
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
-from tnlearn.search.engine.per_feature import fit_projections, polishing_design, score
+from tnlearn.search.engine.per_feature import criterion_of, fit_projections, polishing_design
 from tnlearn.search.formula import Projections
 from tnlearn.search.llm.skeleton import Equation, FilledTerms, Skeleton
 
@@ -88,6 +89,7 @@ class Fitter:
             before = outcomes.setdefault(skeleton, _NOT_FINITE)
             if formula:
                 fits[skeleton] = formula
-                if isinstance(before, str) or score(formula, self.data) < score(before.formula, self.data):
+                to_beat = math.inf if isinstance(before, str) else criterion_of(before.formula, self.data)
+                if criterion_of(formula, self.data) < to_beat:
                     outcomes[skeleton] = skeleton.equation(terms, formula)
         return fits

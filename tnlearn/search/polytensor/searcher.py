@@ -11,7 +11,7 @@ import torch
 from tnlearn.inputs.parameters import count, number
 from tnlearn.search.base import Found, History, Limits, Searcher
 from tnlearn.search.engine.data import Data
-from tnlearn.search.engine.threads import one_blas_thread
+from tnlearn.search.engine.least_squares import one_blas_thread
 from tnlearn.search.formula import best_of_each_size
 from tnlearn.search.polytensor.gates import GatedModel, random_factors
 from tnlearn.search.polytensor.lowrank import Problem, Structure, Trial, multiply
