@@ -15,12 +15,6 @@ from tnlearn.runtime.native.program import Program, sources_of, tiling_of
 _PART = 1 << 18  # multiply-adds; a thread that gets fewer gains nothing
 
 
-def blend_sources(scale: Description, networks: Sequence[Network]) -> list[str]:
-    """Every text that such a `Blend` runs."""
-    each = (text for network in networks for text in sources_of(network, torch.float64, "blend"))
-    return list(dict.fromkeys([terms_source(scale, tiling_of(torch.float64)), *each]))
-
-
 class Blend:
     """The sum of shares[i] * networks[i](scale(x)), where `scale` has one term and `sizes[i]` are the widths.
 
@@ -35,9 +29,11 @@ class Blend:
         sizes: Sequence[Sequence[int]],
         shares: Sequence[float],
     ) -> None:
-        self._libraries = library.load(*blend_sources(scale, networks))
+        tiling = tiling_of(torch.float64)
+        others = [text for network in networks for text in sources_of(network, torch.float64, "blend")]
+        self._libraries = library.load(terms_source(scale, tiling), *others)  # so that all compile together
         self._programs = programs = [Program(*pair, torch.float64, "blend") for pair in zip(networks, sizes)]
-        self._entry, tiling = programs[0].entry("blend", "blend"), programs[0].tiling
+        self._entry = programs[0].entry("blend", "blend")
         self._widths = n_in, n_out = sizes[0][0], sizes[0][-1]
         if any((own[0], own[-1]) != self._widths for own in sizes):
             raise ValueError(f"the networks of a blend must have the same inputs and outputs, not {sizes}")

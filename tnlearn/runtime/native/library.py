@@ -62,11 +62,6 @@ def load(*sources: str) -> list[Library]:
     return [libraries[source] for source in sources]
 
 
-def is_compiled(*sources: str) -> bool:
-    """Whether `load` would find all of these without compiling."""
-    return all(source in _loaded or _read(source) for source in sources)
-
-
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     home = home if os.path.isabs(home) else tempfile.gettempdir()  # a container's user may have no home
