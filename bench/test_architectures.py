@@ -16,7 +16,7 @@ EXPRESSIONS = ("x", "x + x**2 + sin(x)")
 
 
 def read_series(name, part):
-    """(cases, variables, length) and the labels, from a .ts file. Importing aeon would need numba."""
+    """(cases, variables, length) and the labels, from a .ts file. aeon is slow to import, so it is only located."""
     aeon = importlib.util.find_spec("aeon") or pytest.skip("needs aeon, for its data")
     lines = (
         (Path(aeon.origin).parent / "datasets" / "data" / name / f"{name}_{part}.ts").read_text().splitlines()

@@ -1,5 +1,6 @@
-"""Families in TNLinear against inkan, pykan and hand-written torch; and a spline network against pykan's."""
+"""Families in TNLinear against inkan, pykan and hand-written torch; a spline network against pykan's; and the tools."""
 
+import io
 import time
 from functools import partial
 from itertools import product
@@ -7,13 +8,14 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import tnlearn
-from bench.measure import training_step
+from bench.measure import seconds, training_step
 from tnlearn import TNLinear
 
-CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
+CPU, GPU = pytest.mark.cpu, pytest.mark.gpu
 
 
 # Each takes x of (rows, in), and gives (rows, members, in).
@@ -119,6 +121,17 @@ def test_family(race, device, family, sizes):
     )
 
 
+@CPU
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("rows", "width"), [(5000, 32), (100, 256), (4, 512)])
+def test_between_the_sizes_and_wide(race, device, family, rows, width):
+    expression, members = FAMILIES[family]
+    layer, x = TNLinear(width, width, expression), (2 * torch.rand(rows, width) - 1).requires_grad_()
+    eager = step_of(lambda x: F.linear(members(x).flatten(1), layer.weight, layer.bias), layer, x)
+    contenders = {**on_routes(layer, x, device), "eager": eager}
+    race("Families at other sizes", f"{family}, {rows}x{width}x{width}", contenders, 5, agree=["eager"])
+
+
 LEARNED = {
     "Fourier 16": ("fourier(x, 16, learn=True)", "fourier(x, 16)"),
     "RBF 8": ("rbf(x, 8, learn=True)", "rbf(x, 8)"),
@@ -137,19 +150,18 @@ def test_learned_against_fixed(race, device, family, sizes):
     race("Learned parameters against fixed ones", f"{family}, {name}", contenders, graphs=True)
 
 
-def lbfgs(model, x, y):
+def lbfgs(model, x, y, stage):
     def loss():
         model.zero_grad()
         value = F.mse_loss(model(x), y).log()
         value.backward()
         return value
 
-    torch.optim.LBFGS(model.parameters(), max_iter=500, history_size=10, line_search_fn="strong_wolfe").step(
-        loss
-    )
+    options = {"max_iter": (200, 300, 900)[stage], "history_size": 50, "line_search_fn": "strong_wolfe"}
+    torch.optim.LBFGS(model.parameters(), **options).step(loss)
 
 
-def levenberg_marquardt(model, x, y):
+def levenberg_marquardt(model, x, y, stage):
     """Damped Gauss-Newton steps. `torch.func` gives each row's gradient in one call."""
     parameters, damping = dict(model.named_parameters()), 1e-2
     row_gradients = torch.func.vmap(
@@ -170,15 +182,18 @@ def levenberg_marquardt(model, x, y):
 
 
 def fit_ours(x, y, seed, train):
-    """The example of docs/bases.md, for longer, and with one more refinement."""
+    """As in docs/bases.md, but for longer, with one more refinement, and with the term silu(x) as in pykan."""
+
+    def expressions(grid):
+        return [f"silu(x) + bspline(x, {grid})", f"silu(x) + bspline(x, {grid}, lo=-5, hi=5)"]
+
     torch.manual_seed(seed)
-    model = tnlearn.TNMLP((2, 5, 1), "identity", ["bspline(x, 5)", "bspline(x, 5, lo=-5, hi=5)"])
-    train(model, x, y)
-    for grid in (10, 20):
-        first, second = model.layers
-        model.layers[0] = tnlearn.refit(first, f"bspline(x, {grid})", x)
-        model.layers[1] = tnlearn.refit(second, f"bspline(x, {grid}, lo=-5, hi=5)", first(x))
-        train(model, x, y)
+    model = tnlearn.TNMLP((2, 5, 1), "identity", expressions(5))
+    train(model, x, y, 0)
+    for stage, grid in enumerate((10, 20), start=1):
+        inputs = (x, model.layers[0](x))
+        model.layers = nn.ModuleList(map(tnlearn.refit, model.layers, expressions(grid), inputs))
+        train(model, x, y, stage)
     return model
 
 
@@ -220,3 +235,25 @@ def test_a_spline_network_against_pykan(record, tmp_path, monkeypatch):
         return rows
 
     record("A [2, 5, 1] spline network on exp(sin(pi*x1) + x2**2)", measure)
+
+
+@CPU
+def test_the_tools(record):
+    """Each is timed once, on an expression that no cache holds."""
+    model, x = tnlearn.TNMLP((12,) * 4, "identity", "silu(x) + bspline(x)"), torch.randn(20_000, 12)
+    (
+        tnlearn.plot(model, x),
+        tnlearn.refit(model, "silu(x) + bspline(x, 20)", x[:9]),
+    )  # compiles the native code
+    jobs = {
+        "compile, 3 terms": lambda: tnlearn.compile("x + x**3 + cos(7*x)"),
+        "compile, 500 terms": lambda: tnlearn.compile(" + ".join(f"sin({k}*x)" for k in range(1, 501))),
+        "compile, 200 products": lambda: tnlearn.compile([f"<1, x>*<1, cos({k}*x)>" for k in range(1, 201)]),
+        "convert, nn.Transformer": partial(
+            tnlearn.convert, nn.Transformer(batch_first=True), "x + sin(7*x)", "*.linear?"
+        ),
+        "convert, fourier(x, 100)": partial(tnlearn.convert, nn.Linear(16, 16), "x + fourier(x, 100)"),
+        "plot, 432 edges": lambda: tnlearn.plot(model, x).savefig(io.BytesIO()),
+        "refit, 432 edges": lambda: tnlearn.refit(model, "silu(x) + bspline(x, 20)", x),
+    }
+    record("Tools", lambda: {name: {"ms": 1e3 * seconds(job, "cpu")} for name, job in jobs.items()})

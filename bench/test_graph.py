@@ -53,6 +53,7 @@ def case(nodes, edges, width, aggregation, *marks):
 
 
 CASES = [
+    case(34, 156, 16, "mean", CPU),
     case(300, 2_000, 16, "mean"),
     case(10_000, 100_000, 32, "sum", QUICK),
     case(100_000, 1_000_000, 32, "sum"),

@@ -1,4 +1,4 @@
-"""The transformer layer and attention against the same layers with eager terms, and against their twins."""
+"""The transformer layer, attention and gMLP against the same layers with eager terms, and against their twins."""
 
 import copy
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from bench.measure import training_step
 from tests.support import kept_for_backward
-from tnlearn import TNMultiheadAttention, TNTransformerEncoderLayer
+from tnlearn import TNGMLP, TNLinear, TNMultiheadAttention, TNTransformerEncoderLayer
 
 EXPRESSION = "x + x**2 + sin(x)"
 CPU, GPU, QUICK = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.quick
@@ -148,3 +148,15 @@ def test_causal_self_attention(race, device, name, shape, dtype):
         key: training_step(f, [x], list(module.parameters())) for key, (f, module) in forwards.items()
     }
     race("Causal self-attention", name, contenders, 9, agree=["eager"], **options(shape, dtype))
+
+
+@CPU
+@pytest.mark.parametrize(("batch", "length", "width"), [(32, 24, 16), (256, 50, 32), (16, 100, 128)])
+def test_gmlp(race, batch, length, width):
+    model = TNGMLP(3, length, 4, width, n_layers=2, dropout=0.0, symbolic_expression=EXPRESSION)
+    eager = copy.deepcopy(model)
+    for name, layer in list(eager.named_modules()):
+        if isinstance(layer, TNLinear):
+            eager.set_submodule(name, EagerLinear(layer))
+    contenders = steps(torch.randn(batch, 3, length, requires_grad=True), {"tnlearn": model, "eager": eager})
+    race("gMLP", f"{batch}x{length}x{width} float32", contenders, agree=["eager"], tolerance=1e-3)

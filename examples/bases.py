@@ -14,7 +14,7 @@ PICTURES = Path(__file__).parent.parent / "docs" / "pictures"
 
 def train_with_lbfgs(model, x, y):
     optimizer = torch.optim.LBFGS(
-        model.parameters(), max_iter=200, history_size=10, line_search_fn="strong_wolfe"
+        model.parameters(), max_iter=200, history_size=50, line_search_fn="strong_wolfe"
     )
 
     def loss():
