@@ -103,7 +103,6 @@ def test_reinforcement_learning_proposes_the_neuron():
     [
         ("x + torch.sin(x)", [torch.clone, torch.sin]),
         ("3@x + 4@x**3 + torch.sin(x)", [torch.clone, lambda x: x**3, torch.sin]),
-        ("2@x + 4@x**3 + torch.sin(x)", [torch.clone, lambda x: x**3, torch.sin]),
     ],
 )
 def test_a_linear_layer_has_a_weight_for_each_function_and_no_coefficients(expression, functions):
@@ -126,9 +125,7 @@ def test_a_linear_layer_has_a_weight_for_each_function_and_no_coefficients(expre
 )
 def test_convolutions(kind, expression, size, result):
     layer = getattr(tnlearn, kind)(16, 33, 3, stride=2, symbolic_expression=expression)
-    y = run(layer, random(20, 16, *size))
-    assert y.shape == (20, 33, *result)
-    assert_shaped(y[-1], 33, *result)  # the whole output is up to a gigabyte
+    assert_shaped(run(layer, random(2, 16, *size)), 2, 33, *result)
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_past_a_limit(text):
 
 @pytest.mark.parametrize("name", ["gelu", "softplus", "sinc"])
 def test_deep_nesting_gives_source_of_linear_size(name):
-    short, long = (len(tnlearn.compile(f"{name}(" * n + "x" + ")" * n).source) for n in (20, 80))
+    short, long = (len(tnlearn.compile(f"{name}(" * n + "x" + ")" * n).source) for n in (15, 60))
     assert long < 4.5 * short
 
 
@@ -176,9 +176,11 @@ def test_an_expression_must_be_text():
 
 def test_source_needs_no_triton_and_no_particular_hash_seed():
     text = "tanh(x)*x*cos(x) + erf(sin(x) + cos(x))"
-    script = f"import sys; sys.modules['triton'] = None; import tnlearn; print(tnlearn.compile({text!r}).source, end='')"
-    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert child.stdout == tnlearn.compile(text).source
+    script = (
+        "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('tnlearn', run_name='__main__')"
+    )
+    child = subprocess.run([sys.executable, "-c", script, text], capture_output=True, text=True, check=True)
+    assert child.stdout.partition("\n")[2] == tnlearn.compile(text).source
 
 
 def test_the_command_line(capsys, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 import tnlearn
 from tests.support import DEVICE
+from tnlearn.__main__ import main
 
 SCRIPT = """
 import sys, torch
@@ -36,9 +37,10 @@ assert y.tolist() == [[-2]] and weight.grad.tolist() == [[0, 0, 0]], (y, weight.
 """
 
 
-def test_the_linear_source_runs_without_tnlearn(tmp_path):
-    command = [sys.executable, "-m", "tnlearn", "--only", "linear", "x + x**2 + sin(x)"]
-    (tmp_path / "plain.py").write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+def test_the_linear_source_runs_without_tnlearn(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["tnlearn", "--only", "linear", "x + x**2 + sin(x)"])
+    main()
+    (tmp_path / "plain.py").write_text(capsys.readouterr().out)
     learning = tnlearn.compile("<w, erfc(a*x)>**2 + legendre(tanh(x), 1); a=1")
     (tmp_path / "learning.py").write_text(learning.source_of("linear"))
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
