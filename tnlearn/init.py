@@ -4,7 +4,6 @@ Each function takes a layer or a whole model, changes its task-based layers in p
 """
 
 import math
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from tnlearn.modules.base import NeuronModule
 from tnlearn.modules.curves.edges import EdgeModule
-from tnlearn.modules.example import outputs_on
+from tnlearn.modules.example import visit_inputs
 from tnlearn.modules.starts import draw_, linear_shares, noise_scales, samples_of, summands_of
 from tnlearn.neuron import CompiledNeuron
 
@@ -74,7 +73,9 @@ def preserve_variance_(module: Model, x: Any = None, gain: float = 1.0) -> Model
     """
     waiting = {layer: name for name, layer in _layers_of(module).items()}
 
-    def start(layer: Any, inputs: Tensor | None) -> None:
+    def start(layer: Any, inputs: Tensor | None = None) -> None:
+        if layer not in waiting:  # it has been called before
+            return
         name = waiting.pop(layer)
         scales = _variance_scales(layer.neuron, _mean_squares(layer, inputs), gain, name or "the layer")
         for weight in layer._weights_with_terms():
@@ -83,20 +84,12 @@ def preserve_variance_(module: Model, x: Any = None, gain: float = 1.0) -> Model
             if "bias" in key:
                 nn.init.zeros_(parameter)
 
-    def start_when_called(layer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if layer in waiting:
-            start(layer, args[0] if args else options["input"])
-
-    for layer in list(waiting):
-        if x is not None and not isinstance(layer, EdgeModule):
-            start(layer, None)
     if x is not None:
-        with ExitStack() as hooks:
-            for layer in waiting:
-                hooks.enter_context(layer.register_forward_pre_hook(start_when_called, with_kwargs=True))
-            outputs_on(module, x)
+        for layer in [layer for layer in waiting if not isinstance(layer, EdgeModule)]:
+            start(layer)
+        visit_inputs(module, x, waiting, start)
     for layer in list(waiting):
-        start(layer, None)
+        start(layer)
     return module
 
 

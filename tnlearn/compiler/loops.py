@@ -25,6 +25,7 @@ class Loop(NamedTuple):
         first: for a spline, the first member that is not 0, as a function of x. It is a whole number from
             -len(pieces) to `steps`. `members` then picks from `pieces` by the variable `FIRST`.
         pieces: the values of that member and of those after it. Some may lie past either end of the family.
+        position: where x lies among a spline's intervals, as a `clamp`. `U` is its fraction.
     """
 
     argument: Node
@@ -35,6 +36,7 @@ class Loop(NamedTuple):
     state: dict[Node, tuple[Node, Node]]
     first: Node | None = None
     pieces: tuple[Node, ...] = ()
+    position: Node = ZERO
 
     @property
     def size(self) -> int:
@@ -83,6 +85,11 @@ def loop_of(family: Node, recurrent: bool = True) -> Loop:
         members = _formulas(row.members, {**settings, **dict(zip(row.learnable, values))})
         slopes = tuple(tuple(gradient(member, ONE, of) for of in (U, *own)) for member in members)
         return Loop(family.args[0], steps, members, slopes, own, {})
+    return _recurrence(family, steps)
+
+
+def _recurrence(family: Node, steps: int) -> Loop:
+    row, settings = FAMILIES[family.op], _settings(family)
     state: dict[Node, tuple[Node, Node]] = {}
     for name, text in row.state.items():
         start, after = _formulas(text, settings)
@@ -90,7 +97,7 @@ def loop_of(family: Node, recurrent: bool = True) -> Loop:
     members, rates = _formulas(row.recurrence, settings), {name: var(f"d_{name.name}") for name in state}
     if row.slopes:
         derivatives = _formulas(row.slopes, settings)
-    else:
+    else:  # the state carries its own derivatives
         derivatives = tuple(_derivative(member, rates) for member in members)
         for variable, (start, after) in list(state.items()):
             state[rates[variable]] = _derivative(start, {}), _derivative(after, rates)
@@ -158,4 +165,4 @@ def _piecewise(position: Node, steps: int, pieces: Sequence[Node]) -> Loop:
 
     slope = picked(gradient(piece, ONE, U) for piece in pieces)
     fraction = make("add", position, make("neg", interval))
-    return Loop(fraction, steps, (picked(pieces),), ((slope,),), (), {}, first, tuple(pieces))
+    return Loop(fraction, steps, (picked(pieces),), ((slope,),), (), {}, first, tuple(pieces), position)

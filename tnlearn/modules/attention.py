@@ -63,8 +63,11 @@ class _Attention(TaskModule):
             return fx_call(self, query, key, value, *options)
         q, k, v = self._heads(query, key, value)
         dropout, weights = self.dropout if self.training else 0.0, None
-        unmasked = key_padding_mask is None and (not self._extra_keys if is_causal else attn_mask is None)
-        if unmasked and not need_weights:
+        # torch's own `is_causal` would hide the extra keys too.
+        needs_mask = key_padding_mask is not None or (
+            self._extra_keys if is_causal else attn_mask is not None
+        )
+        if not needs_mask and not need_weights:
             context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=bool(is_causal))
         else:
             mask = self._mask(q, k, query.dim() == 3, key_padding_mask, attn_mask, is_causal)
@@ -99,7 +102,8 @@ class _Attention(TaskModule):
 
     @property
     def _extra_keys(self) -> int:
-        return (self.bias_k is not None) + bool(self.add_zero_attn)
+        """How many keys `add_bias_kv` and `add_zero_attn` append."""
+        return int(self.bias_k is not None) + int(bool(self.add_zero_attn))
 
     def _heads(self, *inputs: Tensor) -> list[Tensor]:
         """The projections of a query, a key and perhaps a value, each as (batch, heads, length, head_dim)."""
@@ -145,7 +149,8 @@ class _Attention(TaskModule):
                 raise InputError(
                     f"the {name} must have {width} features, and 2 or 3 axes like the others; it is {tuple(shape)}"
                 )
-        query, key, batch = *shapes[:2], 0 if self.batch_first else 1
+        query, key = shapes[:2]
+        batch = 0 if self.batch_first else 1
         if key[:-1] != shapes[-1][:-1] or (len(key) == 3 and key[batch] != query[batch]):
             listed = ", ".join(str(tuple(shape)) for shape in shapes)
             raise InputError(
@@ -162,7 +167,8 @@ class _Attention(TaskModule):
         is_causal: bool,
     ) -> Tensor | None:
         """What is added to the scores, broadcast to (batch, heads, L, S)."""
-        batch, heads, length, keys = *q.shape[:3], k.shape[2] - self._extra_keys
+        batch, heads, length = q.shape[:3]
+        keys = k.shape[2] - self._extra_keys
         if mask is None and is_causal:
             mask = q.new_ones((length, keys), dtype=torch.bool).triu(1)
         if mask is not None:

@@ -1,6 +1,7 @@
 """Running a model on an example input, without changing it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -23,6 +24,20 @@ def outputs_on(model: nn.Module, example: Any) -> list[Tensor]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def visit_inputs(
+    model: nn.Module, example: Any, layers: Iterable[nn.Module], visit: Callable[[Any, Tensor], None]
+) -> None:
+    """Run `model` as `outputs_on` does, and call `visit(layer, input)` before each call of one of `layers`."""
+
+    def hook(layer: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        visit(layer, args[0] if args else options["input"])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        outputs_on(model, example)
 
 
 def _tensors_in(output: Any) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from tnlearn.compiler.ir import Node, walk
 from tnlearn.neuron import CompiledNeuron
 from tnlearn.runtime.router import backend
 
-_DEFAULT_NOISE = 0.02
+_DEFAULT_NOISE = 0.02  # what each term adds at the start, beside the linear map
 _POWER_NOISE = 0.1  # a factor that is squared or tied has no gradient at zero
 
 
@@ -40,14 +40,11 @@ def starts_as_twin(neuron: CompiledNeuron) -> bool:
 
 def start_(weight: Weight, neuron: CompiledNeuron) -> None:
     """The default start. Single terms start as the twin's weight does; families and products near a linear layer."""
-    if not starts_as_twin(neuron):
-        if weight.tensor.is_meta:
-            return
-        if (shares := linear_shares(neuron)) is not None:
-            # At the twin's bound the signal would shrink in each layer, until the noise of the other terms hid it.
-            draw_(weight.keeping_variance(), shares, noise_scales(neuron, _DEFAULT_NOISE))
-            return
-    nn.init.uniform_(weight.tensor, -weight.bound, weight.bound)
+    if starts_as_twin(neuron) or weight.tensor.is_meta or (shares := linear_shares(neuron)) is None:
+        nn.init.uniform_(weight.tensor, -weight.bound, weight.bound)
+    else:
+        # At the twin's bound the signal would shrink in each layer, until the noise of the other terms hid it.
+        draw_(weight.keeping_variance(), shares, noise_scales(neuron, _DEFAULT_NOISE))
 
 
 def draw_(weight: Weight, shares: Sequence[float], noise: Sequence[float]) -> None:
@@ -115,7 +112,7 @@ def summands_of(neuron: CompiledNeuron) -> list[Summand]:
 
     formula = description.formula
     for part in formula.args if formula.op == "add" else [formula]:
-        nodes = list(walk([part]))
+        nodes = walk([part])
         powers = {node.args[0]: int(node.args[1].value) for node in nodes if node.op == "pow"}
         projections = [node for node in nodes if node.op == "var"]
         factors = [(blocks, powers.get(node, 1)) for node in projections for blocks in blocks_of(node)]
@@ -144,7 +141,8 @@ def linear_shares(neuron: CompiledNeuron) -> tuple[float, ...] | None:
     # The ridge keeps terms that nearly cancel from taking large weights.
     lengths = design.norm(dim=0).clamp_min(1)
     design = design / lengths
-    gram = design.T @ design + 1e-3 * torch.diag(torch.ones_like(lengths))
+    gram = design.T @ design
+    gram.diagonal().add_(1e-3)
     shares[plain] = torch.linalg.solve(gram, design.T @ target) / lengths
     fitted = values @ shares
     if not density @ (fitted * x) > 0.01:

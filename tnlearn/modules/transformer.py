@@ -138,8 +138,10 @@ class TNTransformerEncoder(TaskModule, nn.TransformerEncoder):
         mask_check: bool = True,
     ) -> None:
         # torch would warn that it cannot use nested tensors with these layers.
-        able = getattr(encoder_layer, "activation_relu_or_gelu", 0) and encoder_layer.self_attn.batch_first
-        super().__init__(encoder_layer, num_layers, norm, bool(enable_nested_tensor and able), mask_check)
+        can_nest = (
+            getattr(encoder_layer, "activation_relu_or_gelu", 0) and encoder_layer.self_attn.batch_first
+        )
+        super().__init__(encoder_layer, num_layers, norm, bool(enable_nested_tensor and can_nest), mask_check)
         self.enable_nested_tensor = enable_nested_tensor
 
 

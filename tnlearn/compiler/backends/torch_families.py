@@ -115,9 +115,7 @@ def _scattered(loop: Loop) -> _Parts:
 
     The pieces are evaluated together by Horner's rule, on a new axis: a small call's time is its count of operations.
     """
-    assert loop.first is not None
-    count, clamp = len(loop.pieces), [node for node in walk([loop.first]) if node.op == "clamp"][-1]
-    position, low, high = clamp.args
+    count, (position, low, high) = len(loop.pieces), loop.position.args
     pieces = [_coefficients(piece) for piece in loop.pieces]
     degree = max(1, *(len(piece) - 1 for piece in pieces))
     table = [piece.get(power, 0.0) for power in range(degree + 1) for piece in pieces]

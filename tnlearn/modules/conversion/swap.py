@@ -33,24 +33,15 @@ from tnlearn.runtime.private_torch import has_gradient_hooks, hooks_of
 Filter = str | Iterable[str] | Callable[[str], bool]
 Swap = tuple[list[str], nn.Module]  # the names of a layer, and the layer that it is to become
 
-_CONV = (
-    "in_channels",
-    "out_channels",
-    "kernel_size",
-    "stride",
-    "padding",
-    "dilation",
-    "groups",
-    "padding_mode",
-)
-_TWINS: dict[type[nn.Module], tuple[Any, tuple[str, ...]]] = {
-    nn.Linear: (TNLinear, ("in_features", "out_features")),
+_CONV = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
+_TWINS: dict[type[nn.Module], tuple[Any, str]] = {  # each class's task-based one, and their settings
+    nn.Linear: (TNLinear, "in_features out_features"),
     nn.Conv1d: (conv.TNConv1d, _CONV),
     nn.Conv2d: (conv.TNConv2d, _CONV),
     nn.Conv3d: (conv.TNConv3d, _CONV),
-    nn.ConvTranspose1d: (conv.TNConvTranspose1d, (*_CONV, "output_padding")),
-    nn.ConvTranspose2d: (conv.TNConvTranspose2d, (*_CONV, "output_padding")),
-    nn.ConvTranspose3d: (conv.TNConvTranspose3d, (*_CONV, "output_padding")),
+    nn.ConvTranspose1d: (conv.TNConvTranspose1d, f"{_CONV} output_padding"),
+    nn.ConvTranspose2d: (conv.TNConvTranspose2d, f"{_CONV} output_padding"),
+    nn.ConvTranspose3d: (conv.TNConvTranspose3d, f"{_CONV} output_padding"),
 }
 _LISTED = 5  # names in a warning, for each reason
 
@@ -85,17 +76,22 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
-    neuron = _checked(compile(expression))
+    neuron = compile(expression)
+    _check_neuron(neuron)
     layers, obstacles = _layers(model), left_alone(model)
     names = [name for aliases in layers.values() for name in aliases]
     taken = set(names) if include is None else _matching(include, names)
     excluded = set() if exclude is None else _matching(exclude, names)
-    layers = {
-        layer: its for layer, its in layers.items() if taken.intersection(its) and excluded.isdisjoint(its)
-    }
-    skipped = {its[0]: obstacles[its[0]] for its in layers.values() if its[0] in obstacles}
-    # All are built before any is swapped, so that a failure leaves the model as it was.
-    swaps = [(its, _replacement(layer, neuron)) for layer, its in layers.items() if its[0] not in skipped]
+    skipped: dict[str, str] = {}
+    swaps: list[
+        Swap
+    ] = []  # all are built before any is swapped, so that a failure leaves the model as it was
+    for layer, aliases in layers.items():
+        if taken.intersection(aliases) and excluded.isdisjoint(aliases):
+            if aliases[0] in obstacles:
+                skipped[aliases[0]] = obstacles[aliases[0]]
+            else:
+                swaps.append((aliases, _replacement(layer, neuron)))
     if example is not None and swaps:
         _check_example(model, swaps, example)
     if skipped or not swaps:
@@ -142,12 +138,12 @@ def left_alone(model: nn.Module) -> dict[str, str]:
             reasons[aliases[0]] = f"its weight is tied to {ties[layer]}"
         elif readers := [reader for name in aliases for reader in _readers(model, name)]:
             reasons[aliases[0]] = f"its weight is read directly by {type(readers[0]).__name__}"
-        elif reason := _peculiarity(layer):
+        elif reason := _obstacle(layer):
             reasons[aliases[0]] = reason
     return reasons
 
 
-def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
+def _check_neuron(neuron: CompiledNeuron) -> None:
     if "x" not in neuron.terms:
         raise ExpressionError(f"convert keeps the weights as the term x, which '{neuron.expression}' lacks")
     products = [term for term in neuron.parts if term.has_products]
@@ -157,7 +153,6 @@ def _checked(neuron: CompiledNeuron) -> CompiledNeuron:
             f"<w1, x>*<w2, x>; '{neuron.expression}' has a power, a tied weight or a factor without one"
         )
     _check_finite(neuron, torch.float64)
-    return neuron
 
 
 def _check_finite(neuron: CompiledNeuron, dtype: torch.dtype) -> None:
@@ -213,8 +208,8 @@ def _readers(model: nn.Module, name: str) -> list[nn.Module]:
     return readers
 
 
-def _peculiarity(layer: Any) -> str:
-    """What a task-based layer in its place would lose."""
+def _obstacle(layer: Any) -> str:
+    """What a task-based layer in its place would lose, or "" if nothing."""
     if type(layer) not in _TWINS:
         return f"it is a {type(layer).__name__}, which may compute something else"
     if "forward" in vars(layer) or hooks_of(layer):
@@ -232,7 +227,7 @@ def _peculiarity(layer: Any) -> str:
 
 def _settings(layer: nn.Module) -> dict[str, Any]:
     """The arguments of a layer like this one. On no device, it draws no random numbers."""
-    return {"device": "meta", **{name: getattr(layer, name) for name in _TWINS[type(layer)][1]}}
+    return {"device": "meta", **{name: getattr(layer, name) for name in _TWINS[type(layer)][1].split()}}
 
 
 def _replacement(layer: Any, neuron: CompiledNeuron) -> nn.Module:
@@ -250,7 +245,7 @@ def _replacement(layer: Any, neuron: CompiledNeuron) -> nn.Module:
             for members, _ in factors[:-1]:  # with two factors at zero, neither would have a gradient
                 for k in members:
                     blocks[k].copy_(nn.init.kaiming_uniform_(torch.empty_like(old), math.sqrt(5)))
-    features = getattr(layer, "in_features", None) or getattr(layer, "in_channels", 0)
+    features = layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
     new._add_inner(features, device=old.device, dtype=old.dtype)
     new.requires_grad_(layer.weight.requires_grad).train(layer.training)
     vars(new.weight).update(vars(layer.weight))

@@ -22,6 +22,14 @@ _SET_UP = re.compile(r"(^|_)(init|initialize|reset)(_|$)")
 Path = tuple[str, ...]
 
 
+class _Load(NamedTuple):
+    """A run of attribute loads, such as `self.fc.weight`."""
+
+    path: Path
+    of_self: bool
+    is_called: bool
+
+
 class Reads(NamedTuple):
     """The ends of paths to layers whose weight is read, and to modules that hold such layers.
 
@@ -56,22 +64,22 @@ def reads_of(kind: type, ignored: tuple[type, ...] = ()) -> Reads:
     for name, paths in methods:
         # Outside a call, `parameters()` is how a layer is frozen or given to an optimizer.
         accessors = {"weight", *_ALL_PARAMETERS} if name in computing else {"weight"}
-        handed, unnamed = set(), False
+        named, reads_unnamed = set(), False
         for path, of_self, called in paths:
             at = next((i for i, part in enumerate(path) if part in accessors), None)
             if at is None:
-                handed.add(path[:-1] if called else path)  # a call of a layer is no read of its weight
+                named.add(path[:-1] if called else path)  # a call of a layer is no read of its weight
             elif not _HARMLESS.intersection(path[at + 1 : at + 2]):
                 layers.add(path[:at])
-                unnamed |= not at and not of_self
+                reads_unnamed |= at == 0 and not of_self
                 if path[at] != "weight":
                     owners.add(path[:at])
-        if unnamed:  # `layer.weight` or `self.layers[0].weight`: it may be any that the method names
-            holders |= handed
+        if reads_unnamed:  # `layer.weight` or `self.layers[0].weight`: it may be any that the method names
+            holders |= named
     return Reads(frozenset(layers | holders) - {()}, frozenset(holders) - {()}, frozenset(owners))
 
 
-def _reached_from_forward(methods: list[tuple[str, list[tuple[Path, bool, bool]]]]) -> set[str]:
+def _reached_from_forward(methods: list[tuple[str, list[_Load]]]) -> set[str]:
     """`forward`, the attributes of `self` that it names, those that these name, and so on."""
     reached: set[str] = set()
     found = {"forward"}
@@ -82,7 +90,7 @@ def _reached_from_forward(methods: list[tuple[str, list[tuple[Path, bool, bool]]
     return reached
 
 
-def _paths_of(member: object) -> Iterator[tuple[Path, bool, bool]]:
+def _paths_of(member: object) -> Iterator[_Load]:
     """The attribute paths in a method, and in the global functions that it names."""
     function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
     if isinstance(function, FunctionType) and isinstance(function := inspect.unwrap(function), FunctionType):
@@ -92,8 +100,7 @@ def _paths_of(member: object) -> Iterator[tuple[Path, bool, bool]]:
                 yield from _paths(helper.__code__)
 
 
-def _paths(code: CodeType) -> Iterator[tuple[Path, bool, bool]]:
-    """Each run of attribute loads, with whether it starts at `self` and whether it ends in a call."""
+def _paths(code: CodeType) -> Iterator[_Load]:
     path: list[str] = []
     of_self = called = False
     for instruction in dis.get_instructions(code):
@@ -106,7 +113,7 @@ def _paths(code: CodeType) -> Iterator[tuple[Path, bool, bool]]:
             continue  # `next(self.fc.parameters()).dtype` is one run
         elif instruction.opname != "EXTENDED_ARG":
             if path:
-                yield tuple(path), of_self, called
+                yield _Load(tuple(path), of_self, called)
             loaded = instruction.argval  # one instruction may load two variables
             path, of_self = [], (loaded[-1] if isinstance(loaded, tuple) and loaded else loaded) == "self"
     for constant in code.co_consts:

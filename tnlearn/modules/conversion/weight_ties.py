@@ -2,9 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+
+class _Held(NamedTuple):
+    """A module's tensor, and its bytes."""
+
+    start: int
+    stop: int
+    module: nn.Module
+    name: str
+    path: str
 
 
 def ties_of(model: nn.Module) -> dict[nn.Module, str]:
@@ -12,21 +23,21 @@ def ties_of(model: nn.Module) -> dict[nn.Module, str]:
 
     Weights that only lie side by side in one buffer are not tied.
     """
-    places = defaultdict(list)
+    spaces = defaultdict(list)
     for prefix, module in model.named_modules():
         for name, tensor in _tensors(module):
-            place, start, stop = _extent(tensor)
-            places[place].append((start, stop, module, name, f"{prefix}.{name}".lstrip(".")))
+            space, start, stop = _extent(tensor)
+            spaces[space].append(_Held(start, stop, module, name, f"{prefix}.{name}".lstrip(".")))
     ties: dict[nn.Module, str] = {}
-    for extents in places.values():
-        reaching: list = []
-        for extent in sorted(extents, key=lambda extent: extent[0]):
-            reaching = [earlier for earlier in reaching if earlier[1] > extent[0]]
-            for earlier in reaching:
-                for (*_, module, name, _), (*_, other, _, path) in ((earlier, extent), (extent, earlier)):
-                    if name == "weight" and module is not other:
-                        ties.setdefault(module, path)
-            reaching.append(extent)
+    for tensors in spaces.values():
+        overlapping: list[_Held] = []
+        for held in sorted(tensors, key=lambda held: held.start):
+            overlapping = [earlier for earlier in overlapping if earlier.stop > held.start]
+            for earlier in overlapping:
+                for one, other in ((earlier, held), (held, earlier)):
+                    if one.name == "weight" and one.module is not other.module:
+                        ties.setdefault(one.module, other.path)
+            overlapping.append(held)
     return ties
 
 

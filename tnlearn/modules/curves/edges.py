@@ -3,7 +3,6 @@
 import inspect
 import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn.utils import fusion
 
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule, restart_learned
-from tnlearn.modules.example import outputs_on
+from tnlearn.modules.example import visit_inputs
 from tnlearn.modules.starts import start_
 from tnlearn.neuron import CompiledNeuron
 
@@ -124,16 +123,10 @@ def inputs_of_layers(model: nn.Module, x: Any, most: int) -> dict[EdgeModule, Te
         return {model: model._rows_of(torch.as_tensor(x), most)}
     found: dict[EdgeModule, list[Tensor]] = {}
 
-    def keep(layer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        found.setdefault(layer, []).append(
-            layer._rows_of(args[0] if args else options["input"], most).clone()
-        )
+    def keep(layer: EdgeModule, input: Tensor) -> None:
+        found.setdefault(layer, []).append(layer._rows_of(input, most).clone())
 
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, EdgeModule):
-                hooks.enter_context(layer.register_forward_pre_hook(keep, with_kwargs=True))
-        outputs_on(model, x)
+    visit_inputs(model, x, [layer for layer in model.modules() if isinstance(layer, EdgeModule)], keep)
     if not found:
         raise ValueError(f"this {type(model).__name__} calls no task-based linear or convolution layer")
     return {layer: torch.cat(rows) for layer, rows in found.items()}

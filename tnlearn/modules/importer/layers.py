@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from tnlearn.compiler.ir import X
-from tnlearn.modules.importer.old_terms import base_functions, legacy_functions
+from tnlearn.modules.importer.old_base_terms import base_functions
+from tnlearn.modules.importer.old_terms import legacy_functions
 from tnlearn.modules.importer.old_weights import (
     Blocks,
     State,
     check_fit,
     folded,
+    listed,
     numbered,
     paired,
-    some,
     tensors_of,
 )
 from tnlearn.modules.transformer import TNTransformerDecoderLayer
@@ -145,7 +146,7 @@ def _cells(layer: Any, old: State, expression: str) -> Iterator[tuple[str, Tenso
         )
     cells = [("", "")]
     if isinstance(layer, nn.RNNBase):
-        directions = ("", "_reverse")[: 1 + layer.bidirectional]
+        directions = ("", "_reverse") if layer.bidirectional else ("",)
         suffixes = [f"_l{depth}{direction}" for depth in range(layer.num_layers) for direction in directions]
         cells = [(f"cells.{i}.", suffix) for i, suffix in enumerate(suffixes)]
     for prefix, suffix in cells:
@@ -166,7 +167,7 @@ def _blocks(old: State, prefix: str, expression: str, layer: Any, name: str = "w
     for stem in ("param_dict.w", "weights.w"):
         if weights := numbered(old, prefix + stem, 1):
             return paired(base_functions(expression), weights, expression)
-    raise ValueError(f"the file has no weights of tnlearn 0.2 for it, only {some(old)}")
+    raise ValueError(f"the file has no weights of tnlearn 0.2 for it, only {listed(old)}")
 
 
 def _side_by_side(weight: Tensor, width: int, expression: str) -> Blocks:

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.ir import X
-from tnlearn.modules.importer.old_terms import base_functions, legacy_functions
+from tnlearn.modules.importer.old_base_terms import base_functions
+from tnlearn.modules.importer.old_terms import legacy_functions
 from tnlearn.modules.importer.old_weights import (
     Blocks,
     State,
     check_fit,
     folded,
+    listed,
     numbered,
     paired,
-    some,
     tensors_of,
 )
 from tnlearn.modules.mlp import TNMLP, Activation
@@ -51,7 +52,7 @@ def import_mlp(
         _mlp_layer(state, f"{i}.", expression) for i in takewhile(lambda i: f"{i}.bias" in state, count(0, 2))
     ]
     if state or not layers:
-        raise ValueError(f"this is not an MLP of tnlearn 0.2 that can be imported; it holds {some(state)}")
+        raise ValueError(f"this is not an MLP of tnlearn 0.2 that can be imported; it holds {listed(state)}")
     if any(weight.dim() != 2 for blocks, _, _ in layers for _, weight in blocks):
         raise ValueError("this is not an MLP of tnlearn 0.2: its weights are not matrices")
     shapes = [blocks[0][1].shape for blocks, _, _ in layers]
@@ -59,10 +60,8 @@ def import_mlp(
     network = TNMLP(sizes, activation, expressions, device="meta", dtype=torch.float32)
     for i, (blocks, bias, _) in enumerate(layers):
         layer: Any = network.layers[i]
-        state |= {
-            f"layers.{i}.weight": folded(layer.neuron, blocks).float(),
-            f"layers.{i}.bias": bias.float(),
-        }
+        state[f"layers.{i}.weight"] = folded(layer.neuron, blocks).float()
+        state[f"layers.{i}.bias"] = bias.float()
     check_fit(state, network.state_dict())
     network.load_state_dict({key: tensor.to("cpu", copy=True) for key, tensor in state.items()}, assign=True)
     return network

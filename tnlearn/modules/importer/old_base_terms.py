@@ -10,7 +10,7 @@ from tnlearn.compiler.ir import Node, X, transform, var
 from tnlearn.compiler.reading.parser import Reader, parse
 
 _BASE_FUNCTIONS = ("sin", "cos", "exp", "tanh")
-_MOST = 16
+_MOST = 16  # terms, and the highest power
 _LONGEST = 40  # characters of a number
 _BITS = 1500  # of all the factors: SymPy seeks primes of that size
 _MOST_CALLS = 6  # terms with a function in a sum that SymPy simplifies, which takes it seconds
@@ -57,12 +57,9 @@ def base_functions(expression: str) -> tuple[Node, ...]:
 
     (total,) = transform([_Literally(expression).read()], visit)
     written = _bare_summands(total)
-    tame = all(power.base.is_Symbol and abs(power.exp) <= _MOST for power in total.atoms(sympy.Pow))
-    if (
-        not tame
-        or len(written) > _MOST
-        or any(t.has(sympy.Add) or t.count(sympy.Function) > 1 for t in written)
-    ):
+    has_low_powers = all(power.base.is_Symbol and abs(power.exp) <= _MOST for power in total.atoms(sympy.Pow))
+    is_nested = any(term.has(sympy.Add) or term.count(sympy.Function) > 1 for term in written)
+    if not has_low_powers or is_nested or len(written) > _MOST:
         raise refusal
     factors = map(sympy.Rational, total.atoms(sympy.Number))
     if sum(max(abs(factor.p), factor.q).bit_length() for factor in factors) > _BITS:

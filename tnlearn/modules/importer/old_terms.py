@@ -41,12 +41,6 @@ def _pieces(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def base_functions(expression: str) -> tuple[Node, ...]:
-    from tnlearn.modules.importer import old_base_terms  # it imports SymPy, which no layer should wait for
-
-    return old_base_terms.base_functions(expression)
-
-
 def shares(function: Node, terms: Collection[Node]) -> Iterator[tuple[Node, float]]:
     """Terms and factors whose products add up to `function`."""
     function = canonical(function)

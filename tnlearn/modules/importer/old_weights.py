@@ -1,7 +1,7 @@
 """The tensors in a file of tnlearn 0.2: taking them out, and folding them into our weights."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count, takewhile
 from typing import Any
 
@@ -27,8 +27,8 @@ def tensors_of(source: Any, wrapped: bool) -> State:
         raise TypeError("a state dict maps names to tensors; pass the result of state_dict(), or its file")
     if any("terms" in record for record in getattr(source, "_metadata", {}).values()):
         raise ValueError("this version of tnlearn wrote this state dict; load it with load_state_dict")
-    strip = not wrapped and all(key.startswith("module.") for key in source)
-    return {key.removeprefix("module." * strip): tensor.detach() for key, tensor in source.items()}
+    prefix = "module." if not wrapped and all(key.startswith("module.") for key in source) else ""
+    return {key.removeprefix(prefix): tensor.detach() for key, tensor in source.items()}
 
 
 def numbered(state: State, stem: str, first: int) -> list[Tensor]:
@@ -72,8 +72,11 @@ def folded(neuron: CompiledNeuron, blocks: Blocks, dim: int = 1) -> Tensor:
 
 def check_fit(state: State, own: Mapping[str, Tensor]) -> None:
     """`load_state_dict` would find these faults too, but only after it had changed the other tensors."""
-    faults = [f"the file lacks {some(own.keys() - state.keys())}"] if own.keys() - state.keys() else []
-    faults += [f"the model lacks {some(state.keys() - own.keys())}"] if state.keys() - own.keys() else []
+    faults = []
+    if missing := own.keys() - state.keys():
+        faults.append(f"the file lacks {listed(missing)}")
+    if extra := state.keys() - own.keys():
+        faults.append(f"the model lacks {listed(extra)}")
     for key, tensor in state.items():
         if key in own and not nn.parameter.is_lazy(own[key]) and tensor.shape != own[key].shape:
             faults.append(f"{key} would be {tuple(tensor.shape)}, but the model's is {tuple(own[key].shape)}")
@@ -81,5 +84,6 @@ def check_fit(state: State, own: Mapping[str, Tensor]) -> None:
         raise ValueError(f"the file is of another model: {'; '.join(faults[:5])}")
 
 
-def some(keys: Any) -> str:
+def listed(keys: Collection[str]) -> str:
+    """The first few, for a message."""
     return ", ".join(sorted(keys)[:5]) + (", ..." if len(keys) > 5 else "") or "nothing"
