@@ -1,16 +1,16 @@
-"""From IR to SymPy: forms for people to work with, and products of sums multiplied out for the search."""
+"""From IR to SymPy: forms for people to work with."""
 
 import math
 import operator
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache, partial, reduce
+from functools import partial
 from typing import Any
 
 import sympy
 
 from tnlearn.compiler.functions import FUNCTIONS, is_mask
-from tnlearn.compiler.ir import Node, X, transform
+from tnlearn.compiler.ir import Node, transform
 from tnlearn.compiler.reading.parser import rule
 from tnlearn.compiler.reading.printer import number
 
@@ -84,71 +84,6 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "logical_not": lambda mask: 1 - mask,
     "where": _where,
 }
-
-
-_MOST_SUMMANDS = 64  # also the highest power that is multiplied out
-
-Monomial = tuple[tuple[Node, int], ...]
-"""A product of whole powers."""
-
-
-def _is_arithmetic(node: Node) -> bool:
-    """Whether the top of `node` makes a polynomial of polynomials."""
-    if node.op == "pow":
-        return node.args[1].is_const and node.args[1].value in range(1, _MOST_SUMMANDS)
-    return node.op in ("add", "mul", "neg") or (node.op == "div" and bool(node.args[1].value))
-
-
-class _TooLong(Exception):
-    """A product has more than `_MOST_SUMMANDS` summands."""
-
-
-@lru_cache(maxsize=4096)
-def multiplied_out(node: Node) -> dict[Monomial, float]:
-    """The coefficient of each summand of `node`. One that would have too many is left whole.
-
-    Any function is a variable of the polynomial, so SymPy never sees inside it.
-    """
-    parts, factors = [node], {X: None}
-    for part in parts:
-        if _is_arithmetic(part):
-            parts += [arg for arg in dict.fromkeys(part.args) if arg not in parts]
-        elif not part.is_const:
-            factors[part] = None
-    ring = _ring(len(factors))
-    known = dict(zip(factors, ring.gens))
-
-    def times(left: Any, right: Any) -> Any:
-        if len(product := left * right) > _MOST_SUMMANDS:
-            raise _TooLong
-        return product
-
-    for part in sorted(parts, key=lambda part: part.depth):
-        if part.is_const:
-            known[part] = ring(sympy.RR(part.value))  # from a float, SymPy would make a new field each time
-        elif part not in factors:
-            args = [known[arg] for arg in part.args]
-            if part.op in ("add", "neg"):
-                known[part] = sum(args) if part.op == "add" else -args[0]
-            elif part.op == "div":
-                known[part] = args[0].quo_ground(args[1].LC)
-            else:
-                try:
-                    known[part] = reduce(
-                        times, args if part.op == "mul" else args[:1] * int(part.args[1].value)
-                    )
-                except _TooLong:
-                    return {((node, 1),): 1.0}
-    return {
-        tuple((factor, n) for factor, n in zip(factors, powers) if n): float(coefficient)
-        for powers, coefficient in known[node].items()
-    }
-
-
-@cache
-def _ring(variables: int) -> Any:
-    """Sparse polynomials, which multiply far faster than expressions expand."""
-    return sympy.ring([sympy.Symbol(f"f{i}") for i in range(variables)], sympy.RR)[0]
 
 
 def latex_text(name: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tnlearn.compiler.ir import Node, X, const, make, transform
+from tnlearn.compiler.polynomials import multiplied_out
 from tnlearn.compiler.reading.parser import substitute
-from tnlearn.compiler.symbolic import multiplied_out
 from tnlearn.search.engine.constants import Template, fit_constants, parameter
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.guards import is_inverse_guard, trainable

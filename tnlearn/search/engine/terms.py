@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from tnlearn.compiler.canonical import canonical_term
 from tnlearn.compiler.ir import ONE, Node, X, const, make, transform, walk
+from tnlearn.compiler.polynomials import multiplied_out
 from tnlearn.compiler.reading.printer import show
-from tnlearn.compiler.symbolic import multiplied_out
 from tnlearn.errors import ExpressionError
 
 OFFSET = const(1e-8)
