@@ -33,8 +33,6 @@ def squared_error(folder, training, neuron, split):
 @pytest.mark.cpu
 @pytest.mark.optin
 def test_airfoil(record, data):
-    """About twelve minutes of one core."""
-
     def measure():
         jobs = [
             (training, neuron, split) for training in TRAINING for neuron in NEURONS for split in range(10)

@@ -116,6 +116,7 @@ def test_dates_as_people_type_them_are_read_as_pandas_reads_them_with_the_format
         ["25/03/24", "26/03/24"],
         ["25-Mar-24"],
         ["2024-02-28", "2024-02-30"],
+        [*(f"{minutes}:30" for minutes in range(40, 60)), "1:02:03"],
         [f"{weight} kg" for weight in range(40)],
     ],
     ids=lambda cells: cells[-1],

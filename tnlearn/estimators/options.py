@@ -18,15 +18,14 @@ from tnlearn.neuron import CompiledNeuron, compile
 LAYERS = (50, 30, 10)
 L1, L2 = 1e-5, 1e-4  # what True means
 _BATCH_SIZE, _LR = 128, 0.01  # the defaults
-_PLATEAUS = 2
 
 
 @dataclass(frozen=True)
 class Settings:
     """How to train.
 
-    `rates` is None for a constant rate, "cosine", StepLR's (step_size, gamma), or "plateaus" for a cut at each
-    one of the loss. Training stops after `patience` epochs without a gain, or at so many `plateaus`.
+    `rates` is None for a constant rate, "cosine", StepLR's (step_size, gamma), or "plateaus": a cut at the loss's
+    first plateau, and an end at its second. Training also ends after `patience` epochs without a gain.
     """
 
     optimizer_name: str
@@ -40,7 +39,6 @@ class Settings:
     patience: int | None
     tol: float
     mixed_precision: bool
-    plateaus: int | None = None
 
     def rate(self, epoch: int) -> float:
         """The learning rate of an epoch, counted from 0."""
@@ -69,7 +67,7 @@ def read_settings(params: Mapping[str, Any], rows: int, recipe: str) -> Settings
         mixed_precision=flag("mixed_precision", params["mixed_precision"]),
     )
     if recipe and patience is None and settings.rates is None:
-        settings = replace(settings, rates="plateaus", plateaus=_PLATEAUS)
+        settings = replace(settings, rates="plateaus")
     if recipe == "auto" and settings.batch_size == _BATCH_SIZE:
         settings = replace(settings, batch_size=auto.batch_size(rows))
     if recipe == "auto" and optimizer == "adam":

@@ -19,7 +19,7 @@ Meaning = Plain | datetime | timedelta
 _WHOLE = re.compile(r"[-+]?\d{1,30}")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
 _INTERVAL = re.compile(r"[(\[][-\w.]+, [-\w.]+[)\]]")
-_FORMATTED = re.compile(r"[<>~(]?\s?[-+]?[$€£]?\s?[-+]?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[%$€£]?\)?")
+_FORMATTED = re.compile(r"[<>~(]?\s?[-+]?[$€£]?\s?[-+]?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[%$€£]?\)?|\d+:\d\d")
 _WITH_UNIT = re.compile(r"[-+]?[\d.,]*\d\s?([^\W\d_]{1,12}|°[CF]?)")
 _GAP_WORDS = {
     *("?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none", "missing"),
@@ -83,7 +83,7 @@ def is_gap(value: Meaning) -> bool:
 
 
 def is_formatted(value: Meaning) -> bool:
-    """Whether a cell's meaning is a number written for people, such as "1,250" or "$3", which is ambiguous."""
+    """Whether a cell's meaning is a number written for people, such as "1,250" or "59:30", which is ambiguous."""
     return isinstance(value, str) and bool(_FORMATTED.fullmatch(value))
 
 

@@ -58,13 +58,16 @@ class Column:
 
     @cached_property
     def _places(self) -> dict[Any, int]:
-        exact = {level: place for place, level in enumerate(self.levels)}
-        return {**{meaning(level): place for level, place in exact.items()}, **exact}
+        return {level: place for place, level in enumerate(self.levels)}
+
+    @cached_property
+    def _places_by_meaning(self) -> dict[Any, int]:
+        return {meaning(level): place for level, place in self._places.items()} | self._places
 
     def place(self, cell: Plain) -> float:
         """Its place among the levels, or NaN."""
         place = self._places.get(cell)
-        return self._places.get(meaning(cell), np.nan) if place is None else place
+        return self._places_by_meaning.get(meaning(cell), np.nan) if place is None else place
 
     def _parse(self, cells: list[Plain]) -> np.ndarray:
         values, words = np.full(len(cells), np.nan), []

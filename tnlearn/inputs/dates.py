@@ -13,28 +13,25 @@ _TIME = rf"(?:(?:T|,? ){_CLOCK}\s?(?P<zone>Z|UTC|GMT|[-+]\d\d:?\d\d)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MONTH = rf"(?P<month>{'|'.join(_MONTH_NUMBERS)})\.?"
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
-_YEAR_LAST = re.compile(rf"(?P<day>\d\d?)([-/.])(?P<month>\d\d?)\2(?P<year>\d{{4}}){_TIME}", re.IGNORECASE)
-_DATES = [
-    re.compile(form + _TIME, re.IGNORECASE)
-    for form in (
-        r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
-        r"(?P<year>\d{4})-(?P<month>0[1-9]|1[0-2])",
-        rf"{_WEEKDAY}(?:{_DAY}[- ]?)?{_MONTH},?[- ]?{_YEAR}",
-        rf"{_WEEKDAY}{_MONTH} {_DAY},? {_YEAR}",
-        r"(?:\d\d?/\d\d?/|\d\d?-\d\d?-|\d\d\.\d\d\.)(?P<year>\d\d)",  # not a version, such as 1.2.10
-    )
-]
+_FORMS = (
+    r"(?P<day>\d\d?)[-/.](?P<month>\d\d?)[-/.](?P<year>\d{4})",  # or the month first
+    r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+    r"(?P<year>\d{4})-(?P<month>0[1-9]|1[0-2])",
+    rf"{_WEEKDAY}(?:{_DAY}[- ]?)?{_MONTH},?[- ]?{_YEAR}",
+    rf"{_WEEKDAY}{_MONTH} {_DAY},? {_YEAR}",
+    r"(?:\d\d?/\d\d?/|\d\d?-\d\d?-|\d\d\.\d\d\.)(?P<year>\d\d)",  # not a version, such as 1.2.10
+)
+_DATES = [re.compile(form + _TIME, re.IGNORECASE) for form in _FORMS]
+_YEAR_LAST = _DATES[0]
+# All forms without their groups' names. One match then rules out each of a million identifiers.
+_ANY_DATE = re.compile(re.sub(r"P<\w+>", ":", f"(?:{'|'.join(_FORMS)}){_TIME}"), re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d")
 _DURATION = re.compile(rf"(?:(?P<days>-?\d{{1,8}}) days?,? ?\+?)?(?:{_CLOCK})?", re.IGNORECASE)
 
 
-def _match(text: str) -> re.Match[str] | None:
-    return next(filter(None, (form.fullmatch(text) for form in (_YEAR_LAST, *_DATES))), None)
-
-
 def looks_like_date(text: str) -> bool:
     """Whether a text has the form of a date, though it may be ambiguous or impossible, as 01/03/24 is."""
-    return bool(_match(text))
+    return bool(_ANY_DATE.fullmatch(text))
 
 
 def is_day_first(texts: Iterable[str]) -> bool | None:
@@ -52,7 +49,10 @@ def read_date(text: str, day_first: bool | None) -> datetime | None:
     if _ISO.match(text):
         with suppress(ValueError):  # it may have another form of time, such as 2:30 PM
             return datetime.fromisoformat(text)
-    if not (found := _match(text)) or len(found["year"]) < 4:
+    if not looks_like_date(text):
+        return None
+    found = next(filter(None, (form.fullmatch(text) for form in _DATES)))
+    if len(found["year"]) < 4:
         return None
     day = int(found.groupdict().get("day") or 1)
     month = _MONTH_NUMBERS.get(found["month"].lower()) or int(found["month"])
@@ -73,7 +73,9 @@ def read_date(text: str, day_first: bool | None) -> datetime | None:
 def read_duration(text: str) -> timedelta | None:
     """The duration or time of day that a text spells, such as "2 days 08:30:00", "8:30" or "8:30 PM"."""
     found = _DURATION.fullmatch(text)
-    return timedelta(int(found["days"] or 0)) + _clock(found) if found else None
+    if not found or (int(found["hour"] or 0) > 23 and not found["second"]):  # 59:30 may be minutes
+        return None
+    return timedelta(int(found["days"] or 0)) + _clock(found)
 
 
 def _clock(found: re.Match[str]) -> timedelta:

@@ -14,7 +14,7 @@ from tnlearn.estimators.training.native_epoch import native_epochs
 _GAIN = 0.002  # the share by which the loss must fall, or the epoch counts towards a plateau
 _LEAST_STEPS, _LEAST_EPOCHS = 100, 2  # a plateau is at least this long,
 _SHARE = 0.2  # and at least this share of the epochs so far
-_CUT = 0.3  # the factor on the rate after one
+_CUT, _LAST = 0.3, 2  # the factor on the rate after a plateau, and the plateau that ends training
 
 
 class Epoch(NamedTuple):
@@ -61,8 +61,7 @@ def train(job: Job, device: torch.device, group: Group = None) -> Generator[Epoc
         number = job.epochs_done + epoch + 1
         generator = np.random.default_rng([job.seed, number])
         orders = [generator.permutation(own) for own in trained]
-        rate = settings.rate(epoch) * (_CUT**plateaus.count if settings.rates == "plateaus" else 1)
-        measured = epochs.run(orders, rate, loss)
+        measured = epochs.run(orders, settings.rate(epoch) * _CUT**plateaus.count, loss)
         train_loss, valid_loss = measured[0], measured[1] if job.validates else None
         alive = alive & np.isfinite(measured).all(0)
         watched = train_loss if valid_loss is None else valid_loss
@@ -74,8 +73,9 @@ def train(job: Job, device: torch.device, group: Group = None) -> Generator[Epoc
         to_beat = np.where(gained, watched, to_beat)
         stale = 0 if gained.any() else stale + 1
         loss = float(lowest[alive].mean()) if alive.any() else 0.0
-        plateaus.update(epoch + 1, loss)
-        settled = stale == settings.patience or plateaus.count == settings.plateaus
+        if settings.rates == "plateaus":
+            plateaus.update(epoch + 1, loss)
+        settled = stale == settings.patience or plateaus.count == _LAST
         last = epoch + 1 == settings.epochs or settled or not alive.any()
         memory = [tensor.cpu() for tensor in epochs.memory()] if last else None
         yield Epoch(train_loss, valid_loss, alive, best_epoch, lowest, best, memory)
