@@ -33,7 +33,7 @@ def arguments(mode, precision, terms, width, batch, steps):
     weight, dp = (new(cell.gates * width, terms * width) - 0.5) / width**0.5, torch.empty_like(gates)
     kept = new(1, len(cell.updates), rows, width, dtype=torch.promote_types(dtype, torch.float32))
     finals, dq = (
-        [new(1, batch, width)] * (1 + cell.has_memory),
+        [new(1, batch, width)] * cell.states,
         new(1, *dp.shape) if cell.splits_last else None,
     )
     return scan, {

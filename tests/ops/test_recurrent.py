@@ -127,15 +127,6 @@ def way(request, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", GATES)
-def test_large_batches_on_a_cpu(mode, monkeypatch):
-    monkeypatch.setattr("tnlearn.ops.recurrent.op._LARGE_STEP", 0)
-    with tnlearn.backend("torch"):
-        check(mode, batch=9, width=2, directions=2, lengths=[4] * 5 + [3, 3, 2, 1], given=False)
-        check(mode, batch=9, width=2, dtype=torch.bfloat16, bias=False)
-    assert DEVICE != "cpu" or not plan_for.cache_info().currsize
-
-
-@pytest.mark.parametrize("mode", GATES)
 def test_one_direction_from_zeros(way, mode):
     launched = check(mode, given=False, bias=mode == "GRU")
     assert launched.count("recurrent_forward") == launched.count("recurrent_backward") == (way == "fused")
@@ -173,7 +164,8 @@ def test_chunks_of_steps_join_up(monkeypatch, mode):
 
 @pytest.mark.parametrize("mode", GATES)
 def test_the_plain_loop_of_short_sequences(mode):
-    check(mode, steps=3, batch=3, directions=2, lengths=[3, 2, 1])
+    check(mode, steps=3, batch=3, directions=2, lengths=[3, 2, 1], given=mode != "GRU")
+    check(mode, steps=2, dtype=torch.bfloat16, bias=False)
 
 
 @pytest.mark.parametrize("mode", ["LSTM", "GRU"])

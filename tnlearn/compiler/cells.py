@@ -17,6 +17,10 @@ class Cell:
         c: a second value, if the cell has one, from the gates and the old c.
         activations: each gate's name and function, in the order of the weights. If the last has no function,
             it is the state's part alone, and the input's part is the old c. Otherwise c is a state.
+
+    Attributes:
+        splits_last: whether the last gate keeps its two parts apart, as a GRU's does.
+        has_memory: whether c is a state, as in an LSTM.
     """
 
     def __init__(self, mode: str, h: str, c: str = "", **activations: str) -> None:
@@ -24,6 +28,7 @@ class Cell:
         self.updates = {"c": c, "h": h} if c else {"h": h}
         self.splits_last = "" in activations.values()
         self.has_memory = bool(c) and not self.splits_last
+        self.states = 2 if self.has_memory else 1
 
     def slopes(self, one_pass: bool = False) -> dict[str, tuple[str, Node]]:
         """The gradient of a new memory, each gate's sum, the old c and the old h, as "dh" or "dc" and a factor.

@@ -25,8 +25,6 @@ from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.private_torch import is_transforming, is_watched, matcher_of
 from tnlearn.runtime.router import allows_torch, choose, forced_route, is_fast
 
-_LARGE_STEP = 1 << 17  # gate values; past this, passes over all steps leave the cache of a CPU
-
 Plan = NativeRecurrent | ProjectedRecurrent
 
 
@@ -34,7 +32,7 @@ def _outputs(call: Call, x: torch.Size, columns: int, packed: bool) -> Outputs:
     mode, directions, batch, keep = call.options
     cell, width, is_step = CELLS[mode], columns // call.basis.size, len(x) == 2 and not packed
     finals: list[tuple[int, ...]]
-    finals = [(batch, width) if is_step else (directions, batch, width)] * (1 + cell.has_memory)
+    finals = [(batch, width) if is_step else (directions, batch, width)] * cell.states
     shown = finals if is_step else [(*x[:-1], directions * width), *finals]
     if not keep:
         return Outputs(shown, None, None)
@@ -126,7 +124,7 @@ class Recurrent(Op):
 
     def backward(self, plan: Plan, needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> Grads:
         dy, *dfinals = grads
-        if len(dfinals) == plan.scan.cell.has_memory:  # one step, whose h is its output
+        if len(dfinals) < plan.scan.cell.states:  # one step, whose h is its output
             dfinals.insert(0, None)
         dh, dc = (*dfinals, None)[:2]
         return plan.backward(needs, dy, dh, dc, *saved)
@@ -158,19 +156,15 @@ def recurrent(
     # Only for other terms than plain ones does it pay to choose a route in each step.
     linear = _plain_linear if basis.is_sum and basis.is_elementary else linear_op.linear
     loop = partial(unrolled, cell, partial(linear, basis), x, sizes, starts, weights)
-    on_cpu = x.is_cpu and allows_torch(forced)
-    is_short = on_cpu and (is_step or (x if sizes is None else sizes).shape[0] < _few_steps(cell))
+    steps = 1 if is_step else (x if sizes is None else sizes).shape[0]
+    is_short = x.is_cpu and allows_torch(forced) and steps < _few_steps(cell)
     if is_short or basis.learns or not basis.is_sum:
         return loop()
     tensors = _tensors(basis, x, sizes, starts, weights)
     if x.numel() == 0 or needs_plain_torch(*[tensor for tensor in tensors if tensor is not None]):
         return loop()
     call = _call(basis, forced, mode, len(weights), tensors)
-    batch, sums = call.options[2], w_hh.shape[0]
-    # Step by step, the input's weight gets a gradient in every step, which only a narrow layer can afford.
-    if on_cpu and not torch.compiler.is_compiling() and sums < batch and sums * batch > _LARGE_STEP:
-        return loop(by_step=True)
-    return _RECURRENT(call, *tensors)[: 1 + (not is_step) + cell.has_memory]
+    return _RECURRENT(call, *tensors)[: cell.states + (not is_step)]
 
 
 def route(basis: Basis, mode: str, directions: int, x: Tensor, w_ih: Tensor, w_hh: Tensor) -> str:

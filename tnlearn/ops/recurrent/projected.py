@@ -27,7 +27,7 @@ class ProjectedRecurrent(NamedTuple):
         x, sizes, h, c, w_ih, b_ih, _, w_hh, b_hh, _ = tensors
         gates, outputs = self.of_input.forward(x, w_ih, b_ih), list(map(w_hh.new_empty, self.outputs.shown))
         kept = None if self.outputs.kept is None else empty_kept(self.outputs.kept, w_hh)
-        finals = outputs[-1 - self.scan.cell.has_memory :]
+        finals = outputs[-self.scan.cell.states :]
         self.recurrence.forward(sizes, gates, w_hh, b_hh, (h, c), outputs[0], finals, kept)
         return outputs if kept is None else [*outputs, gates, kept]
 

@@ -131,7 +131,7 @@ class SteppedRecurrence(NamedTuple):
     def _states(self, given: Any, direction: int, like: Tensor) -> Sequence[Tensor]:
         """Working copies of one direction's states."""
         scan, wide = self.scan, torch.promote_types(like.dtype, torch.float32)
-        states = like.new_zeros((1 + scan.cell.has_memory, scan.batch, scan.width), dtype=wide).unbind()
+        states = like.new_zeros((scan.cell.states, scan.batch, scan.width), dtype=wide).unbind()
         for state, start in zip(states, given):
             if start is not None:
                 state.copy_(start.reshape(-1, *state.shape)[direction])
