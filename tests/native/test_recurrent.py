@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tnlearn
 from tests.modules.recurrent import test_bases, test_layers
@@ -65,6 +66,14 @@ def test_second_derivatives_with_learned_parameters():
     with tnlearn.backend("torch"):
         want = curvatures()
     test_layers.assert_all_near(curvatures(), want)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_made_after_a_call_computes_the_step():
+    cell, x = tnlearn.TNGRUCell(3, 4, symbolic_expression=EXPRESSION).requires_grad_(False), torch.randn(2, 3)
+    cell(x)
+    for traced in (torch.jit.trace(cell, x), make_fx(lambda x: cell(x))(x)):
+        assert_near(traced(-x), cell(-x))
 
 
 def test_a_compiled_layer_is_native_too():

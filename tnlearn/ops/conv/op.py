@@ -178,9 +178,9 @@ def route(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> str:
 
 def _is_native_linear(basis: Basis, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:
     """Whether a 1x1 layer runs as a native linear one, which is faster even if x and y must be transposed for it."""
-    if not x.is_cpu or torch.compiler.is_compiling() or not geometry.is_linear(weight.shape[2:]):
+    if not x.is_cpu or basis.size == 1 or torch.compiler.is_compiling() or needs_plain_torch(x, weight):
         return False
-    if basis.size == 1 or needs_plain_torch(x, weight) or x.numel() * basis.size < _SMALL_1X1:
+    if x.numel() * basis.size < _SMALL_1X1 or not geometry.is_linear(weight.shape[2:]):
         return False
     return linear_op.route(basis, x.movedim(1, -1), weight.flatten(1)) == "native"
 

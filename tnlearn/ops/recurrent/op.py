@@ -148,12 +148,12 @@ def recurrent(
             return _RECURRENT.run_planned(*found, tensors)
     cell, weights = CELLS[MODES.index(mode)], [_matched(x, *own) for own in weights]
     w_hh, is_step = weights[0][3], sizes is None and x.dim() == 2
-    if forced == "native" and w_hh.itemsize == 2:
+    if forced == "native" and w_hh.itemsize == 2:  # it has no such types
         wide = [[widen(t) if isinstance(t, Tensor) else t for t in own] for own in weights]
         with torch.autocast(x.device.type, enabled=False):
             outputs = recurrent(basis, mode, widen(x), sizes, [widen(start) for start in starts], wide)
         return [output.to(w_hh.dtype) for output in outputs]
-    # Only for other terms than plain ones does it pay to choose a route in each step.
+    # To choose a route in each step pays only for families, learned parameters and products.
     linear = _plain_linear if basis.is_sum and basis.is_elementary else linear_op.linear
     loop = partial(unrolled, cell, partial(linear, basis), x, sizes, starts, weights)
     steps = 1 if is_step else (x if sizes is None else sizes).shape[0]
@@ -197,8 +197,8 @@ def _call(basis: Basis, forced: str, mode: str, directions: int, tensors: Sequen
 
 
 def _is_native(basis: Basis, forced: str, x: Tensor, w_ih: Tensor, w_hh: Tensor) -> bool:
-    """Under `torch.compile`, that is left to the operation's plan."""
-    if torch.compiler.is_compiling() or not basis.is_sum:
+    """Where a call is compiled or traced, that is left to the operation's plan."""
+    if not basis.is_sum or torch.compiler.is_compiling() or is_watched() or torch.jit.is_tracing():
         return False
     return takes_native(basis, forced, x.device, w_hh.dtype, w_ih.numel() + w_hh.numel())
 
@@ -215,11 +215,11 @@ def _native_plan(
     To check a cell's tensors one by one takes longer than its step, so a repeated call is checked all at once.
     """
     x, sizes, h, w_hh = tensors[0], tensors[1], tensors[2], tensors[7]
-    if type(x) not in (Tensor, Parameter) or is_transforming() or is_watched() or torch.jit.is_tracing():
+    if type(x) not in (Tensor, Parameter) or is_transforming():
         return None
-    given, batch = [tensor for tensor in tensors if tensor is not None], 0 if sizes is None else int(sizes[0])
-    sizes_key = x.shape, w_hh.shape, batch, h is None, len(given)
-    key = basis, forced, mode, directions, sizes_key, x.requires_grad, torch.is_grad_enabled()
+    given = [tensor for tensor in tensors if tensor is not None]
+    shapes = x.shape, w_hh.shape, 0 if sizes is None else int(sizes[0]), h is None, len(given)
+    key = basis, forced, mode, directions, shapes, x.requires_grad, torch.is_grad_enabled()
     if (known := _native_plans.get(key)) and known[0](*given):
         return known[1]
     kinds = {(tensor.dtype, tensor.device) for tensor in given if tensor is not sizes}

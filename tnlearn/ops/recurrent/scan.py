@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -32,4 +33,4 @@ class Outputs(NamedTuple):
 
 def first_rows(sizes: Tensor) -> Tensor:
     """The first row of each step of a packed sequence with these batch `sizes`, and then the number of rows."""
-    return F.pad(sizes.cumsum(0), (1, 0))
+    return F.pad(sizes.cumsum(0, dtype=torch.int64), (1, 0))
