@@ -43,14 +43,23 @@ class TestConv2d(ConvContract):
         return {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1}
 
 
-class TestDepthwiseConv1d(ConvContract):
+class TwoRoutes(ConvContract):
+    """On "expand" these layers run the code that `TestConv2d` does, so they take only the other routes."""
+
+    @pytest.fixture(params=["fused", "torch"])
+    def route(self, request):
+        with tnlearn.backend(request.param):
+            yield request.param
+
+
+class TestDepthwiseConv1d(TwoRoutes):
     name, size = "Conv1d", (7,)
 
     def options(self):
         return {"kernel_size": 2, "padding": "same", "groups": 4}
 
 
-class TestConvTranspose3d(ConvContract):
+class TestConvTranspose3d(TwoRoutes):
     name, size = "ConvTranspose3d", (2, 1, 3)
 
     def options(self):

@@ -19,6 +19,8 @@ def _small_inputs_count_as_large(monkeypatch):
 
 
 class TestConv2d(test_conv.TestConv2d):
+    test_torch_compile = None  # a compiled layer is not native
+
     @pytest.fixture
     def route(self):
         return "auto"

@@ -16,7 +16,7 @@ EXPRESSION = "x + cos(x)"
 
 
 class TestCell(test_layers.TestCell):
-    pass
+    test_torch_compile = None  # a compiled cell is not native
 
 
 @pytest.mark.parametrize("mode", GATES)

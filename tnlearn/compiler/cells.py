@@ -41,7 +41,7 @@ class Cell:
         kept = {value: name for name, value in gates.items()} | ({} if self.has_memory else {new_c: "c"})
 
         def read(node: Node, args: list[Node]) -> Node:
-            return var(kept[node]) if node in kept else _with_args(node, args)
+            return var(kept[node]) if node in kept else node.with_args(args)
 
         def slope(of: Node) -> tuple[str, Node]:
             grad, result = ("dc", new_c) if self.has_memory and of in walk(new_c.args) else ("dh", new_h)
@@ -65,7 +65,7 @@ class Cell:
         return Code(lines + _assign(list(self.updates), updates), "")
 
     def native_forward(self) -> Code:
-        """The same from the input's sums p0, p1, ... and the state's, q0, q1, ..."""
+        """Statements that make the gates from the sums p0, p1, ... and q0, q1, ..., and update c and h."""
         lines = []
         for k, (name, op) in enumerate(self.activations.items()):
             if op:
@@ -117,10 +117,6 @@ CELLS = (
 MODES = tuple(cell.mode for cell in CELLS)
 
 
-def _with_args(node: Node, args: list[Node]) -> Node:
-    return make(node.op, *args, name=node.name) if args else node
-
-
 def _assign(names: Sequence[str], codes: Sequence[Code]) -> list[str]:
     return [line for name, code in zip(names, codes) for line in (*code.setup, f"{name} = {code.value}")]
 
@@ -132,7 +128,7 @@ def _in_torch(roots: Sequence[Node]) -> list[Code]:
         if node.op == "tanh" and args[0].op == "multiply_add":  # a new tensor, which nothing else reads
             return make("tanh_", *args)
         if node.op != "add" or args[1].op != "mul":
-            return _with_args(node, args)
+            return node.with_args(args)
         start, (weight, other) = args[0], args[1].args
         if other.op == "sub" and other.args[1] is start:
             return make("lerp", start, other.args[0], weight)

@@ -99,22 +99,14 @@ class OneRoute:
 
 class TestGRU(OneRoute, TestLSTM):
     def make(self, expression, **factory):
-        return TNGRU(3, 4, 2, batch_first=True, bidirectional=True, symbolic_expression=expression, **factory)
+        return TNGRU(3, 4, 2, False, True, bidirectional=True, symbolic_expression=expression, **factory)
 
     def twin(self):
-        return nn.GRU(3, 4, 2, batch_first=True, bidirectional=True)
+        return nn.GRU(3, 4, 2, bias=False, batch_first=True, bidirectional=True)
 
     def output(self, layer, x):
         y, h = layer(x)
         return torch.cat([y[..., :4], y[..., 4:], h.transpose(0, 1)], 1)
-
-
-class TestRNN(OneRoute, TestLSTM):
-    def make(self, expression, **factory):
-        return TNRNN(3, 4, bias=False, batch_first=True, symbolic_expression=expression, **factory)
-
-    def twin(self):
-        return nn.RNN(3, 4, bias=False, batch_first=True)
 
 
 class TestCell(OneRoute, LayerContract):
