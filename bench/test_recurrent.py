@@ -66,6 +66,7 @@ CASES = [
     case("LSTM", 1024, 32, 64, GPU),
     case("LSTM", 128, 32, 128),
     case("LSTM", 128, 32, 256, GPU),
+    case("LSTM", 32, 32, 180, CPU),
     case("LSTM", 32, 32, 256, CPU),
     case("LSTM", 32, 32, 512, CPU),
     case("LSTM", 32, 1024, 64, CPU),

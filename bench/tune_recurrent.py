@@ -32,10 +32,8 @@ def arguments(mode, precision, terms, width, batch, steps):
     gates, y, bias = new(rows, cell.gates * width), new(rows, width), new(cell.gates * width)
     weight, dp = (new(cell.gates * width, terms * width) - 0.5) / width**0.5, torch.empty_like(gates)
     kept = new(1, len(cell.updates), rows, width, dtype=torch.promote_types(dtype, torch.float32))
-    finals, dq = (
-        [new(1, batch, width)] * cell.states,
-        new(1, *dp.shape) if cell.splits_last else None,
-    )
+    finals = [new(1, batch, width)] * cell.states
+    dq = new(1, *dp.shape) if cell.splits_last else None
     return scan, {
         "forward": (gates, weight, bias, (None, None), y, finals, kept),
         "backward": (gates, weight, kept, y, (*finals, None)[:2], dp, dq, None, None),
@@ -66,6 +64,9 @@ def variants():
     yield from (
         (("LSTM", "tf32", 2, 512), RecurrentTile(*tile)) for tile in [(16, 16, 64, 4, 3), (64, 32, 32, 8, 3)]
     )
+    # Width 128 is where the weight leaves the registers. Fewer programs wait less, and each reads more of it.
+    for precision, units in itertools.product(("tf32", "fp32"), (16, 32, 64, 128)):
+        yield ("GRU", precision, 2, 128), RecurrentTile(16, units, 32, 4 if units < 64 else 8, 2)
     yield ("LSTM", "fp64", 2, 256), RecurrentTile(16, 16, 32, 4, 3)
     for precision, width in itertools.product(("bf16", "fp32"), (1024, 2048)):  # where the routes cross
         tile = RecurrentTile(*(ladder if precision == "bf16" else strict)[-1])
@@ -76,10 +77,5 @@ if __name__ == "__main__":
     combinations = itertools.product(variants(), (32, 128, 1024), ("forward", "backward"))
     jobs = [(layer, batch, what, tile) for (layer, tile), batch, what in combinations]
     for (layer, batch, what, tile), result in sweep(prepare, jobs):
-        print(
-            *layer,
-            batch,
-            what,
-            tile,
-            f"{result / STEPS:.2f} us a step" if isinstance(result, float) else result,
-        )
+        shown = f"{result / STEPS:.2f} us a step" if isinstance(result, float) else result
+        print(*layer, batch, what, tile, shown)
