@@ -78,6 +78,7 @@ def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch,
 SPREADS = {
     "uniform": X,
     "far from zero": 1013 + X,
+    "wide": 300 * X,
     "an outlier": np.vstack([X, [[1e4, 0, 0]]]),
     "a large constant feature": np.column_stack([X, np.full(len(X), 1e6)]),
     "binary": 1.0 * (X > 0),
@@ -136,7 +137,7 @@ def test_short_columns_tell_the_true_rough_terms_from_their_neighbours(spread):
     scorer = scoring.Scorer(design, lambda numbers: programs.take(numbers - 1), short=True)
     true, near = scorer.unexplained(np.array([[1, 1], [2, 3]]))
     assert true <= (1e-10 if len(np.unique(inputs)) < 100 else 1e-4)
-    assert near > 0.01 or spread in ("binary", "an outlier", "a sentinel")  # there, both explain all
+    assert near > 1000 * true or spread in ("binary", "a sentinel")  # there, both explain all
 
 
 def test_the_true_constant_of_a_guarded_term_explains_sparse_data():

@@ -87,6 +87,12 @@ def test_a_constant_inside_a_function_is_tuned():
     assert found.neuron == "1@x + 2@sin(2.37*x)"
 
 
+def test_a_wave_of_a_thousand_periods_is_found_with_no_needless_sign():
+    inputs = np.random.default_rng(0).uniform(-1500, 1500, (1000, 8))
+    found = search(inputs, (inputs * np.sin(2 * inputs)).sum(1), operations=operations("sin({})"))
+    assert found.neuron == "1@x*sin(2*x)"
+
+
 def test_features_far_from_zero():
     inputs = 1013 + 2 * X
     y = ((inputs - 1013) ** 5 - 20 * (inputs - 1013) ** 3).sum(1)

@@ -26,7 +26,8 @@ _ANALYTIC = (
     "sinh cosh tanh asinh acosh atanh erf erfc ndtr sigmoid logsigmoid silu gelu gelu_tanh tanhshrink"
 )
 _WITH_CASES = frozenset(FUNCTIONS) - set(_ANALYTIC.split())
-_GRID = 512
+# Points of a grid. A wide range needs more, since sin(x) has many periods there.
+_FEWEST, _MOST, _IN_A_UNIT = 512, 8192, 16
 
 
 class Interpolation:
@@ -84,8 +85,9 @@ def linear_interpolation(x: Floats) -> tuple[Floats, coo_array]:
     They are all that x has, if those are few. Otherwise they are its commonest, and quantiles that crowd in the tails.
     """
     grid, counts = np.unique(x, return_counts=True)
-    if len(grid) > _GRID:
-        ranks = np.rint(crowded_at_ends(_GRID) * (len(grid) - 1)).astype(int)
+    size = int(np.clip(_IN_A_UNIT * (float(grid[-1]) - float(grid[0])), _FEWEST, _MOST))
+    if len(grid) > size:
+        ranks = np.rint(crowded_at_ends(size) * (len(grid) - 1)).astype(int)
         common = np.flatnonzero(counts > x.size / 128)  # a term may have a case for one, as for 0
         grid = np.unique(grid.take(np.r_[ranks, common - 1, common, common + 1], mode="clip"))
     places, rows = np.interp(x.ravel(), grid, np.arange(len(grid))), np.arange(2 * x.size) % x.shape[1]

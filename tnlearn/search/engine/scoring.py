@@ -17,7 +17,7 @@ from tnlearn.search.engine.least_squares import EXACT, residual_squares, standar
 from tnlearn.search.engine.short_columns import EstimatedColumns, PolynomialColumns
 
 _CACHED = 1 << 23  # values in the cache of columns, unless one call needs more
-_BATCH = 2048  # terms that are evaluated at once
+_BATCH = 1024  # terms that are evaluated at once
 
 
 class Scorer:
@@ -63,18 +63,12 @@ class Scorer:
         """The (pairs, groups) dot products of the distinct pairs of columns, and the place of each pair there."""
         which, filled, used = np.zeros(first.shape, dtype=np.int64), np.flatnonzero(first > 0), self.used
         keys = np.append(0, first.take(filled) * used + second.take(filled))  # the first pair is an empty one
-        # This is np.unique with its inverse, but sorting numbers is several times as fast as ranking them.
-        bits = len(keys).bit_length()
-        ordered = np.sort(keys << bits | np.arange(len(keys)))
-        keys, places = ordered >> bits, ordered & (1 << bits) - 1
-        is_new = np.diff(keys, prepend=-1) > 0
-        which.ravel()[filled.take(places[1:] - 1)], pairs = is_new.cumsum()[1:] - 1, keys[is_new]
+        pairs, places = _unique(keys)
+        which.ravel()[filled] = places[1:]
         # Only these entries of the whole Gram matrix are computed, and no column is copied for it.
         wanted = _pattern(np.searchsorted(pairs, used * np.arange(used + 1)), pairs % used, self.y)
-        dots = [
-            torch.sparse.sampled_addmm(wanted, group, group.T).values() for group in self.columns[:, :used]
-        ]
-        return torch.stack(dots, 1), which
+        groups = self.columns[:, :used]
+        return torch.stack([torch.sparse.sampled_addmm(wanted, it, it.T).values() for it in groups], 1), which
 
     def _load(self, terms: Integers) -> None:
         """Make sure that the cache holds the columns of these distinct terms."""
@@ -106,6 +100,16 @@ class Scorer:
             return None
         standardise(columns, None)
         return columns[:, None]
+
+
+def _unique(keys: Integers) -> tuple[Integers, Integers]:
+    """`np.unique` with its inverse. Sorting each key with its place in its low bits is several times as fast."""
+    bits, inverse = len(keys).bit_length(), np.empty_like(keys)
+    ordered = np.sort((keys << bits) | np.arange(len(keys)))
+    keys, places = ordered >> bits, ordered & ((1 << bits) - 1)
+    is_new = np.diff(keys, prepend=-1) > 0
+    inverse[places] = is_new.cumsum() - 1
+    return keys[is_new], inverse
 
 
 def _pattern(starts: Integers, columns: Integers, like: Tensor) -> Tensor:

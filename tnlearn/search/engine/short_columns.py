@@ -38,7 +38,7 @@ class PolynomialColumns:
 
 
 class EstimatedColumns:
-    """For any term, from straight lines between its values at some hundreds of the data's own."""
+    """For any term, from straight lines between its values at some of the data's own."""
 
     def __init__(self, design: Design) -> None:
         points, weights = linear_interpolation(design.x.cpu().numpy())

@@ -55,7 +55,8 @@ def cost_of(term: Node) -> float:
         for arg in node.args
         if arg.is_const
     }
-    return 1 + len(chosen - {OFFSET}) + NODE_COST * (abs(degree_of(term)) / 5 or size_of(term))
+    signs = 0.01 * sum(constant.value < 0 for constant in chosen)  # sin(2*x) wins a tie with sin(-2*x)
+    return 1 + len(chosen - {OFFSET}) + NODE_COST * (signs + (abs(degree_of(term)) / 5 or size_of(term)))
 
 
 def in_order(terms: Iterable[Node]) -> list[Node]:

@@ -133,7 +133,6 @@ class VecSymRegressor(AdditiveSearcher, kind="VecSymRegressor"):
         if (design := polishing_design([best], curves)) and (polished := tune([best.nodes], design, rng, 1)):
             x = curves.x[best.used.any(0).tolist()]
             subsets = with_x([[cut_poles(term, x, {}) for term in polished[0]]], self.max_terms)
-            # The tuned terms win a tie, since they have no needless sign.
             formulas = ranked([*fit_projections(subsets, data, curves, rng), *formulas], data, curves)
         return Found(formulas, history, {})
 
