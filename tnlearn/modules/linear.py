@@ -1,9 +1,6 @@
 """The fully connected layer."""
 
 import math
-import sys
-import traceback
-import warnings
 from abc import ABC
 from typing import Any
 
@@ -141,18 +138,6 @@ class TNLinear(_Linear, nn.Linear, ABC):
 @TNLinear.register
 class _NoTwinLinear(_Linear):
     """A `TNLinear` that is no `nn.Linear`. Pickles name this class."""
-
-    def named_modules(self, *args: Any, **options: Any) -> Any:
-        """peft's search for "all-linear" comes through here. It offers no hook, so the stack tells."""
-        if not torch.compiler.is_compiling() and "peft" in sys.modules:
-            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-            if "_maybe_include_all_linear_layers" in callers:
-                warnings.warn(
-                    f"peft's 'all-linear' skips this TNLinear of '{self.symbolic_expression}', since it is no "
-                    "nn.Linear; to adapt it, name its weight in target_parameters",
-                    stacklevel=1,
-                )
-        return super().named_modules(*args, **options)
 
 
 _NoTwinLinear.__name__ = "TNLinear"

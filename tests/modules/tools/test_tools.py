@@ -1,9 +1,7 @@
 """Tools that look for the layers of torch.nn are right with ours, or fail with an error."""
 
 import copy
-import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -20,12 +18,6 @@ peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
 
 EDGES = torch.tensor([[0, 1, 2, 2], [1, 0, 0, 1]])
-
-
-@pytest.fixture(autouse=True)
-def _no_graph_is_small(monkeypatch):
-    """Only a large graph would skip the call of its first layer."""
-    monkeypatch.setattr("tnlearn.modules.graph._FEW_VALUES", -math.inf)
 
 
 def inputs_of(kind):
@@ -109,15 +101,6 @@ def test_lora_trains_all_linear_layers_of_a_converted_model():
     model = with_lora(model, target_modules="all-linear")
     model(input_ids=torch.arange(9)[None]).pooler_output.sum().backward()
     assert [p.grad.any() for p in model.parameters() if p.requires_grad] == [True] * 2 * count and count == 7
-
-
-@pytest.mark.parametrize(("width", "expression"), [(4, "sin(x)"), (4, PRODUCT), (1, PLAIN)])
-def test_a_layer_that_all_linear_skips_says_so(width, expression):
-    model = nn.Sequential(nn.Sequential(TNLinear(width, 4, expression)), TNLinear(4, 4, PLAIN))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        with_lora(copy.deepcopy(model), target_modules=["1"])
-    with pytest.warns(UserWarning, match="'all-linear' skips .* target_parameters"):
-        with_lora(model, target_modules="all-linear")
 
 
 def test_lora_in_an_encoder_layer_runs_in_inference_too():
