@@ -1,5 +1,9 @@
 """In this folder "auto" takes the native route, as it does for users."""
 
+import gc
+import os
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,7 +11,7 @@ from tnlearn.ops import expand
 from tnlearn.ops.linear.op import LINEAR
 from tnlearn.ops.network import op
 from tnlearn.ops.recurrent import op as recurrent
-from tnlearn.runtime.native import tuning
+from tnlearn.runtime.native import library, tuning
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +31,23 @@ def _automatic(monkeypatch):
     monkeypatch.setenv("TNLEARN_NATIVE", "1")
     yield
     forget_plans()
+
+
+def _compile_here(sources):
+    with mock.patch.dict(os.environ, library._NUMBA_SETTINGS):
+        from tnlearn.runtime.native.build import machine_code
+
+        gc.disable()
+        try:
+            return {source: machine_code(source) for source in sources}
+        finally:
+            gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def compiler(monkeypatch):
+    """A new process for each source would add most of a second to each. test_library.py does start one."""
+    monkeypatch.setattr(library, "_compile", _compile_here)
 
 
 @pytest.fixture

@@ -21,6 +21,11 @@ def answer(out):
 """
 
 
+@pytest.fixture
+def compiler():
+    """The real one, in a child process."""
+
+
 @pytest.fixture(scope="module")
 def code():
     return library._compile([SOURCE])[SOURCE]
