@@ -219,7 +219,7 @@ def test_a_wide_layer_with_a_family_has_native_terms_for_a_few_rows(monkeypatch)
         ("chebyshev(x, 8)", 128, (256, 256), False),
         ("bspline(x, 5)", 4096, (256, 256), False),
         ("bspline(x, 20)", 4096, (256, 256), True),
-        ("bspline(x, 20)", 16, (256, 256), False),
+        ("bspline(x, 20)", 100, (256, 256), False),
     ],
 )
 def test_auto_takes_the_route_that_was_measured_to_be_quicker(expression, rows, sizes, is_native):

@@ -81,7 +81,7 @@ def test_a_later_process_needs_no_numba_and_survives_a_fork():
 import os, signal, subprocess, sys, torch, tnlearn
 subprocess.Popen = None
 torch.set_num_threads(2)
-model, x = tnlearn.TNMLP((9, 30, 2), "relu", {EXPRESSION!r}), torch.randn(20000, 9)
+model, x = tnlearn.TNMLP((9, 30, 2), "relu", {EXPRESSION!r}), torch.randn(40000, 9)
 y = model(x)
 assert y.grad_fn.name() == "TNNetworkBackward" and "numba" not in sys.modules
 if not os.fork():

@@ -24,9 +24,8 @@ from tnlearn.compiler.ir import X, walk
 from tnlearn.compiler.network import Network, Prologue
 from tnlearn.runtime.native import library, records, threads
 
-_APART = (
-    320  # numbers; a load waits for a store whose address differs from its own by a multiple of 4,096 bytes
-)
+# Numbers between a spline's weights and their gradient. A load waits for a store that is a multiple of 4 KB away.
+_APART = 320
 
 
 @cache
@@ -129,44 +128,43 @@ class Program:
         *places, saved = accumulate([0, 0, *((width + 1) * tiling.pitch for width in sizes[1:-1])])
         for layer, n_in, n_out, place in zip(network, sizes, sizes[1:], places):
             self._layers.append(self._layer(layer, n_in, n_out, place, 0 if self._layers else simple))
-        size, widest = self._layers[-1].end_at, (max(sizes) + 1) * tiling.pitch
-        across = (self._padded(max(sizes[1:])) + 4) * tiling.rows if self._packed else 0
-        areas = [self._packed, *[widest] * 4, self._terms, self._projections, across, saved, size]
-        *starts, work = accumulate(map(self._padded, areas))
-        # In the backward pass, the output tile and the spare one swap at each layer that has no activation.
-        starts.append(starts[1 + sum(not layer.contract_activation for layer in self._layers) % 2])
-        forward, backward, splines = (
-            shared_source(name, tiling) for name in ("forward", "backward", "splines")
-        )
-        self.record = records.Network._make(
-            [
-                *self._addresses(forward, "forward_tile", "multiply", "normalise"),
-                *self._addresses(backward, "backward_tile"),
-                *self._addresses(
-                    splines, "pack_splines", "unpack_splines", "spline_forward", "spline_backward"
-                ),
-                *(
-                    0,
-                    records.address(self._one),
-                    self._keep(self._layers),
-                    len(network),
-                    saved,
-                    size,
-                    work,
-                    *starts,
-                ),
-            ]
-        )
+        self.record = self._network(saved)
         self.address = self._keep([self.record])
 
     def entry(self, module: str, name: str) -> Any:
-        return threads.Entry(*self._addresses(shared_source(module, self.tiling), name))
+        return threads.Entry(self._shared(module, name)[name])
 
     def tensors_in(self, address: int) -> array[int]:
         """Each layer's `records.Tensors`, for parameters that lie at `address` in the order of the gradient."""
         starts = [(layer.weight_at, layer.bias_at, layer.inner_at) for layer in self._layers]
         size = self.tiling.itemsize
         return records.packed(records.Tensors(*(address + at * size for at in own)) for own in starts)
+
+    def _network(self, saved: int) -> records.Network:
+        """The record of the layers so far, with the places in a thread's working memory."""
+        size, widest = self._layers[-1].end_at, (max(self.sizes) + 1) * self.tiling.pitch
+        across = (self._padded(max(self.sizes[1:])) + 4) * self.tiling.rows if self._packed else 0
+        areas = dict.fromkeys(["input_at", "output_at", "spare_at", "active_at"], widest)
+        areas |= {"terms_at": self._terms, "projections_at": self._projections, "across_at": across}
+        areas |= {"saved_at": saved, "sums_at": size}
+        *starts, work = accumulate(map(self._padded, [self._packed, *areas.values()]))
+        places = dict(zip(areas, starts))
+        # In the backward pass, the output tile and the spare one swap at each layer that has no activation.
+        swaps = sum(not layer.contract_activation for layer in self._layers)
+        return records.Network(
+            **self._shared("forward", "forward_tile", "multiply", "normalise"),
+            **self._shared("backward", "backward_tile"),
+            **self._shared("splines", "pack_splines", "unpack_splines", "spline_forward", "spline_backward"),
+            null=0,
+            one=records.address(self._one),
+            layers=self._keep(self._layers),
+            depth=len(self._layers),
+            saved=saved,
+            size=size,
+            work=work,
+            dx_at=places["spare_at" if swaps % 2 else "output_at"],
+            **places,
+        )
 
     def _layer(self, layer: Description, width: int, n_out: int, saved_at: int, simple: int) -> records.Layer:
         """The next layer's record. The working memory grows to what it needs."""
@@ -179,33 +177,46 @@ class Program:
         products = sum(run.columns for run in runs) + sum(3 * spline.pieces * n_in for spline in splines)
         self.cost += products * (n_out + 8)
         learned, first = layer.learned_rows[-1] * n_in, first_term_of(layer)
-        parameters = [n_out * columns, n_out, learned + (len(first.learned) * simple if first else 0)]
+        weight_at = self._layers[-1].end_at if self._layers else 0
+        bias_at = weight_at + n_out * columns
         activation, own, formula, alone = _modules(layer, self.tiling, simple > 0)
-        return records.Layer._make(
-            [
-                *self._addresses(activation, "expand", "contract"),
-                *self._addresses(own, "expand", "contract"),
-                *self._addresses(formula, "combine", "separate"),
-                *(n_in, n_out, columns, prologue.norm == "layer", prologue.epsilon if prologue.norm else 0.0),
-                *(self._keep(runs), len(runs), self._keep(splines), len(splines), saved_at),
-                *accumulate(parameters, initial=self._layers[-1].end_at if self._layers else 0),
-                *(simple, terms * pitch, learned, *self._addresses(alone, "expand", "contract")),
-            ]
+        return records.Layer(
+            expand_activation=self._address(activation, "expand"),
+            contract_activation=self._address(activation, "contract"),
+            expand=self._address(own, "expand"),
+            contract=self._address(own, "contract"),
+            combine=self._address(formula, "combine"),
+            separate=self._address(formula, "separate"),
+            n_in=n_in,
+            n_out=n_out,
+            columns=columns,
+            centres=prologue.norm == "layer",
+            epsilon=prologue.epsilon if prologue.norm else 0.0,
+            runs=self._keep(runs),
+            run_count=len(runs),
+            splines=self._keep(splines),
+            spline_count=len(splines),
+            saved_at=saved_at,
+            weight_at=weight_at,
+            bias_at=bias_at,
+            inner_at=bias_at + n_out,
+            end_at=bias_at + n_out + learned + (len(first.learned) * simple if first else 0),
+            simple=simple,
+            simple_terms_at=terms * pitch,
+            simple_inner_at=learned,
+            expand_simple=self._address(alone, "expand"),
+            contract_simple=self._address(alone, "contract"),
         )
 
     def _splines(self, layer: Description, n_in: int, n_out: int) -> list[records.Spline]:
-        splines = []
-        for slot, block, members, pieces in zip(
-            slots_of(layer), layer.offsets, layer.sizes, live_pieces(layer)
-        ):
+        splines, slots = [], slots_of(layer)
+        for term, pieces in enumerate(live_pieces(layer)):
             if pieces:
-                terms_at, pitch = (
-                    slot * n_in * self.tiling.pitch,
-                    (members + 2 * pieces) * self._padded(n_out),
-                )
+                terms_at, column = slots[term] * n_in * self.tiling.pitch, layer.offsets[term] * n_in
+                pitch = (layer.sizes[term] + 2 * pieces) * self._padded(n_out)
                 size = n_in * pitch + _APART
                 places = self._packed, self._packed + size
-                splines.append(records.Spline(terms_at, block * n_in, members, pieces, pitch, *places))
+                splines.append(records.Spline(terms_at, column, layer.sizes[term], pieces, pitch, *places))
                 self._packed += 2 * size
         return splines
 
@@ -214,9 +225,12 @@ class Program:
         self._memory.append(records.packed(rows))
         return records.address(self._memory[-1])
 
-    def _addresses(self, source: str, *names: str) -> list[int]:
-        own = self._libraries.get(source)
-        return [own.address(name) if own else 0 for name in names]
+    def _address(self, source: str, name: str) -> int:
+        """That of an entry, or 0 if this program does not run its source."""
+        return self._libraries[source].address(name) if source in self._libraries else 0
+
+    def _shared(self, module: str, *names: str) -> dict[str, int]:
+        return {name: self._address(shared_source(module, self.tiling), name) for name in names}
 
     def _padded(self, count: int) -> int:
         return -(-count // self.tiling.wide) * self.tiling.wide

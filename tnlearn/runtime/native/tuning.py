@@ -21,7 +21,7 @@ LARGE_EXPANSION = 1 << 15  # values of terms
 _CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
 _MOST_NODES, _MOST_COSTLY = 160, 32  # in a layer's terms; more would take over four seconds to compile
 _FEW_WEIGHTS, _FEW_ROWS = 12_288, 16  # a layer with more weights needs at least so many rows
-_WEIGHTS_PER_ROW = 16_384  # and one row for so many of them
+_WEIGHTS_PER_ROW = 8192  # and one row for so many of them
 _MOST_WEIGHTS = {
     True: 49_152,
     False: 262_144,
