@@ -44,14 +44,13 @@ class Recurrence(NeuronModule):
         """Replace the twin's meta parameters. Those in `widened` get a block for each term, and learned parameters."""
         self._widened, self._shapes, learned = tuple(widened), {}, []
         for name, twin in list(self.named_parameters()):
-            shape = (
-                (twin.shape[0], self.neuron.blocks * twin.shape[1]) if name in widened else tuple(twin.shape)
-            )
-            self._shapes[name] = shape
-            setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+            shape = tuple(twin.shape)
             if name in widened:
+                shape = (shape[0], self.neuron.blocks * shape[1])
                 starts = self.neuron.starting_values(twin.shape[1], device, dtype)
                 learned += [(key + name.removeprefix("weight"), start) for key, start in starts.items()]
+            self._shapes[name] = shape
+            setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         if learned:
             self._modules["inner"] = nn.ParameterDict(learned)
 
@@ -127,13 +126,12 @@ class Recurrence(NeuronModule):
         sides = []
         for k, own in enumerate(weights, first):
             w_ih, w_hh, b_ih, b_hh = own if self.bias else (*own, None, None)
-            a_ih = a_hh = []
+            learned_ih = learned_hh = []
             if neuron.learned:
-                a_ih = neuron.parameters(self._learned(self._widened[2 * k]), x)
-                a_hh = neuron.parameters(
-                    self._learned(self._widened[2 * k + 1]), x.new_empty((0, self.hidden_size))
-                )
-            sides.append((w_ih, b_ih, a_ih, w_hh, b_hh, a_hh))
+                state = x.new_empty((0, self.hidden_size))  # only its shape and device are checked
+                learned_ih = neuron.parameters(self._learned(self._widened[2 * k]), x)
+                learned_hh = neuron.parameters(self._learned(self._widened[2 * k + 1]), state)
+            sides.append((w_ih, b_ih, learned_ih, w_hh, b_hh, learned_hh))
         return recurrent(neuron.basis, self.mode, x, sizes, states, sides)
 
     def _route(self, neuron: CompiledNeuron, x: Tensor, directions: int) -> str:
@@ -194,9 +192,8 @@ class TNRNNBase(Recurrence, nn.RNNBase):
             self._check_input(x, (2,), "a packed sequence of (rows, {0})")
             _check_packing(input)
             states = self._states(hx, (count, int(sizes[0]), self.hidden_size), x)
-            y, *finals = self._run(
-                x, sizes, [s if order is None else s.index_select(1, order) for s in states]
-            )
+            states = [state if order is None else state.index_select(1, order) for state in states]
+            y, *finals = self._run(x, sizes, states)
             output = PackedSequence(y, sizes, order, back)
             finals = [final if back is None else final.index_select(1, back) for final in finals]
         else:
@@ -267,8 +264,11 @@ class TNRNNBase(Recurrence, nn.RNNBase):
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr(), f"symbolic_expression={self.symbolic_expression!r}"]
-        parts += ["nonlinearity='relu'"] * (self.mode == "RNN_RELU")
-        return ", ".join(parts + ["basis_on='input'"] * (self.basis_on == "input"))
+        if self.mode == "RNN_RELU":
+            parts.append("nonlinearity='relu'")
+        if self.basis_on == "input":
+            parts.append("basis_on='input'")
+        return ", ".join(parts)
 
 
 def _twin_kernel_serves() -> bool:

@@ -38,14 +38,16 @@ class SteppedRecurrence(NamedTuple):
 
         `gates`, (rows, D * G * H), holds the input's projection, and is left with what backward needs.
         """
-        cell, by_gate = self.scan.cell, (self.scan.directions, self.scan.cell.gates, self.scan.width)
+        cell = self.scan.cell
+        by_gate = (self.scan.directions, cell.gates, self.scan.width)
         gates = gates.unflatten(-1, by_gate)
         bias = widen(w.new_zeros(by_gate) if bias is None else bias.reshape(by_gate))[:, :, None]
         for direction, weight in enumerate(w.unflatten(0, by_gate).mT.unbind()):
             states, order = self._states(starts, direction, y), _order(reverse=direction == 1)
             for cut, batch in self._chunks(sizes, y)[order]:
                 stored = cut(gates.select(-3, direction)).transpose(1, 2)
-                chunk, last_gate = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape)), None
+                chunk = torch.add(stored, bias[direction], out=bias.new_empty(stored.shape))
+                last_gate = None
                 if cell.splits_last:  # the input's part of that gate is kept apart
                     chunk[:, -1], last_gate = bias[direction, -1], widen(stored[:, -1])
                 hs, cs = [states[0][:batch]], [states[-1][:batch]]
@@ -102,11 +104,17 @@ class SteppedRecurrence(NamedTuple):
             _store(states, direction, dstarts)
 
     def _back(self, order: slice, dsums: Tensor, weight: Tensor, dh: Tensor, dc: Tensor, *saved: Any) -> Any:
-        """Fill `dsums`, (steps, batch, G * H), and update `dh` and `dc`. Returns the gradient of `last_gate`."""
-        (dys, gates, hs), cell, dh_before = saved[:3], self.scan.cell, dh
-        out, (product, dsums) = dsums.unflatten(-1, (cell.gates, -1)), self._product_back(weight, dsums)
+        """Fill `dsums`, (steps, batch, G * H), and update `dh` and `dc`. Returns the gradient of `last_gate`.
+
+        `saved` is the chunk's dy, its gates, its old h, and with several gates the cell's second value.
+        """
+        dys, gates, hs = saved[:3]
+        cell, dh_before = self.scan.cell, dh
+        out = dsums.unflatten(-1, (cell.gates, -1))
+        product, dsums = self._product_back(weight, dsums)
         factors, by_gate = out.unbind(2), out.transpose(1, 2)
         rest = CELL_CODE[cell.mode].slopes(factors, widen(gates).chunk(cell.gates, -1), hs, saved[-1])
+        # `rest` has the slopes of h to the new c, and those to the old c and the old h.
         # Each gate's factor is multiplied by dh or dc. With a memory, all gates but the last act through it.
         grouped = (by_gate[:, :-1], factors[-1]) if cell.has_memory else (None, by_gate.squeeze(1))
         for dsum, h, dy, by_dc, by_dh, to_new_c, to_c, to_h in _steps(order, dsums, hs, dys, *grouped, *rest):
