@@ -79,13 +79,10 @@ class Fit:
         self.progress = Progress(params, self.settings.epochs, start.history if start else None)
         seed = start.history.seed if start else read_seed(params["random_state"])
         self.seed = distributed.shared_seed(seed, self.devices[0])
-        share, seen = (
-            number("valid_size", params["valid_size"], below=1),
-            start.history.seen if start else Seen(),
-        )
-        self.train, self.valid, folds, trained, self.seen = divide(
-            examples, share, self.seed, self.recipe == "auto", seen
-        )
+        share = number("valid_size", params["valid_size"], below=1)
+        seen = start.history.seen if start else Seen()
+        division = divide(examples, share, self.seed, self.recipe == "auto", seen)
+        self.train, self.valid, folds, trained, self.seen = division
         self.folds = folds * len(auto.KINDS)
         if not (share or self.valid) and len(self.train.rows) <= self.settings.batch_size:
             self.train = merged(self.X, self.y, self.train)
