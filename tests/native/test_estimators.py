@@ -117,6 +117,11 @@ def test_the_route_of_a_small_prediction_depends_on_the_model_alone(monkeypatch)
             calls.clear()
             own.predict(X[:1])
             assert bool(calls) == is_native
+    released = model.__getstate__()  # as release 1.1 recorded a fit of 300 epochs
+    released["_model"]["history"].update(was_long=False, train_loss=[1.0] * 300)
+    model.__setstate__(released)
+    model.predict(X[:1])
+    assert calls
 
 
 class Doubled(torch.nn.Module):

@@ -24,6 +24,9 @@ from tnlearn.modules.mlp import TNMLP
 if TYPE_CHECKING:
     from tnlearn.estimators.model.effects import Effect
 
+FEW_STEPS = 50
+"""A fit of fewer steps compiles nothing, unless they are large."""
+
 
 @dataclass(frozen=True)
 class TrainingRecord:
@@ -76,7 +79,9 @@ class FittedModel:
     @cached_property
     def _predictor(self) -> Predictor:
         shares = [member.weight for member in self.members]
-        return Predictor(self.networks, shares, self.features, self.history.was_long)
+        # Releases 1.0 and 1.1 recorded only the epochs, of which each has a step or more.
+        compiles = self.history.was_long or len(self.history.train_loss) >= FEW_STEPS
+        return Predictor(self.networks, shares, self.features, compiles)
 
     def predict(
         self, X: np.ndarray, device: torch.device, decode: Callable[[Tensor, Loss], np.ndarray]

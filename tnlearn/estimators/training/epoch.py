@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.model.architecture import Architecture
+from tnlearn.estimators.model.fitted import FEW_STEPS
 from tnlearn.estimators.options import Settings
 from tnlearn.estimators.training.batches import Batch, Rows
 from tnlearn.estimators.training.flat import FlatNetworks
@@ -22,7 +23,7 @@ from tnlearn.estimators.training.step import Step
 from tnlearn.runtime.native.epochs import Table
 from tnlearn.runtime.router import backend, forced_route, without_compiling
 
-_FEW_STEPS, _LITTLE_WORK = 50, 1 << 28  # the latter in rows times weights
+_LITTLE_WORK = 1 << 28  # rows times weights in a whole fit
 _PARALLEL = 1 << 21  # rows times weights in a step; below this a second thread gains nothing
 
 Group = dist.ProcessGroup | None
@@ -76,7 +77,7 @@ class Job(NamedTuple):
 def is_small(job: Job) -> bool:
     """Whether a fit ends so soon on a CPU that it should compile nothing."""
     epochs = job.settings.epochs
-    return epochs * job.steps < _FEW_STEPS and epochs * job.rows * job.weights.numel() < _LITTLE_WORK
+    return epochs * job.steps < FEW_STEPS and epochs * job.rows * job.weights.numel() < _LITTLE_WORK
 
 
 class Epochs(NamedTuple):
