@@ -206,7 +206,7 @@ def triton_interpreter(operations: Sequence[Operation], depth: int) -> str:
     bodies = [(op, show(op.node), spell([op.node], "triton", like="a")[0]) for op in operations]
     depth = max(depth, *(operation.arity for operation in operations))
     title = "A Triton kernel that interprets postfix programs."
-    return render("population", title, operations=bodies, depth=depth)
+    return render(["population"], title, operations=bodies, depth=depth)
 
 
 def native_interpreter(operations: Sequence[Operation], tiling: Tiling) -> str:
