@@ -1,5 +1,6 @@
 """The choice of route and tile, which needs no GPU."""
 
+import os
 import threading
 
 import pytest
@@ -30,6 +31,11 @@ def test_the_environment_chooses_and_a_block_overrides(monkeypatch):
             raise KeyError
         assert kernels_run() == ["linear_forward"]
     assert kernels_run() == ["expand_forward"]
+
+
+def test_a_program_may_put_a_dict_in_place_of_the_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", {**os.environ, "TNLEARN_BACKEND": "expand"})
+    assert router.forced_route() == "expand"
 
 
 def test_an_unknown_backend(monkeypatch):

@@ -26,10 +26,7 @@ class _Forced(threading.local):  # not a ContextVar, which torch.compile cannot 
 
 _forced = _Forced()
 
-# Every call of a layer looks for this variable. os.environ raises and catches two errors to say that it is not
-# set, which was a fifteenth of a small call. So we look in the dict behind it first; but not under
-# torch.compile, which would then compile again whenever any variable is added.
-_ENVIRONMENT, _BACKEND_KEY = vars(os.environ)["_data"], os.environ.encodekey("TNLEARN_BACKEND")
+_BACKEND_KEY = "TNLEARN_BACKEND" if os.name == "nt" else b"TNLEARN_BACKEND"  # as os.environ stores it
 
 
 @contextmanager
@@ -58,7 +55,11 @@ def forced_route() -> str:
     """The route that this thread or the environment asks for, or "auto"."""
     if _forced.route:
         return _forced.route
-    if not torch.compiler.is_compiling() and _BACKEND_KEY not in _ENVIRONMENT:
+    # os.environ raises and catches two errors to say that a variable is not set, which is a fifteenth of a small
+    # call. So we look in the dict behind it first, unless a program has put a plain dict in its place. But not
+    # under torch.compile, which would then compile again whenever any variable is added.
+    stored = None if torch.compiler.is_compiling() else getattr(os.environ, "_data", None)
+    if stored is not None and _BACKEND_KEY not in stored:
         return "auto"
     name = os.environ.get("TNLEARN_BACKEND")
     return _known(name, "TNLEARN_BACKEND") if name else "auto"
