@@ -14,63 +14,9 @@ from tnlearn.compiler.reading.printer import show_term
 
 BINARY = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 UNARY = ["sin", "tanh", "abs", "sigmoid", "relu", "erf", "atan", "neg", "square"]
-PIECES = [
-    *[
-        "x",
-        "x",
-        "x",
-        "2",
-        "0",
-        "0.5",
-        "1e308",
-        "pi",
-        "+",
-        "-",
-        "*",
-        "/",
-        "@",
-        "**",
-        "^",
-        "²",
-        "(",
-        "(",
-        ")",
-        ")",
-        ",",
-        ".",
-        "<",
-        ">",
-        "<w,",
-        "<w,x>",
-        "==",
-        "&",
-        "|",
-        "~",
-        "%",
-        "//",
-        "min=",
-        "'tanh'",
-        "None",
-        "torch.",
-        "[",
-        "]",
-    ],
-    *" \n",
-    *[
-        "sin(",
-        "log(",
-        "where(",
-        "clamp(",
-        "max(",
-        "pow(",
-        "polygamma(",
-        "round(",
-        "sign(",
-        "lerp(",
-        "(x>0)",
-        "\x00",
-    ],
-]
+SIGNS = "x x x 2 0 0.5 1e308 pi + - * / @ ** ^ ² ( ( ) ) , . < > <w, <w,x> == & | ~ % // min= 'tanh' None torch. [ ]"
+CALLS = "sin( log( where( clamp( max( pow( polygamma( round( sign( lerp( (x>0)"
+PIECES = [*SIGNS.split(), " ", "\n", *CALLS.split(), "\0"]
 
 
 def random_function(rng, depth):

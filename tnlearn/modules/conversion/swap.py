@@ -83,9 +83,8 @@ def convert(
     taken = set(names) if include is None else _matching(include, names)
     excluded = set() if exclude is None else _matching(exclude, names)
     skipped: dict[str, str] = {}
-    swaps: list[
-        Swap
-    ] = []  # all are built before any is swapped, so that a failure leaves the model as it was
+    # All are built before any is swapped, so that a failure leaves the model as it was.
+    swaps: list[Swap] = []
     for layer, aliases in layers.items():
         if taken.intersection(aliases) and excluded.isdisjoint(aliases):
             if aliases[0] in obstacles:
