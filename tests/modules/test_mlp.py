@@ -89,3 +89,11 @@ def test_a_subclass_may_compute_its_weight():
     mlp.layers[0].__class__ = Doubled
     with backend("fused"):
         assert_near(mlp(x), twin(x))
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_an_attribute_hides_a_parameter_as_in_the_twin(name):
+    mlp, x = TNMLP((3, 4, 2), "tanh", "x + sin(x)", device=DEVICE), torch.randn(5, 3, device=DEVICE)
+    twin = copy.deepcopy(mlp)
+    vars(mlp.layers[0])[name] = getattr(twin.layers[0], name).data.mul_(2)
+    assert_near(mlp(x), twin(x))

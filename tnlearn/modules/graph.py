@@ -12,7 +12,7 @@ from tnlearn.errors import InputError
 from tnlearn.modules.base import TaskModule
 from tnlearn.modules.linear import TNLinear
 from tnlearn.modules.mlp import TNMLP, Activation
-from tnlearn.modules.tracing import fx_call, is_changed
+from tnlearn.modules.tracing import fx_call, plain_forward
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.graph.edges import gather, scatter, sum_at
 from tnlearn.ops.op import cast, widen
@@ -160,10 +160,10 @@ def _has_few_edges(h: Tensor, ends: Tensor) -> bool:
 
 def _can_split(mlp: Any) -> bool:
     """Pruning, FSDP and LoRA need the modules to be called, and a product of projections mixes the two ends."""
-    if type(mlp).forward is not TNMLP.forward or is_changed(mlp):
+    if plain_forward(mlp) is not TNMLP.forward:
         return False
     first = mlp.layers[0]
-    return type(first).forward is TNLinear.forward and not is_changed(first) and not first.neuron.has_products
+    return plain_forward(first) is TNLinear.forward and not first.neuron.has_products
 
 
 def _max(values: Tensor, receivers: Tensor, nodes: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from tnlearn.errors import InputError
 from tnlearn.modules.curves.edges import EdgeModule
 from tnlearn.modules.starts import Weight
-from tnlearn.modules.tracing import fx_call
+from tnlearn.modules.tracing import fx_call, stored_parameters
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.linear.op import linear, route
 
@@ -144,11 +144,13 @@ _NoTwinLinear.__name__ = "TNLinear"
 
 
 def own_parameters(layer: nn.Module) -> tuple[Any, Any] | None:
-    """The weight and bias of a `TNLinear`, in a fifth of the time that its attributes take.
+    """The weight and bias of a `TNLinear`, if they can be read from `stored_parameters`.
 
-    It is None for any other class, whose attributes may be properties, and if pruning or the like computes one.
+    It is None for any other class, whose attributes may be properties, and if pruning or the like replaces one.
     """
     if type(layer) is not TNLinear and type(layer) is not _NoTwinLinear:
         return None
-    own = layer._parameters
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else None
+    own = stored_parameters(layer)
+    if "weight" not in own or "bias" not in own or "weight" in layer.__dict__ or "bias" in layer.__dict__:
+        return None
+    return own["weight"], own["bias"]

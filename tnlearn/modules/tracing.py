@@ -1,14 +1,17 @@
 """Calls of a layer: whether a hook adds to one, and how `torch.fx.symbolic_trace` records each as one node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
 from tnlearn.runtime.private_torch import hooks_of
+
+_GETATTR = nn.Module.__getattr__
 
 
 def _foreign_hooks(layer: nn.Module) -> list[Any]:
@@ -16,12 +19,25 @@ def _foreign_hooks(layer: nn.Module) -> list[Any]:
     return [hook for hook in hooks_of(layer) if getattr(hook, "__module__", "") != "tnlearn.modules.linear"]
 
 
-def is_changed(module: nn.Module) -> bool:
-    """Whether a call of `module` is more than its class's `forward`, as pruning or a profiler's hook makes it."""
-    own = vars(module)
-    before = own["_forward_pre_hooks"] or own["_backward_pre_hooks"]
-    hooked = before or own["_forward_hooks"] or own["_backward_hooks"]  # quicker than listing them
-    return "forward" in own or bool(hooked and _foreign_hooks(module))
+def plain_forward(module: nn.Module) -> Any:
+    """The `forward` of the module's class, if a call runs only that.
+
+    It is None if pruning or a profiler's hook adds to the call, and for a module of TorchScript.
+    """
+    before = module._forward_pre_hooks or module._backward_pre_hooks
+    hooked = before or module._forward_hooks or module._backward_hooks  # quicker than listing them
+    if "forward" in module.__dict__ or (hooked and _foreign_hooks(module)):
+        return None
+    return getattr(type(module), "forward", None)
+
+
+def stored_parameters(module: nn.Module) -> Mapping[str, Any]:
+    """The module's own parameters, which are five times as quick to read here as through its attributes.
+
+    It is empty for a tracer. `torch.fx` replaces `__getattr__`, and takes what is read past that for a constant.
+    """
+    is_traced = torch.compiler.is_compiling() or nn.Module.__getattr__ is not _GETATTR
+    return {} if is_traced else module._parameters
 
 
 def fx_call(layer: nn.Module, input: Any, *args: Any, **options: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tnlearn.compiler.network import Prologue
 from tnlearn.compiler.reading.parser import parse
 from tnlearn.modules.linear import own_parameters
-from tnlearn.modules.tracing import is_changed
+from tnlearn.modules.tracing import plain_forward
 from tnlearn.ops.network.op import apply_prologue, may_be_whole, whole
 from tnlearn.runtime.basis import Basis
 from tnlearn.runtime.native.tuning import is_too_wide
@@ -83,8 +83,7 @@ def prologue_of(activation: Any) -> Prologue | None:
     """The prologue that does what a call of `activation` does, or None if there is none."""
     if not isinstance(activation, nn.Module):
         return _function_prologue(activation)
-    forward = type(activation).forward
-    if is_changed(activation):
+    if (forward := plain_forward(activation)) is None:
         return None
     if isinstance(activation, PrologueModule):
         return activation.prologue
@@ -115,7 +114,7 @@ def as_network(layers: Iterable[Any], activations: Iterable[Any]) -> tuple[Compi
     tensors: list[Any] = []
     for prologue, layer in zip(prologues, layers):
         own = own_parameters(layer)
-        if prologue is None or own is None or is_changed(layer):
+        if prologue is None or own is None or plain_forward(layer) is None:
             return None
         neuron, inner = layer.neuron, None
         if neuron.learned:
@@ -146,6 +145,6 @@ def feed_forward(first: Any, activation: Any, dropout: Any, second: Any, x: Tens
 
 
 def _is_idle(dropout: Any) -> bool:
-    if type(dropout) not in (nn.Dropout, nn.Identity) or is_changed(dropout):
+    if type(dropout) not in (nn.Dropout, nn.Identity) or plain_forward(dropout) is None:
         return False
     return type(dropout) is nn.Identity or not dropout.training or dropout.p == 0

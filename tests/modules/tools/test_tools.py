@@ -241,6 +241,40 @@ def test_symbolic_trace_of_the_parts_of_a_transformer_and_of_a_layer_with_hooks(
         fx.symbolic_trace(nn.Sequential(layer))
 
 
+class OnBuffer(nn.Module):
+    """A layer whose input is no proxy when it is traced, as that of a table of positions is not."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.table = layer, nn.Buffer(torch.randn(5, 3))
+
+    def forward(self, x):
+        return x + self.layer(self.table)
+
+
+@pytest.mark.parametrize("make", [lambda e: TNLinear(3, 2, e), lambda e: tnlearn.TNMLP((3, 4, 2), "tanh", e)])
+def test_symbolic_trace_never_takes_a_weight_for_a_constant(make):
+    model, x = OnBuffer(make("x")), torch.randn(5, 2)
+    traced = fx.symbolic_trace(model)
+    for parameter in model.parameters():
+        parameter.data += 1
+    assert_near(traced(x), model(x))
+    with pytest.raises((fx.proxy.TraceError, RuntimeError)):
+        fx.symbolic_trace(OnBuffer(make(PLAIN)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_part_may_be_a_module_of_torchscript(monkeypatch):
+    monkeypatch.setattr("tnlearn.modules.graph._FEW_VALUES", -100)
+    mlp, x = tnlearn.TNMLP((3, 4, 2), "tanh", PLAIN), torch.randn(5, 3)
+    graph = tnlearn.TNMessagePassing(3, 4, 2, symbolic_expression=PLAIN)
+    before = mlp(x), graph(x, EDGES)
+    mlp.activations[0] = torch.jit.script(nn.Tanh())
+    graph.message_mlp.layers[0] = torch.jit.trace(graph.message_mlp.layers[0], torch.randn(4, 6))
+    assert_near(mlp(x), before[0])
+    assert_near(graph(x, EDGES), before[1])
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["mlp", "conv2d", "transposed1d", "attention", "gmlp", "messages"])
 def test_jit_trace(kind):
