@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from tnlearn.errors import InputError
 from tnlearn.modules.base import NeuronModule, restart_learned
 from tnlearn.modules.starts import Weight, start_, starts_as_twin
-from tnlearn.modules.tracing import fx_call
+from tnlearn.modules.tracing import fx_call, stored_parameters
 from tnlearn.neuron import CompiledNeuron, compile
 from tnlearn.ops.op import needs_plain_torch
 from tnlearn.ops.recurrent.op import recurrent, route
@@ -82,7 +82,7 @@ class Recurrence(NeuronModule):
 
     def _weights(self) -> list[Tensor]:
         """The parameters in the twin's order. The kernels rely on their shapes."""
-        weights, own = [], self._parameters
+        weights, own = [], stored_parameters(self)
         for name, shape in self._shapes.items():
             weight: Any = own[name] if name in own else getattr(self, name)  # getattr is slow on a module
             if weight.shape != shape:

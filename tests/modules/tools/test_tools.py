@@ -263,6 +263,11 @@ def test_symbolic_trace_never_takes_a_weight_for_a_constant(make):
         fx.symbolic_trace(OnBuffer(make(PLAIN)))
 
 
+def test_symbolic_trace_refuses_a_recurrent_layer_on_a_buffer():
+    with pytest.raises(fx.proxy.TraceError):
+        fx.symbolic_trace(OnBuffer(tnlearn.TNGRUCell(3, 2, symbolic_expression=PLAIN)))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_part_may_be_a_module_of_torchscript(monkeypatch):
     monkeypatch.setattr("tnlearn.modules.graph._FEW_VALUES", -100)
