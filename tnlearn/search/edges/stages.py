@@ -36,7 +36,7 @@ def steps_of(model: nn.Module) -> Iterator[nn.Module]:
     """The linear layers and activations, in the order of a call."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    forward = type(model).forward
+    forward = getattr(type(model), "forward", None)  # a scripted module has none
     if forward is nn.Sequential.forward:
         yield from (step for child in model for step in steps_of(child))  # type: ignore[attr-defined]
     elif isinstance(model, TNMLP) and forward is TNMLP.forward:
