@@ -42,7 +42,7 @@ class TestLinear(Native, test_linear.TestLinear):
 
 
 class OnlyForced(Native):
-    """Layers of which at most a part is native."""
+    """Layers of which at most a part is native under torch.compile."""
 
     test_torch_compile = test_export_keeps_values_and_gradients = test_torch_func = None
 
@@ -53,7 +53,7 @@ class OnlyForced(Native):
 
 
 class TestProducts(OnlyForced, test_products.TestProducts):
-    test_double_backward = None
+    pass
 
 
 class TestConv(OnlyForced, test_conv.TestConv2d):
@@ -214,6 +214,10 @@ def test_a_wide_layer_with_a_family_has_native_terms_for_a_few_rows(monkeypatch)
     [
         ("x + sin(x)", 128, (784, 64), True),
         ("x + sin(x)", 1, (784, 64), False),
+        ("x + sin(x)", 128, (4096, 48), False),
+        ("x + sin(x)", 1, (4096, 1), False),
+        ("x + sin(x)", 16, (4096, 1), True),
+        ("x + sin(x)", 1, (512, 1), True),
         ("x + sin(x)", 128, (2, 1024), True),
         ("x + sin(x)", 4096, (256, 256), False),
         ("chebyshev(x, 8)", 128, (256, 256), False),
@@ -234,6 +238,7 @@ def test_the_source_is_the_text_that_runs(monkeypatch):
     assert "\n\n".join(loaded) == neuron.native_source and "cos(x)" in loaded[0]
 
 
-def test_a_neuron_that_would_be_slow_to_compile_stays_on_torch():
-    waves = " + ".join(f"sin({k}*x)" for k in range(2, 35))
-    assert tnlearn.TNLinear(2, 2, waves).route(torch.randn(3, 2)) == "torch"
+@pytest.mark.parametrize(("term", "count"), [("sin({k}*x)", 33), ("<a{k}, x>*<b{k}, x>", 64)])
+def test_a_neuron_that_would_be_slow_to_compile_stays_on_torch(term, count):
+    expression = " + ".join(term.format(k=k + 2) for k in range(count))
+    assert tnlearn.TNLinear(2, 2, expression).route(torch.randn(3, 2)) == "torch"

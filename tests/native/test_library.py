@@ -7,8 +7,10 @@ import weakref
 from collections import deque
 
 import pytest
+import torch
 
 import tnlearn
+from tnlearn.compiler.backends.native import Tiling, terms_source
 from tnlearn.runtime.native import library
 
 SOURCE = """
@@ -87,6 +89,16 @@ def test_the_cache_is_bounded(compiled, monkeypatch):
     monkeypatch.setattr(library, "MOST_FILES", 4)
     assert all(answer(f"{SOURCE}# {i}") == 42 for i in range(12))
     assert 0 < len(list(library.cache_folder().iterdir())) <= 4
+
+
+def test_the_child_compiles_the_mathematics_too():
+    """The other tests compile in their own process, which has SciPy and all of tnlearn loaded."""
+    source = terms_source(tnlearn.compile("erf(x)").description, tiling := Tiling(8, 32))
+    loaded = library.Library(library._compile([source])[source])
+    x, y = torch.randn(2, tiling.rows, dtype=torch.float64)
+    expand = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(loaded.address("expand"))
+    expand(x.data_ptr(), y.data_ptr(), 0, 1, 1, tiling.rows)
+    torch.testing.assert_close(y, x.erf())
 
 
 def test_a_failed_compile_gives_the_cause_and_the_remedy(monkeypatch, tmp_path):

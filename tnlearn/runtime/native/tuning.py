@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
-from tnlearn.compiler.backends.native import live_pieces
+from tnlearn.compiler.backends.native import live_pieces, slots_of
 from tnlearn.compiler.description import Description
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.compiler.ir import Node, walk
@@ -19,14 +19,14 @@ AUTOMATIC = os.environ.get("TNLEARN_NATIVE") != "0"
 
 LARGE_EXPANSION = 1 << 15  # values of terms
 _CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
-_MOST_NODES, _MOST_COSTLY = 160, 32  # in a layer's terms; more would take over four seconds to compile
-_FEW_WEIGHTS, _FEW_ROWS = 12_288, 16  # a layer with more weights needs at least so many rows
-_WEIGHTS_PER_ROW = 8192  # and one row for so many of them
-_MOST_WEIGHTS = {
-    True: 49_152,
-    False: 262_144,
-}  # of a layer that is not thin, by whether its terms are elementary
-_THIN_OUTPUTS, _THIN_INPUTS = 96, 8192
+_MOST_NODES, _MOST_COSTLY = 160, 32  # in a layer; more would take over four seconds to compile
+_FEW_WEIGHTS, _FEW_VALUES = 12_288, 2048  # the values are those of one row's terms
+_FEW_ROWS, _WEIGHTS_PER_ROW = (
+    16,
+    8192,
+)  # a layer with more of either needs the rows that both of these ask for
+_THIN_OUTPUTS, _THIN_INPUTS = 96, 2048  # with more inputs, a tile's terms leave the processor's cache
+_MOST_WEIGHTS = {True: 49_152, False: 262_144}  # of a layer that is not thin, by `is_elementary`
 
 
 @cache
@@ -60,15 +60,17 @@ def is_too_wide(weight: torch.Tensor, is_elementary: bool) -> bool:
 def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) -> bool:
     """Whether the route is the faster one for a network.
 
-    torch multiplies wide layers as well, and passes over their weights fewer times, which counts if the rows are
-    few. But it writes every term to memory, which counts if the outputs are few, and multiplies a spline's zeros.
+    torch multiplies wide layers as well, passes over their weights fewer times, and does not pad one row to a whole
+    vector, which counts if the rows are few. But it writes every term to memory, which counts if the outputs are
+    few, and multiplies a spline's zeros.
     """
     for layer, n_in, n_out in zip(network, sizes, sizes[1:]):
         weights = n_in * n_out * len(layer.block_members)
         is_thin = n_out <= _THIN_OUTPUTS and n_in <= _THIN_INPUTS
-        has_rows = weights <= _FEW_WEIGHTS or rows >= max(_FEW_ROWS, weights // _WEIGHTS_PER_ROW)
+        is_small = weights <= _FEW_WEIGHTS and n_in * slots_of(layer)[-1] <= _FEW_VALUES
+        has_rows = is_small or rows >= max(_FEW_ROWS, weights // _WEIGHTS_PER_ROW)
         is_narrow = is_thin or weights <= _MOST_WEIGHTS[layer.is_elementary] or any(live_pieces(layer))
-        if not (has_rows and is_narrow and suits(layer.terms, dtype)):
+        if not (has_rows and is_narrow and suits([*layer.terms, layer.formula], dtype)):
             return False
     return True
 
