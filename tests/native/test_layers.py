@@ -223,6 +223,7 @@ def test_a_wide_layer_with_a_family_has_native_terms_for_a_few_rows(monkeypatch)
         ("chebyshev(x, 8)", 128, (256, 256), False),
         ("bspline(x, 5)", 4096, (256, 256), False),
         ("bspline(x, 20)", 4096, (256, 256), True),
+        ("bspline(x, 20)", 4096, (1024, 1024), False),
         ("bspline(x, 20)", 100, (256, 256), False),
     ],
 )

@@ -21,12 +21,11 @@ LARGE_EXPANSION = 1 << 15  # values of terms
 _CHEAP = ("add", "mul", "neg", "pow", "abs", "relu")
 _MOST_NODES, _MOST_COSTLY = 160, 32  # in a layer; more would take over four seconds to compile
 _FEW_WEIGHTS, _FEW_VALUES = 12_288, 2048  # the values are those of one row's terms
-_FEW_ROWS, _WEIGHTS_PER_ROW = (
-    16,
-    8192,
-)  # a layer with more of either needs the rows that both of these ask for
+_FEW_ROWS = 16  # a layer with more of either needs at least so many rows
+_WEIGHTS_PER_ROW = 8192  # and one row for so many weights
 _THIN_OUTPUTS, _THIN_INPUTS = 96, 2048  # with more inputs, a tile's terms leave the processor's cache
 _MOST_WEIGHTS = {True: 49_152, False: 262_144}  # of a layer that is not thin, by `is_elementary`
+_MOST_EDGES = 65_536  # inputs times outputs of a long spline, whose weights each thread copies
 
 
 @cache
@@ -69,7 +68,8 @@ def wins(network: Network, rows: int, sizes: Sequence[int], dtype: torch.dtype) 
         is_thin = n_out <= _THIN_OUTPUTS and n_in <= _THIN_INPUTS
         is_small = weights <= _FEW_WEIGHTS and n_in * slots_of(layer)[-1] <= _FEW_VALUES
         has_rows = is_small or rows >= max(_FEW_ROWS, weights // _WEIGHTS_PER_ROW)
-        is_narrow = is_thin or weights <= _MOST_WEIGHTS[layer.is_elementary] or any(live_pieces(layer))
+        is_sparse = any(live_pieces(layer)) and n_in * n_out <= _MOST_EDGES
+        is_narrow = is_thin or is_sparse or weights <= _MOST_WEIGHTS[layer.is_elementary]
         if not (has_rows and is_narrow and suits([*layer.terms, layer.formula], dtype)):
             return False
     return True
