@@ -76,6 +76,9 @@ def test_durations_and_decimals_are_numbers(frame):
         (pd.Series([dt.timedelta(-1, 5), dt.timedelta(0, 0.5), None], dtype=object), [-86_395, 0.5, NAN]),
         (["1970/01/03", "1970/02/01 12:00", None], [2, 31.5, NAN]),
         (["12:01 AM", "20:30", None], [60, 73_800, NAN]),
+        (["23:00", "24:00", None], [82_800, 86_400, NAN]),
+        (["01:00", "01:00:05", None], [3600, 3605, NAN]),
+        (["1970-01-02", "0000-00-00", "Feb 1970"], [1, NAN, 31]),
         (["1/3/1970", "1/13/1970", "3rd Feb. 1970"], [2, 12, 33]),
         (["\N{MINUS SIGN}1.5", "2", "#DIV/0!"], [-1.5, 2, NAN]),
     ],
@@ -114,9 +117,11 @@ def test_dates_as_people_type_them_are_read_as_pandas_reads_them_with_the_format
         ["01/03/2024", "01/04/2024", "01/01/2024"],
         ["25/03/2024", "03/26/2024", "01/03/2024"],
         ["25/03/24", "26/03/24"],
+        ["24-03-25", "03-26-24", "27.03.24"],
         ["25-Mar-24"],
         ["2024-02-28", "2024-02-30"],
         [*(f"{minutes}:30" for minutes in range(40, 60)), "1:02:03"],
+        ["12:10", "1:02:03", "3:45"],
         [f"{weight} kg" for weight in range(40)],
     ],
     ids=lambda cells: cells[-1],
@@ -128,7 +133,14 @@ def test_a_column_that_could_be_read_in_two_ways_is_refused_unless_it_is_declare
 
 
 @pytest.mark.parametrize(
-    "cells", [["1.2.10", "1.3.0"], ["2011-12", "2012-13"], ["May", "June"], ["1-5", "6-10"]], ids=str
+    "cells",
+    [
+        *(["1.2.10", "1.3.0"], ["1.2.10", "1.3.11"], ["10.0.1904", "10.0.2262"]),  # versions
+        *(["2011-12", "2012-13"], ["May", "June"], ["1-5", "6-10"], ["5:95", "10:90", "20:80"]),
+        *(["1-2-3"], ["20-45-67", "40-47-84"], ["10-10-10", "20-20-20"], ["40/60/80"]),
+        *(["4711-01", "5230-02"], ["1234-56-78"], ["MAR5001", "DEC7002"]),
+    ],
+    ids=str,
 )
 def test_labels_that_only_resemble_dates_stay_labels(cells):
     assert Columns.of(pd.DataFrame({"c": cells}))[0].each[0].levels == tuple(sorted(cells))

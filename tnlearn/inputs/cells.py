@@ -24,6 +24,7 @@ _WITH_UNIT = re.compile(r"[-+]?[\d.,]*\d\s?([^\W\d_]{1,12}|°[CF]?)")
 _GAP_WORDS = {
     *("?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none", "missing"),
     *("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),  # a spreadsheet's errors
+    *("0000-00-00", "0000-00-00 00:00:00"),  # MySQL's missing dates
 }
 
 

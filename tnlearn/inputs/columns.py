@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tnlearn.inputs.cells import Plain, is_formatted, is_gap, meaning, unit_of
-from tnlearn.inputs.dates import days, is_day_first, looks_like_date
+from tnlearn.inputs.dates import days, is_day_first, looks_like_date, may_be_minutes
 from tnlearn.inputs.frames import RawColumn, column_names, frame_or_array, plain_numbers, raw_columns
 
 FEW_LEVELS = 16
@@ -41,8 +41,11 @@ class Column:
         """The column that `raw` is an example of. Its levels are sorted, and a gap is not one of them."""
         kind, day_first = kind or raw.kind, None
         if not kind:
-            day_first = is_day_first(cell.strip() for cell in raw.cells.distinct if isinstance(cell, str))
+            texts = [cell.strip() for cell in raw.cells.distinct if isinstance(cell, str)]
+            day_first = is_day_first(texts)
             kind = _kind_of_cells(raw, day_first)
+            if kind == "number" and raw.is_timed and (short := may_be_minutes(texts)):
+                raise ValueError(_ambiguous(raw.name, short))
         if kind == "category":
             return cls(raw.name, kind, _levels(raw.cells.distinct))
         return cls(raw.name, kind, timed=kind == "number" and raw.is_timed, day_first=day_first)

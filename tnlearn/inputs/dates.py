@@ -8,18 +8,22 @@ from datetime import UTC, datetime, timedelta
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NUMBERS = {name[:end]: number for number, name in enumerate(_MONTHS, 1) for end in (3, 4, None)}
 
-_CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?\s?(?P<half>[ap]m)?"
+_CLOCK = r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>\d\d(?:\.\d+)?))?\s?(?P<half>[ap]m)?"
 _TIME = rf"(?:(?:T|,? ){_CLOCK}\s?(?P<zone>Z|UTC|GMT|[-+]\d\d:?\d\d)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MONTH = rf"(?P<month>{'|'.join(_MONTH_NUMBERS)})\.?"
-_DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
+# A code such as 45-67-89 or 4711-01 has the shape of a date, and only its numbers tell that it is none.
+_TO_12, _TO_31, _MODERN = r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])", r"(?:1[6-9]|2[01])\d\d"
+_DAY, _YEAR = rf"(?P<day>{_TO_31})(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
 _FORMS = (
-    r"(?P<day>\d\d?)[-/.](?P<month>\d\d?)[-/.](?P<year>\d{4})",  # or the month first
-    r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
-    r"(?P<year>\d{4})-(?P<month>0[1-9]|1[0-2])",
-    rf"{_WEEKDAY}(?:{_DAY}[- ]?)?{_MONTH},?[- ]?{_YEAR}",
+    rf"(?P<day>{_TO_31})[-/.](?P<month>{_TO_31})[-/.](?P<year>\d{{4}})",  # or the month first
+    rf"(?P<year>\d{{4}})[-/.](?P<month>{_TO_12})[-/.](?P<day>{_TO_31})",
+    rf"(?P<year>{_MODERN})-(?P<month>0[1-9]|1[0-2])",
+    rf"{_MONTH},?[- ]?(?P<year>{_MODERN}|\d\d)",
+    rf"{_WEEKDAY}{_DAY}[- ]?{_MONTH},?[- ]?{_YEAR}",
     rf"{_WEEKDAY}{_MONTH} {_DAY},? {_YEAR}",
-    r"(?:\d\d?/\d\d?/|\d\d?-\d\d?-|\d\d\.\d\d\.)(?P<year>\d\d)",  # not a version, such as 1.2.10
+    # A year of two digits, at either end. With dots all three have two, unlike a version such as 1.2.10.
+    rf"(?=\d+[-/]|\d\d\.\d\d\.)(?:\d\d?[-/.]{_TO_12}|{_TO_12}[-/.]{_TO_31})[-/.](?P<year>\d\d)",
 )
 _DATES = [re.compile(form + _TIME, re.IGNORECASE) for form in _FORMS]
 _YEAR_LAST = _DATES[0]
@@ -30,7 +34,7 @@ _DURATION = re.compile(rf"(?:(?P<days>-?\d{{1,8}}) days?,? ?\+?)?(?:{_CLOCK})?",
 
 
 def looks_like_date(text: str) -> bool:
-    """Whether a text has the form of a date, though it may be ambiguous or impossible, as 01/03/24 is."""
+    """Whether a text has the form of a date, though it may be ambiguous or impossible, as 30/02/24 is."""
     return bool(_ANY_DATE.fullmatch(text))
 
 
@@ -73,9 +77,16 @@ def read_date(text: str, day_first: bool | None) -> datetime | None:
 def read_duration(text: str) -> timedelta | None:
     """The duration or time of day that a text spells, such as "2 days 08:30:00", "8:30" or "8:30 PM"."""
     found = _DURATION.fullmatch(text)
-    if not found or (int(found["hour"] or 0) > 23 and not found["second"]):  # 59:30 may be minutes
+    if not found or (_clock(found) > timedelta(hours=24) and not found["second"]):  # 59:30 may be minutes
         return None
     return timedelta(int(found["days"] or 0)) + _clock(found)
+
+
+def may_be_minutes(texts: list[str]) -> str | None:
+    """A text such as 3:45 that stands beside one such as 1:02:03, as among the lengths of videos."""
+    if not any(re.fullmatch(r"\d+:\d\d:\d\d", text) for text in texts):
+        return None
+    return next((text for text in texts if re.fullmatch(r"\d:\d\d", text)), None)
 
 
 def _clock(found: re.Match[str]) -> timedelta:
