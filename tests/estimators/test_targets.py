@@ -181,6 +181,13 @@ def test_going_on_with_one_feature_in_a_larger_unit_is_refused(neurons, column):
     assert model.fit(table, y).n_iter_ == 2
 
 
+def test_one_small_value_in_a_column_of_zeros_is_no_change_of_unit():
+    table = np.c_[NOISE, np.where(np.arange(2000) % 30, 0, np.exp(2 * NOISE[::-1]))]
+    model = MLPRegressor(max_iter=1, warm_start=True, valid_size=0).fit(table, NOISE)
+    rows = np.r_[np.flatnonzero(table[:, 1] == 0)[:50], np.flatnonzero(table[:, 1])[table[::30, 1].argmin()]]
+    assert model.fit(table[rows], NOISE[rows]).n_iter_ == 2
+
+
 def test_going_on_with_targets_in_a_larger_unit_is_refused():
     table = np.random.default_rng(0).normal(size=(200, 2))
     model = MLPRegressor(max_iter=1, warm_start=True).fit(table, table[:, 0])

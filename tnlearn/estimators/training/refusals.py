@@ -18,7 +18,7 @@ from tnlearn.runtime.router import backend
 
 _COPIES = 12  # of the weights: the start, the best, the average, the gradient, the moments, the rates...
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_SAMPLE, _ENOUGH = 4096, 30  # rows
+_SAMPLE, _ENOUGH, _ENOUGH_NONZERO = 4096, 30, 15  # rows
 _FAR, _FAR_SCALED = 6.0, 4.4  # deviations, and the same once their tails are compressed
 _POINT = 0.02  # deviations
 _DWARFS, _SHRUNK = 20.0, 10.0  # ratios of sizes
@@ -63,10 +63,12 @@ def _pressed(x: Tensor, scaling: Scaling) -> Tensor:
 def _has_shrunk(values: np.ndarray, before: Effect) -> bool:
     """Whether a column's larger values are far smaller than its smaller values were.
 
-    A narrow spread alone would not tell, since a short stretch of time has one too.
+    A narrow spread alone would not tell, since a short stretch of time has one too. Nor would a few values
+    among zeros, which may be small by chance.
     """
     new, old = (np.unique(sizes[sizes > 0]) for sizes in (np.abs(values), np.abs(before.values)))
-    return bool(len(new) and len(old) and _SHRUNK * new[len(new) * 9 // 10] < old[len(old) // 4])
+    is_enough = np.count_nonzero(np.abs(values) > 0) >= _ENOUGH_NONZERO
+    return bool(is_enough and len(old) and _SHRUNK * new[len(new) * 9 // 10] < old[len(old) // 4])
 
 
 @backend("torch")
