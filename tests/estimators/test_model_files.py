@@ -119,7 +119,8 @@ def flip_a_weight(path):
             lambda path: path.write_bytes(pickle.dumps(Trap(path.with_name("ran")), 2)),
             "not a tnlearn model file",
         ),
-        (lambda path: rewrite(path, lambda c: c.update(version=3)), "format version 3.*upgrade"),
+        (lambda path: rewrite(path, lambda c: c.update(version=4)), "format version 4.*upgrade"),
+        (lambda path: rewrite(path, lambda c: c.update(version=2)), "development build.*fit the model again"),
         (lambda path: rewrite(path, lambda c: c.pop("scaling")), "damaged"),
         (lambda path: rewrite(path, lambda c: c["architecture"].update(sizes=(4, 10**12, 1))), "damaged"),
         (
@@ -146,7 +147,7 @@ def test_a_folder_needs_a_filename(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_flipped_bit_in_a_header_changes_nothing_or_is_refused(version, saved):
     cls, data = (MLPClassifier, FORMAT_1.read_bytes()) if version == 1 else (MLPRegressor, saved.read_bytes())
     saved.write_bytes(data)
@@ -172,8 +173,19 @@ def test_a_full_disk_is_an_os_error_and_leaves_the_old_file(saved):
 
 
 def test_a_newer_pickle_is_refused():
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
-        MLPRegressor().__setstate__({"version": 3})
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade"):
+        MLPRegressor().__setstate__({"version": 4})
+
+
+def test_pickles_of_the_unreleased_format_are_refused():
+    model = MLPRegressor(max_iter=1).fit(X, Y)
+    vars(model.scaling_.scaling)["warped"] = None  # as that format had them
+    del model.network_.trend.low
+    for part in (model.scaling_, model.network_):
+        with pytest.raises(ValueError, match="development build"):
+            pickle.loads(pickle.dumps(part))
+    with pytest.raises(ValueError, match="development build"):
+        MLPRegressor().__setstate__({"version": 2})
 
 
 @pytest.mark.parametrize("neurons", ["x + x**2", ["x", "x + x**2"]], ids=str)

@@ -19,6 +19,7 @@ from tnlearn.estimators import pickles, race
 from tnlearn.estimators.data.losses import Loss
 from tnlearn.estimators.data.split import Examples, Part
 from tnlearn.estimators.data.targets import Labels, Values
+from tnlearn.estimators.formats import VERSION, check_version
 from tnlearn.estimators.model import file as model_file
 from tnlearn.estimators.model.effects import Effect, importances
 from tnlearn.estimators.model.fitted import FittedModel
@@ -146,11 +147,11 @@ class BaseMLP(BaseEstimator):
         state = {name: value for name, value in vars(self).items() if name not in _FITTED}
         if "_model" in state:
             state.update(_model=self._plain(), _memory=self._memory and tuple(self._memory))
-        return {**state, "version": model_file.VERSION}
+        return {**state, "version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state) if "version" in state else pickles.estimator_state(state)
-        model_file.check_version("this pickle", state.pop("version", 1))
+        check_version("this pickle", state.pop("version", 1))
         # A parameter that is newer than the pickle has its default.
         defaults = inspect.signature(type(self)).parameters.values()
         self.__dict__.update(

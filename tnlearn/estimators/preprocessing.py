@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tnlearn.estimators import pickles
 from tnlearn.estimators.data.scaling import plain_scaling
-from tnlearn.estimators.model.file import check_version
+from tnlearn.estimators.formats import check_version
 from tnlearn.inputs.cells import meaning
 from tnlearn.inputs.columns import Column, Columns
 from tnlearn.inputs.frames import RawColumn, frame_or_array, raw_columns

@@ -15,6 +15,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch import Tensor
 
 from tnlearn.estimators.data.columnwise import Columnwise
+from tnlearn.estimators.formats import UNRELEASED, check_version
 
 _CHUNK = 1 << 17  # elements
 KNEE, _LIMIT = 3.0, 10.0  # in standard deviations: tails grow as a logarithm from the one to the other
@@ -99,6 +100,11 @@ class Scaling:
     lift: Tensor | None = None
     limits: Tensor | None = None
     warps: Tensor | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "warped" in state:  # its `warps` would be applied to the wrong columns
+            check_version("this pickle", UNRELEASED)
+        vars(self).update(state)
 
     @classmethod
     def none(cls, width: int) -> Scaling:

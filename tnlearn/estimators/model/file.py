@@ -18,6 +18,7 @@ from tnlearn.estimators.data.losses import LOSSES, Loss
 from tnlearn.estimators.data.scaling import Scaling
 from tnlearn.estimators.data.split import Seen
 from tnlearn.estimators.data.targets import Labels, Values
+from tnlearn.estimators.formats import VERSION, check_version
 from tnlearn.estimators.model.architecture import Architecture
 from tnlearn.estimators.model.effects import Effect
 from tnlearn.estimators.model.fitted import FittedModel, TrainingRecord
@@ -26,7 +27,7 @@ from tnlearn.estimators.model.trend import Trend
 from tnlearn.inputs.columns import Columns
 from tnlearn.inputs.files import write_file
 
-FORMAT, VERSION = "tnlearn.mlp", 2
+FORMAT = "tnlearn.mlp"
 
 
 def plain(model: FittedModel, feature_names: Sequence[str] | None) -> dict[str, Any]:
@@ -59,13 +60,6 @@ def _plain_targets(targets: Values | Labels) -> dict[str, Any]:
         classes = classes.astype(str)
     values = [str.__str__(value) if isinstance(value, str) else value for value in classes.tolist()]
     return {"classes": values, "dtype": targets.classes.dtype.str, "multilabel": targets.multilabel}
-
-
-def check_version(source: object, version: Any, newest: int = VERSION) -> None:
-    if version not in range(1, newest + 1):
-        raise ValueError(
-            f"{source} has format version {version!r}, and this tnlearn reads {newest}; upgrade it"
-        )
 
 
 def from_plain(contents: dict[str, Any]) -> FittedModel:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tnlearn.estimators.data.columnwise import Columnwise
 from tnlearn.estimators.data.robust import edges
 from tnlearn.estimators.data.scaling import DECOMPRESSED, Scaling
+from tnlearn.estimators.formats import UNRELEASED, check_version
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.neuron import compile
 
@@ -95,6 +96,11 @@ class Trend(nn.Module):
         super().__init__()
         self.neuron, self.compress = compile(expression) if expression else None, compress
         self._keep(**buffers)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "low" not in state["_buffers"]:
+            check_version("this pickle", UNRELEASED)
+        super().__setstate__(state)
 
     @classmethod
     def unfitted(cls, x: Tensor, scaling: Scaling, expression: str | None) -> Trend:
