@@ -44,7 +44,7 @@ class Column:
             texts = [cell.strip() for cell in raw.cells.distinct if isinstance(cell, str)]
             day_first = is_day_first(texts)
             kind = _kind_of_cells(raw, day_first)
-            if kind == "number" and raw.is_timed and (short := may_be_minutes(texts)):
+            if kind == "number" and (short := may_be_minutes(texts)):
                 raise ValueError(_ambiguous(raw.name, short))
         if kind == "category":
             return cls(raw.name, kind, _levels(raw.cells.distinct))
