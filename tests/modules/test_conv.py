@@ -284,6 +284,17 @@ def test_families_and_learned_parameters_in_each_layout(expression, groups, name
     assert layer(x).stride() == project(x, layer.term_weights()[0]).stride()
 
 
+def test_a_family_exports_for_any_batch_and_size():
+    layer, free = (
+        TNConv2d(2, 3, 3, padding=1, symbolic_expression="chebyshev(x, 2)"),
+        torch.export.Dim.DYNAMIC,
+    )
+    with torch.no_grad():
+        program = torch.export.export(layer, (torch.randn(2, 2, 5, 4),), dynamic_shapes=[{0: free, 2: free}])
+    x = torch.randn(3, 2, 6, 4)
+    assert_near(program.module()(x), layer(x))
+
+
 PRODUCTS = {
     "<w1, x>*<w2, x> + x**2": lambda p, one: lambda x, a, b, c: p(x, a) * p(x, b) + p(x**2, c),
     "<w1, cos(x)>**2": lambda p, one: lambda x, a: p(x.cos(), a) ** 2,

@@ -45,3 +45,22 @@ def test_the_values_are_the_twins_and_the_layout_is_the_inputs(rank, channels_la
 def test_other_convolutions_stay_in_torch(options):
     layer = tnlearn.TNConv2d(4, 4, **{"kernel_size": 1, **options}, symbolic_expression=EXPRESSION)
     assert layer.route(torch.randn(2, 4, 3, 3)) == "torch"
+
+
+@pytest.mark.parametrize(("expression", "kernel"), [(EXPRESSION, 1), ("x + chebyshev(x, 2)", 3)])
+@pytest.mark.parametrize(("out", "size"), [(1, (4, 5)), (3, (1, 1)), (3, (1,))])
+def test_one_channel_or_pixel_does_not_turn_later_layers_channels_last(expression, kernel, out, size):
+    name, x = f"Conv{len(size)}d", torch.randn(2, 4, *size)
+    layer = test_conv.ours(name)(4, out, kernel, padding="same", symbolic_expression=expression)
+    assert layer(x).stride() == getattr(torch.nn, name)(4, out, 1)(x).stride()
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_an_output_made_without_gradients_can_gain_them_in_place(channels_last):
+    layer = tnlearn.TNConv2d(4, 3, 1, symbolic_expression=EXPRESSION)
+    x, shift = builtin.dense(torch.randn(1, 4, 2, 5), channels_last), torch.zeros((), requires_grad=True)
+    with torch.no_grad():
+        y = layer(x)
+    assert y.stride() == torch.nn.Conv2d(4, 3, 1)(x).stride()
+    y.add_(shift).sum().backward()
+    assert shift.grad == y.numel()

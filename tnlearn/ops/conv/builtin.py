@@ -58,9 +58,23 @@ def in_layout(t: Tensor, channels_last: bool) -> Tensor:
 
 def rearranged(t: Tensor, channels_last: bool) -> Tensor:
     """`in_layout` for any call under autograd, even a traced or transformed one."""
-    if torch.compiler.is_compiling() or needs_plain_torch(t) or t.numel() < _SMALL_COPY:
+    if _is_traced(t) or t.numel() < _SMALL_COPY:
         return to_channels_last(t) if channels_last else t.contiguous()
     return in_layout(t, channels_last)
+
+
+def as_output(y: Tensor, channels_last: bool) -> Tensor:
+    """A layer's output, with the strides that torch's convolution gives, from a channels-last `y`."""
+    y = rearranged(y, channels_last)
+    if not channels_last and y.stride(1) == 1:
+        # One channel or one pixel is in both layouts, and the next convolution chooses its own by the strides.
+        return y.clone(memory_format=torch.contiguous_format)
+    # Autograd forbids a write to a view that was made under no_grad. An unsafe chunk does not count as a view.
+    return y if torch.is_grad_enabled() or _is_traced(y) else y.unsafe_chunk(1)[0]
+
+
+def _is_traced(t: Tensor) -> bool:
+    return torch.compiler.is_compiling() or needs_plain_torch(t)
 
 
 def to_channels_last(t: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def of_expansion(
             part = convolve(terms[k], blocks[block])
             parts[p] = parts[p] + part if p in parts else part
         y = _combined(basis, list(parts.values()), bias)
-    return builtin.rearranged(y, builtin.has_channels_last(x, weight))
+    return builtin.as_output(y, builtin.has_channels_last(x, weight))
 
 
 def _blocks(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> dict[int, Tensor]:

@@ -147,7 +147,7 @@ def conv(
     if _is_native_linear(basis, geometry, x, weight):
         rows = builtin.rearranged(x, channels_last=True).movedim(1, -1)
         y = linear_op.linear(basis, rows, weight.flatten(1), bias, learned)
-        return builtin.rearranged(y.movedim(-1, 1), channels_last)
+        return builtin.as_output(y.movedim(-1, 1), channels_last)
     if basis.is_elementary and not basis.is_sum:
         return composed.of_products(
             basis, x, weight, bias, geometry, lambda terms, w: conv(terms, x, w, None, geometry)
@@ -189,9 +189,8 @@ def _takes_reference(basis: Basis, forced: str, geometry: Geometry, x: Tensor, w
     """Whether the layer runs under plain autograd."""
     if not basis.is_sum:
         return False
-    if (
-        not basis.is_elementary
-    ):  # torch computes terms that only learn as fast, and needs no transpose for them
+    if not basis.is_elementary:
+        # torch computes terms that only learn as fast, and needs no transpose for them.
         return allows_torch(forced) and not any(map(is_family, basis.nodes))
     # Chunks must save more than it costs to compute the terms twice. With few channels they do so sooner.
     gains_late = forced == "auto" and x.is_cpu and (x.shape[1] >= 8 or geometry.transposed)
