@@ -17,6 +17,7 @@ from tnlearn.runtime.private_torch import (
     is_transforming,
     is_watched,
     is_zero_tensor,
+    never_compiled,
     unchecked_apply,
     unwrap_if_dead,
 )
@@ -50,6 +51,13 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def as_matrix(x: Tensor) -> Tensor:
     axes = x.dim()
     return x if axes == 2 else x.flatten(0, -2) if axes > 2 else x[None]
+
+
+def is_recording() -> bool:
+    """Whether autograd records a call. In inference mode it does not, even under `enable_grad`."""
+    if not torch.is_grad_enabled():
+        return False
+    return torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()  # Dynamo cannot ask
 
 
 def needs_plain_torch(*tensors: Tensor) -> bool:
@@ -197,7 +205,7 @@ class Op:
             compile_ahead(
                 plain[0].device, partial(self._both_passes, call, plan, plain, torch.is_grad_enabled())
             )
-        if not torch.is_grad_enabled():
+        if not is_recording():
             return self.forward(plan, *plain)
         return self._apply((self, call, plan), *plain)
 
@@ -294,6 +302,7 @@ class _Function(torch.autograd.Function):
         return outputs[:shown]
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (op, call, plan), needs = ctx.job, ctx.needs_input_grad[1:]
         saved = ctx.saved_tensors  # a hook may have unpacked these as anything

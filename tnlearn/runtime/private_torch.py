@@ -58,6 +58,18 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+def never_compiled(function: Function) -> Function:
+    """Keep torch.compile out of `function` and all that it calls. torch.compiler.disable would import Dynamo.
+
+    A compiled function that calls `backward()` would otherwise compile the backward passes of eager calls. It drops
+    a variable after its last use, and so frees a tensor while a kernel still holds its address.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @constant_when_traced  # traced by torch 2.11, it is true under torch.compile too
 def is_exporting() -> bool:
     return torch.compiler.is_exporting()

@@ -19,11 +19,25 @@ from tnlearn.ops.linear.projections import reference as linear_reference
 from tnlearn.ops.network import tuning
 from tnlearn.ops.network.fused_route import triton_passes
 from tnlearn.ops.network.native_route import native_passes
-from tnlearn.ops.op import Grads, addressable, match_parameters, needs_plain_torch, reference_backward, widen
+from tnlearn.ops.op import (
+    Grads,
+    addressable,
+    is_recording,
+    match_parameters,
+    needs_plain_torch,
+    reference_backward,
+    widen,
+)
 from tnlearn.runtime.ahead import compile_ahead, this_thread
 from tnlearn.runtime.basis import basis_of
 from tnlearn.runtime.network import CompiledNetwork
-from tnlearn.runtime.private_torch import is_transforming, is_watched, matcher_of, unchecked_apply
+from tnlearn.runtime.private_torch import (
+    is_transforming,
+    is_watched,
+    matcher_of,
+    never_compiled,
+    unchecked_apply,
+)
 from tnlearn.runtime.router import is_fast
 
 
@@ -158,7 +172,7 @@ def whole(network: CompiledNetwork, forced: str, tensors: Sequence[Any]) -> Tens
         return None
     if not plan.is_dense:
         given = [tensor.contiguous() for tensor in given]
-    if plan.needs_grad and torch.is_grad_enabled():
+    if plan.needs_grad and is_recording():
         return _apply(plan, *given)
     return plan.passes.forward(given)
 
@@ -182,6 +196,7 @@ class TNNetwork(torch.autograd.Function):
         return y
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         plan, needs, saved = ctx.plan, ctx.needs_input_grad[1:], ctx.saved_tensors
         tensors, kept = saved[: len(needs)], saved[len(needs) :]

@@ -13,7 +13,17 @@ from tnlearn.compiler.cells import CELLS, MODES, Cell
 from tnlearn.errors import BackendError
 from tnlearn.ops.expand import torch_expand
 from tnlearn.ops.linear import op as linear_op
-from tnlearn.ops.op import Call, Grads, Op, Traits, addressable, match_parameters, needs_plain_torch, widen
+from tnlearn.ops.op import (
+    Call,
+    Grads,
+    Op,
+    Traits,
+    addressable,
+    is_recording,
+    match_parameters,
+    needs_plain_torch,
+    widen,
+)
 from tnlearn.ops.recurrent import tuning
 from tnlearn.ops.recurrent.fused_route import FusedRecurrence
 from tnlearn.ops.recurrent.native_route import NativeRecurrent, takes_native
@@ -192,7 +202,7 @@ def _tensors(basis: Basis, x: Tensor, sizes: Any, starts: Sequence[Tensor], weig
 def _call(basis: Basis, forced: str, mode: str, directions: int, tensors: Sequence[Any]) -> Call:
     x, sizes = tensors[:2]
     batch = x.shape[-2] if sizes is None else int(sizes[0])
-    keep = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
+    keep = is_recording() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
     return Call(basis, forced, (MODES.index(mode), directions, batch, int(keep)))
 
 
@@ -219,7 +229,7 @@ def _native_plan(
         return None
     given = [tensor for tensor in tensors if tensor is not None]
     shapes = x.shape, w_hh.shape, 0 if sizes is None else int(sizes[0]), h is None, len(given)
-    key = basis, forced, mode, directions, shapes, x.requires_grad, torch.is_grad_enabled()
+    key = basis, forced, mode, directions, shapes, x.requires_grad, is_recording()
     if (known := _native_plans.get(key)) and known[0](*given):
         return known[1]
     kinds = {(tensor.dtype, tensor.device) for tensor in given if tensor is not sizes}
