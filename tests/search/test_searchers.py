@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -109,6 +110,8 @@ def test_input_as_people_hold_it(searcher):
         assert searcher.score(inputs, y) == pytest.approx(1 - np.mean((expected - Y) ** 2) / Y.var())
     with pytest.warns(DataConversionWarning):
         np.testing.assert_allclose(searcher.fit(X, Y[:, None]).predict(X), expected, rtol=1e-6)
+    with warnings.catch_warnings(action="error"):
+        assert searcher.score(X, Y[:, None]) == searcher.score(X, Y)
 
 
 def test_bad_data_is_refused_and_the_model_kept(searcher):

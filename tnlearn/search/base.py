@@ -13,7 +13,7 @@ import sympy
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils import check_consistent_length
+from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tnlearn.compiler.backends.bytecode import Floats
@@ -189,6 +189,7 @@ class Searcher(Stored, RegressorMixin, BaseEstimator, ABC):
         """R² of the predictions for X against y, or for class labels the accuracy. `sample_weight` weighs the rows."""
         predicted = self.predict(X)
         weights = read_weights(sample_weight, len(predicted))
+        y = column_or_1d(from_torch(y))
         if hasattr(self, "classes_"):
             return accuracy(y, predicted, weights)
         return float(r2_score(read_targets(y, "regression")[0], predicted, sample_weight=weights))

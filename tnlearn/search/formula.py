@@ -85,7 +85,9 @@ class Formula(BaseFormula, kind="shared"):
         return tuple(map(show_term, self.nodes))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.new_tensor(self.coefficients) @ row_sums(encode(self.nodes), x) + self.intercept
+        coefficients, sums = x.new_tensor(self.coefficients), row_sums(encode(self.nodes), x)
+        sums.masked_fill_(coefficients[:, None] == 0, 0)  # they may not be finite
+        return coefficients @ sums + self.intercept
 
     def __str__(self) -> str:
         parts = [f"{number(c)}@{term.removeprefix('1@')}" for c, term in zip(self.coefficients, self.terms)]

@@ -53,9 +53,8 @@ def _classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return classes, places
 
 
-def accuracy(y: Any, predicted: np.ndarray, weights: Floats) -> float:
+def accuracy(y: np.ndarray, predicted: np.ndarray, weights: Floats) -> float:
     """The weighted share of right labels. scikit-learn's own refuses labels such as 0.5."""
-    y = column_or_1d(from_torch(y))
     check_consistent_length(y, predicted)
     classes = _classes(y)[0]
     if isinstance(classes[0], str) != isinstance(predicted[0], str):
