@@ -19,7 +19,7 @@ from tnlearn.compiler.reading.printer import show
 from tnlearn.compiler.symbolic import to_sympy
 from tnlearn.ops.population import row_sums
 from tnlearn.search.engine import data as chunks
-from tnlearn.search.engine import scoring
+from tnlearn.search.engine import scoring, short_columns
 from tnlearn.search.engine.constants import ConstantsLoss, Template
 from tnlearn.search.engine.design import Design
 from tnlearn.search.engine.finalists import Finalists
@@ -48,11 +48,11 @@ def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch,
     monkeypatch.setattr(scoring, "_CACHED", cached)
     terms = [
         None,
-        *(parse(f"sin({k * k / 64}*x)") for k in range(1, 60)),
-        parse("2*sin(x/64) + 1"),
+        *(parse(f"sin({k * k / 16}*x)") for k in range(1, 60)),
+        parse("2*sin(x/16) + 1"),
         parse("log(x)"),
     ]
-    columns = [0 * Y, *(np.sin(k * k / 64 * X).sum(1) for k in range(1, 60)), 0 * Y, 0 * Y]
+    columns = [0 * Y, *(np.sin(k * k / 16 * X).sum(1) for k in range(1, 60)), 0 * Y, 0 * Y]
     columns[60] = columns[1]
     asked = []
     scorer = scoring.Scorer(
@@ -69,9 +69,9 @@ def test_scores_match_lstsq_as_terms_get_rough_and_the_cache_evicts(monkeypatch,
             ]
         )
         expected = [least_squares([columns[n] for n in row])[1] for row in candidates]
-        got, is_estimate = scorer.unexplained(candidates.T), short and max(asked) > 5
-        np.testing.assert_allclose(got, expected, rtol=0.02 if is_estimate else 1e-9)
-        assert isinstance(scorer.short, EstimatedColumns) == is_estimate
+        got = scorer.unexplained(candidates.T)
+        np.testing.assert_allclose(got, expected, rtol=0.02 if short and top > 20 else 1e-9)
+        assert isinstance(scorer.short, EstimatedColumns) == (short and max(asked) > 5)
     assert (len(asked) > len(set(asked))) == (short or cached < 700 * 62)  # some were evaluated again
 
 
@@ -129,14 +129,15 @@ def test_short_columns_weigh_the_rows():
 
 
 @pytest.mark.parametrize("spread", [name for name in SPREADS if name != "constant"])
-def test_short_columns_tell_the_true_rough_terms_from_their_neighbours(spread):
+def test_an_exact_fit_by_rough_terms_scores_as_exact(monkeypatch, spread):
+    monkeypatch.setattr(short_columns, "_VALUES", 1500)  # two terms at a time
     inputs = SPREADS[spread]
-    y = (abs(inputs - 0.3) + (inputs == 0) + np.sin(9 * inputs)).sum(1)
+    y = (abs(inputs - 0.3) + (inputs == 0) + (inputs > 0.5) + np.sin(300 * inputs)).sum(1)
     design = Design.shared(chunks.Data.of(inputs, y, torch.device(DEVICE)))
-    programs = encode(list(map(parse, ["abs(x - 0.3) + (x == 0)", "sin(9*x)", "sin(9.5*x)"])))
+    programs = encode(list(map(parse, ["abs(x - 0.3) + (x == 0) + (x > 0.5)", "sin(300*x)", "sin(301*x)"])))
     scorer = scoring.Scorer(design, lambda numbers: programs.take(numbers - 1), short=True)
     true, near = scorer.unexplained(np.array([[1, 1], [2, 3]]))
-    assert true <= (1e-10 if len(np.unique(inputs)) < 100 else 1e-4)
+    assert true <= 1e-10
     assert near > 1000 * true or spread in ("binary", "a sentinel")  # there, both explain all
 
 

@@ -93,6 +93,20 @@ def test_a_wave_of_a_thousand_periods_is_found_with_no_needless_sign():
     assert found.neuron == "1@x*sin(2*x)"
 
 
+def test_waves_are_found_under_heavy_tails():
+    inputs = np.random.default_rng(0).standard_cauchy((1500, 60))
+    y = (inputs * np.sin(inputs) + np.sin(2 * inputs)).sum(1)
+    found = search(inputs, y, operations=operations("sin({})"), coefficients="shared")
+    assert found.formula_.terms == ("x*sin(x)", "sin(2*x)")
+
+
+def test_a_pole_among_the_values_is_found():
+    inputs = np.random.default_rng(0).uniform(-3, 3, (1500, 10))
+    y = (1 / (inputs - 1) + inputs * np.sin(2 * inputs)).sum(1)
+    found = search(inputs, y, operations=operations("sin({})", "{}/{}"), coefficients="shared", pop_size=2000)
+    assert found.score(inputs, y) > 1 - 1e-9
+
+
 def test_features_far_from_zero():
     inputs = 1013 + 2 * X
     y = ((inputs - 1013) ** 5 - 20 * (inputs - 1013) ** 3).sum(1)
@@ -238,3 +252,7 @@ def test_candidates_are_sets_and_are_counted_once(width):
         assert evolution.seen.count == len(met | {()})
         evolution.step(10, 0.3)
     assert isinstance(evolution.scorer.short, PolynomialColumns)
+
+
+def test_a_constant_is_predicted_where_the_row_sums_overflow():
+    assert search(X, np.full(len(X), 3.0)).predict(np.full((2, 4), 1e308)).tolist() == [3, 3]

@@ -20,13 +20,13 @@ def planted(powers, products, seed, rows=600, features=6):
 
 
 @pytest.mark.parametrize("orders", [((1, 3), ()), ((2,), (2, 3))])
-def test_planted_orders_in_four_of_five_seeds(orders):
+def test_planted_orders_in_nine_of_ten_seeds(orders):
     searchers = (
         PolyTensorRegressor(2, 4, num_epochs=40, device="cpu", random_state=seed, verbose=False)
-        for seed in range(5)
+        for seed in range(10)
     )
     found = [searcher.fit(*planted(*orders, seed)) for seed, searcher in enumerate(searchers)]
-    assert sum((searcher.power_orders_, searcher.product_orders_) == orders for searcher in found) >= 4
+    assert sum((searcher.power_orders_, searcher.product_orders_) == orders for searcher in found) >= 9
 
 
 def test_a_wide_table_keeps_the_orders_that_its_rows_can_pay_for():

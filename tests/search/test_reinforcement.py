@@ -91,7 +91,7 @@ def test_the_gradient_is_that_of_autograd():
 
 def test_it_beats_random_sampling_on_a_large_basis():
     def errors(rate):
-        for seed in range(5):
+        for seed in range(8):
             X = np.random.default_rng(seed).uniform(-2, 2, (400, 3))
             y = (X**2 + 6 * np.sin(X) + np.log(np.abs(X) + 1e-8) + 0.1 * X**5).sum(1)
             agent = RLRegressor("all", 4, 40, 0, seed, lr_rl=rate, verbose=False).fit(X, y)
@@ -99,7 +99,7 @@ def test_it_beats_random_sampling_on_a_large_basis():
 
     # At a vanishing rate the policy stays uniform. Both score 3,200 of the 150,000 subsets.
     ratios = np.array(list(errors(1e-3))) / list(errors(1e-30))
-    assert (ratios < 1).sum() >= 4 and np.median(ratios) < 0.5
+    assert (ratios < 1).sum() >= 7 and np.median(ratios) < 0.5
 
 
 @pytest.mark.parametrize("coefficients", ["shared", "per_feature"])

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlearn.compiler.backends.bytecode import Integers, encode
+from tnlearn.compiler.backends.bytecode import Floats, Integers, encode
 from tnlearn.compiler.ir import Node, X
 from tnlearn.ops.population import values_at
 from tnlearn.search.engine.data import Data
 from tnlearn.search.engine.design import Design
-from tnlearn.search.engine.interpolation import crowded_at_ends
 from tnlearn.search.engine.least_squares import EXACT, centre, criterion, cross_validated_ridge, standardise
 from tnlearn.search.engine.scoring import Scorer
 from tnlearn.search.engine.terms import cost_of, in_order
@@ -105,7 +104,7 @@ class FeatureCurves:
         weights, floor = cross_validated_ridge(columns, y)
         weights = weights[:, : splines.shape[:2].numel()].unflatten(1, splines.shape[:2])
         # The points lie closer in the tails, where terms differ most.
-        edges = x.new_tensor(crowded_at_ends(_POINTS + 1))
+        edges = x.new_tensor(_crowded_at_ends(_POINTS + 1))
         at, roots = self._quantiles(features, (edges[1:] + edges[:-1]) / 2), edges.diff().sqrt()
         effects = weights.transpose(0, 1) @ (splines / self.roots).take_along_dim(at[:, None], 2)
         # With several classes, a feature's curves are reduced to the shapes that they have in common.
@@ -135,7 +134,7 @@ class FeatureCurves:
         """(features, members, rows): orthogonal cubic splines, the smooth ones larger, so that ridge prefers them."""
         x = self._lines[0][features] / self.roots
         count = min(_KNOTS, max(0, len(self.data) // (4 * len(features)) - 3))
-        levels = x.new_tensor(crowded_at_ends(count + 2)[1:-1])
+        levels = x.new_tensor(_crowded_at_ends(count + 2)[1:-1])
         knots = x.take_along_dim(self._quantiles(features, levels), 1)
         basis = torch.cat([torch.stack([x, x**2, x**3], 1), (x[:, None] - knots[..., None]).abs() ** 3], 1)
         standardise(basis, self.roots)
@@ -161,3 +160,8 @@ class FeatureCurves:
             beam = subsets[scores.argsort(kind="stable")[:_BEAM]]
             found[tuple(terms[number - 1] for number in beam[0])] = scores.min()
         return sorted(found, key=found.__getitem__)
+
+
+def _crowded_at_ends(count: int) -> Floats:
+    """Levels from 0 to 1, for quantiles that lie closer in the tails."""
+    return (1 - np.cos(np.linspace(0, math.pi, count))) / 2

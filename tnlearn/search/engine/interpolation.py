@@ -1,6 +1,6 @@
-"""Row sums of terms from their values at a few points, however many values the data has.
+"""Row sums of smooth terms from their values at a few points, however many values the data has.
 
-A smooth term equals its Chebyshev interpolant, whose row sums are one fixed matrix times its values at the nodes.
+Such a term equals its Chebyshev interpolant, whose row sums are one fixed matrix times its values at the nodes.
 """
 
 import math
@@ -9,10 +9,9 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
 from torch import Tensor
 
-from tnlearn.compiler.backends.bytecode import Floats, Programs
+from tnlearn.compiler.backends.bytecode import Programs
 from tnlearn.compiler.functions import FUNCTIONS
 from tnlearn.ops.population import row_sums
 
@@ -26,8 +25,6 @@ _ANALYTIC = (
     "sinh cosh tanh asinh acosh atanh erf erfc ndtr sigmoid logsigmoid silu gelu gelu_tanh tanhshrink"
 )
 _WITH_CASES = frozenset(FUNCTIONS) - set(_ANALYTIC.split())
-# Points of a grid. A wide range needs more, since sin(x) has many periods there.
-_FEWEST, _MOST, _IN_A_UNIT = 512, 8192, 16
 
 
 class Interpolation:
@@ -77,27 +74,6 @@ class RowSums:
         if len(rough := np.flatnonzero(~smooth)):
             sums[torch.from_numpy(rough).to(sums.device)] = row_sums(programs.take(rough), self.x)
         return sums
-
-
-def linear_interpolation(x: Floats) -> tuple[Floats, coo_array]:
-    """Some values of x, and the (values, rows) matrix from any term there to an estimate of its row sums.
-
-    They are all that x has, if those are few. Otherwise they are its commonest, and quantiles that crowd in the tails.
-    """
-    grid, counts = np.unique(x, return_counts=True)
-    size = int(np.clip(_IN_A_UNIT * (float(grid[-1]) - float(grid[0])), _FEWEST, _MOST))
-    if len(grid) > size:
-        ranks = np.rint(crowded_at_ends(size) * (len(grid) - 1)).astype(int)
-        common = np.flatnonzero(counts > x.size / 128)  # a term may have a case for one, as for 0
-        grid = np.unique(grid.take(np.r_[ranks, common - 1, common, common + 1], mode="clip"))
-    places, rows = np.interp(x.ravel(), grid, np.arange(len(grid))), np.arange(2 * x.size) % x.shape[1]
-    neighbours = np.r_[np.floor(places), np.ceil(places)].astype(int)
-    return grid, coo_array((np.r_[1 - places % 1, places % 1], (neighbours, rows)))
-
-
-def crowded_at_ends(count: int) -> Floats:
-    """Levels from 0 to 1, for quantiles that lie closer in the tails."""
-    return (1 - np.cos(np.linspace(0, math.pi, count))) / 2
 
 
 def _chebyshev_sums(t: Tensor, count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Row sums as short columns, whose length does not grow with the rows, for an evolution to score terms on.
 
 The row sums of all polynomials up to some degree lie in one small space with y. A column is its coordinates there,
-which one fixed matrix gives from the term's values at a few points. No term is evaluated on the rows.
+which one fixed matrix gives from the term's values at a few points. Only other terms are evaluated on the rows.
 """
 
 import numpy as np
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.bytecode import Programs
-from tnlearn.ops.population import values_at
+from tnlearn.ops.population import row_sums
 from tnlearn.search.engine.design import Design
-from tnlearn.search.engine.interpolation import Interpolation, linear_interpolation
-from tnlearn.search.engine.least_squares import centre, one_blas_thread, triangle
+from tnlearn.search.engine.interpolation import Interpolation
+from tnlearn.search.engine.least_squares import centre, one_blas_thread, standardise, triangle
 
-_FEW_DEGREES, _DEGREES = 24, 56
+_FEW_DEGREES, _DEGREES = 24, 112
 _SKETCH = 16  # random directions that stand for what a column has outside the space
+_VALUES = 1 << 20  # of the whole columns that are held at once
 
 
 class PolynomialColumns:
@@ -38,23 +39,30 @@ class PolynomialColumns:
 
 
 class EstimatedColumns:
-    """For any term, from straight lines between its values at some of the data's own."""
+    """For any term. The score of a candidate with a rough one is an estimate, but an exact fit is still exact.
+
+    A rough term is evaluated at every value of the data. No grid of values can stand for them: a pole, a step or a
+    fast wave between its points hides the true term.
+    """
 
     def __init__(self, design: Design) -> None:
-        points, weights = linear_interpolation(design.x.cpu().numpy())
+        self.design, self.interpolation = design, Interpolation(design.x, _DEGREES)
         with one_blas_thread():
-            basis = np.linalg.qr(_spanning(Interpolation(design.x, _DEGREES), design)).Q
+            basis, factor = np.linalg.qr(_spanning(self.interpolation, design))
             sketch = np.random.default_rng(0).normal(size=(len(basis), _SKETCH)) / _SKETCH**0.5
-            axes = np.hstack([basis, sketch - basis @ (basis.T @ sketch)])
-            # The same axes for row sums that are not yet centred and weighted.
-            roots = design.roots.cpu().numpy().ravel()
-            from_rows = roots[:, None] * (axes - np.outer(roots, roots @ axes))
-        self.points, self.from_points = design.y.new_tensor(points), design.y.new_tensor(weights @ from_rows)
-        self.y = design.y[0] @ design.y.new_tensor(axes)
+            self.from_rows = design.y.new_tensor(np.hstack([basis, sketch - basis @ (basis.T @ sketch)]))
+        coordinates = design.y.new_tensor(np.pad(factor.T, ((0, 0), (0, _SKETCH))))
+        self.from_nodes, self.y = coordinates[:-1], coordinates[-1:]
 
     def __call__(self, programs: Programs) -> Tensor:
-        values = values_at(programs, self.points)
-        return values.sub_(values[:, :1].clone()) @ self.from_points  # a constant gives exact zeros
+        columns, smooth = self.interpolation.apply(programs, self.from_nodes)
+        rough, step = np.flatnonzero(~smooth), max(1, _VALUES // self.design.width)
+        for start in range(0, len(rough), step):
+            part = rough[start : start + step]
+            whole = row_sums(programs.take(part), self.design.x)
+            standardise(whole, self.design.roots[0])
+            columns[torch.from_numpy(part).to(whole.device)] = whole @ self.from_rows
+        return columns
 
 
 def _spanning(interpolation: Interpolation, design: Design) -> np.ndarray:
