@@ -35,9 +35,10 @@ class EdgeModule(NeuronModule):
         restart_learned(self.neuron, self.inner)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """torch's `fuse_conv_bn_eval` and `fuse_linear_bn_eval` scale the weight to scale the output, and ask nothing.
+        """Add `param` under `name`, as any module does; but refuse a weight with a BatchNorm folded in, if that is wrong.
 
-        With products that would give another function. They call this to set the weight of their copy.
+        torch's `fuse_conv_bn_eval` and `fuse_linear_bn_eval` scale the weight to scale the output, which with products
+        gives another function. They offer no hook, but they call this to set the weight of their copy.
         """
         if name == "weight" and not _is_linear_in_weight(self.neuron):
             callers = traceback.walk_stack(inspect.currentframe())
