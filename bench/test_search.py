@@ -320,13 +320,13 @@ def test_recovery(record):
         return (model.power_orders_, model.product_orders_) == (powers, products)
 
     def measure():
-        rows = {"VecSymRegressor, sparse polynomials": {"exact": f"{sum(map(polynomial, range(30)))} of 30"}}
+        rows = {"VecSymRegressor, sparse polynomials": {"exact": f"{sum(map(polynomial, range(60)))} of 60"}}
         for name, (function, terms) in WAVES.items():
             found = sum(wavy(seed, function, terms) for seed in range(10))
             rows[f"VecSymRegressor, {name}"] = {"exact": f"{found} of 10"}
         for planted in [((1, 2, 4), ()), ((2,), (2,)), ((1, 3), (2, 4))]:
             name = f"PolyTensorRegressor, powers {list(planted[0])} and products {list(planted[1])}"
-            rows[name] = {"exact": f"{sum(orders(seed, *planted) for seed in range(5))} of 5"}
+            rows[name] = {"exact": f"{sum(orders(seed, *planted) for seed in range(10))} of 10"}
         return rows
 
     record("Planted formulas that are found, with default settings", measure)
