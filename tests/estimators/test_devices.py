@@ -164,7 +164,7 @@ def test_a_worker_that_dies_is_an_error(workers, monkeypatch):
 
 
 SCRIPT = """
-import json, os, sys, torch
+import glob, json, os, sys, torch
 from tests.estimators.tables import regression
 from tnlearn import MLPRegressor
 
@@ -178,7 +178,12 @@ try:
 except ValueError as error:
     sys.stdout.write(f"{error}\\n")
 if gpu is None:
+    def gloo_threads():
+        return [name for path in glob.glob("/proc/self/task/*/comm") if "gloo" in (name := open(path).read())]
+
+    assert gloo_threads() or sys.platform != "linux"
     torch.distributed.destroy_process_group()
+    assert not gloo_threads(), gloo_threads()  # one that is still at work when Python ends aborts the process
 """
 
 

@@ -6,10 +6,10 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import weakref
 import zlib
 from collections.abc import Generator
 from contextlib import ExitStack
-from functools import lru_cache
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,9 @@ from tnlearn.runtime.router import forced_route
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
 _WORKER = "import sys; from tnlearn.estimators.training.distributed import work; work(*sys.argv[1:])"
+
+# Weak, so that destroy_process_group() ends a group's threads. One that outlives Python can abort the process.
+_BESIDE: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def run(job: Job, devices: list[torch.device]) -> Generator[Epoch, None, None]:
@@ -53,13 +56,12 @@ def shared_seed(seed: int, device: torch.device) -> int:
 
 def _group(device: torch.device) -> Any:
     """The script's process group, or one beside it if that cannot exchange tensors on `device`."""
-    served = f"{device.type}:" in dist.get_backend_config()
-    return dist.group.WORLD if served else _beside(dist.group.WORLD, device.type)
-
-
-@lru_cache(maxsize=2)
-def _beside(world: object, kind: str) -> Any:
-    return dist.new_group(backend="nccl" if kind == "cuda" else "gloo")
+    if f"{device.type}:" in dist.get_backend_config():
+        return dist.group.WORLD
+    key = weakref.ref(dist.group.WORLD), device.type
+    if (group := _BESIDE.get(key)) is None:
+        group = _BESIDE[key] = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+    return group
 
 
 def _join(device: torch.device, **rendezvous: Any) -> None:
