@@ -96,6 +96,7 @@ def test_fit(race, old, device, neurons, rows, features, epochs, batch_size):
             for kind in ("", "long tails", "a frame", "after a fit of 2 steps")
         ),
         (500_000, ""),
+        *((rows, "three terms") for rows in (1, 500_000)),
     ],
 )
 def test_predict(race, device, rows, kind):
@@ -105,17 +106,13 @@ def test_predict(race, device, rows, kind):
     if kind == "a frame":
         X = pd.DataFrame(X).add_prefix("column ")
     trained = 200 if kind == "after a fit of 2 steps" else 10_000
-    models = {"tnlearn": ours(device, "x", max_iter=1), "scikit-learn": sklearn_mlp(1, 128)}
+    neurons = "x + x**2 + sin(x)" if kind == "three terms" else "x"
+    models = {"tnlearn": ours(device, neurons, max_iter=1), "scikit-learn": sklearn_mlp(1, 128)}
     contenders = {
         name: partial(m.fit(X[:trained], y[:trained]).predict, X[:rows]) for name, m in models.items()
     }
-    race(
-        "MLPRegressor: predict",
-        f"x, {rows}x16, {kind}".removesuffix(", "),
-        contenders,
-        rounds=5,
-        memory=False,
-    )
+    case = f"{neurons}, {rows}x16" + (f", {kind}" if kind and neurons == "x" else "")
+    race("MLPRegressor: predict", case, contenders, rounds=5, memory=False)
 
 
 @pytest.mark.parametrize("features", [pytest.param(8, marks=CPU), 16, pytest.param(57, marks=CPU)])

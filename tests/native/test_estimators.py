@@ -12,6 +12,7 @@ from tests.modules.contract import EXPRESSION
 from tnlearn import MLPClassifier, MLPRegressor
 from tnlearn.compiler.reading.parser import rule
 from tnlearn.estimators.model import inference
+from tnlearn.estimators.model.trend import Trend
 from tnlearn.estimators.training import loop
 from tnlearn.modules.whole import as_network
 from tnlearn.runtime.native import blends, epochs, library
@@ -106,6 +107,20 @@ def test_predictions_of_a_raw_table_are_those_of_torch(neurons, monkeypatch, thr
         native, expected = (tnlearn.backend(route)(model.predict)(table) for route in ("native", "torch"))
         np.testing.assert_allclose(native, expected, rtol=1e-10, atol=1e-12)
         assert len(calls) > before + 1
+
+
+@pytest.mark.parametrize(("neurons", "is_native"), [("x + x**2 + sin(x)", True), (LEARNED, False)])
+def test_a_trend_with_terms_predicts_as_in_torch_also_far_from_the_data(neurons, is_native, monkeypatch):
+    table = np.random.default_rng(0).normal([0, 1, -2], [1, 2, 0.5], (600, 3))
+    model = MLPRegressor(neurons, [8], max_iter=1).fit(
+        table, np.c_[table**2 @ [1, -2, 3], np.sin(table[:, 1])]
+    )
+    assert model.network_.trend.neuron
+    rows = np.r_[table, 3 * table[:50], 30 * table[:9]]
+    expected = tnlearn.backend("torch")(model.predict)(rows)
+    if is_native:
+        monkeypatch.setattr(Trend, "forward", lambda *_: pytest.fail("the trend ran in torch"))
+    np.testing.assert_allclose(tnlearn.backend("native")(model.predict)(rows), expected, 1e-10, 1e-12)
 
 
 def test_the_route_of_a_small_prediction_depends_on_the_model_alone(monkeypatch):

@@ -18,7 +18,8 @@ class Columnwise:
         for name, text in reversed(parts.items()):
             node = substitute(node, {name: rule(text)})
         self.settings = sorted(leaf.name for leaf in walk([node]) if leaf.op == "var" and leaf is not X)
-        self.basis = basis_of((substitute(node, {name: learned(name, 0) for name in self.settings}),))
+        self.term = substitute(node, {name: learned(name, 0) for name in self.settings})
+        self.basis = basis_of((self.term,))
 
     def __call__(self, x: Tensor, settings: Mapping[str, Tensor]) -> Tensor:
         """Its value at x, of (..., columns), for settings of (columns,)."""

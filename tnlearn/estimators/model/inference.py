@@ -108,9 +108,8 @@ class Predictor:
             backend(forced_route() if is_many else without_compiling(device)),
             torch.inference_mode(),
         ):
-            x = self._features(
-                torch.from_numpy(chunk.copy()).to(device)
-            )  # torch refuses some of NumPy's views
+            rows = torch.from_numpy(chunk.copy())  # torch refuses some of NumPy's views
+            x = self._features(rows.to(device))
             x = x.float() if x.is_cuda else x
             if trend := getattr(self._members[0][0], "trend", None):
                 total = total + trend.forward(x).cpu().double()

@@ -15,7 +15,7 @@ from tnlearn.estimators.data.scaling import Scaling
 from tnlearn.modules.whole import as_network
 from tnlearn.ops.network.native_route import is_native
 from tnlearn.runtime.native import blends
-from tnlearn.runtime.network import lone_layer
+from tnlearn.runtime.network import CompiledNetwork, lone_layer
 from tnlearn.runtime.private_torch import has_global_hooks, matcher_of, registries_of
 
 _ROWS = 256  # the route is chosen as for so many, so that it does not depend on their number
@@ -53,7 +53,7 @@ class Snapshot:
 class NativePrediction:
     """A function from encoded rows to the blended outputs, with the values that the parameters have at each call.
 
-    A trend that has a neuron's terms is left to the caller; `is_whole` is False then.
+    A trend that native code cannot compute is left to the caller; `is_whole` is False then.
     """
 
     def __init__(self, blend: blends.Blend, tensors: list[Tensor], is_whole: bool) -> None:
@@ -71,32 +71,34 @@ class NativePrediction:
             networks.append(found[0])
             for layer in member.layers:
                 own = [layer.weight, layer.bias, *(layer.inner[name] for name in layer.neuron.learned)]
-                if not all(
-                    isinstance(each, nn.Parameter) for each in own
-                ):  # a parametrization computes it anew
-                    return None
+                if not all(isinstance(each, nn.Parameter) for each in own):
+                    return None  # a parametrization computes it anew
                 tensors += own
         sizes, shares = [member.layer_sizes for member, _ in members], [share for _, share in members]
         trend = getattr(members[0][0], "trend", None)
-        if trend and not trend.neuron:
-            networks.append(lone_layer(trend.straightening.basis))
-            sizes.append((sizes[0][0], sizes[0][-1]))
+        as_layer, ends = trend and trend.as_layer(), (sizes[0][0], sizes[0][-1])
+        has_trend = as_layer and _is_native(lone_layer(as_layer[0]), ends, forced)
+        if as_layer and has_trend:
+            networks.append(lone_layer(as_layer[0]))
+            sizes.append(ends)
             shares.append(1.0)
-            tensors += trend.tensors()
+            tensors += as_layer[1]
         if not all(map(_is_plain, tensors)):
             return None
-        if not all(
-            is_native(net, forced, _CPU, _ROWS, own, torch.float64) for net, own in zip(networks, sizes)
-        ):
+        if not all(_is_native(network, own, forced) for network, own in zip(networks, sizes)):
             return None
         blend = blends.Blend(standard.basis.description, [net.description for net in networks], sizes, shares)
         if sum(tensor.numel() for tensor in tensors) != len(blend.parameters):
             return None
-        return cls(blend, tensors, not (trend and trend.neuron))
+        return cls(blend, tensors, is_whole=bool(has_trend or not trend))
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         np.concatenate(self._views, out=self._blend.parameters)
         return self._blend(X)
+
+
+def _is_native(network: CompiledNetwork, sizes: Sequence[int], forced: str) -> bool:
+    return is_native(network, forced, _CPU, _ROWS, sizes, torch.float64)
 
 
 def _is_plain(tensor: Tensor) -> bool:

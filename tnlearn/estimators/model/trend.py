@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tnlearn.compiler.ir import learned
+from tnlearn.compiler.reading.parser import rule, substitute
 from tnlearn.estimators.data.columnwise import Columnwise
 from tnlearn.estimators.data.robust import edges
 from tnlearn.estimators.data.scaling import DECOMPRESSED, Scaling
 from tnlearn.estimators.formats import UNRELEASED, check_version
 from tnlearn.modules.mlp import TNMLP
 from tnlearn.neuron import compile
+from tnlearn.runtime.basis import Basis, basis_of
 
 _REACH, _FADES, _GONE = 2.0, 3.0, 5.0  # from an input's mean, in units of its training range
 _TAIL = 0.01  # the share of the rows at either end of an input
@@ -27,6 +30,8 @@ _STRAIGHT = f"minimum(maximum(distance, low), high)*{_FADE}*unit"
 _STRAIGHT_AS_GIVEN = Columnwise(_STRAIGHT, distance="(x - centre)/span")
 _STRAIGHT_FROM_TAILS = Columnwise(_STRAIGHT, **DECOMPRESSED, distance="(z - centre)/span")
 _DECOMPRESSED = Columnwise("z", **DECOMPRESSED)
+_HELD = rule("(minimum(maximum(term, least), most) - term_mean)*term_factor")
+_HOLDING = ("least", "most", "term_mean", "term_factor")
 
 
 class Ridge(NamedTuple):
@@ -130,22 +135,36 @@ class Trend(nn.Module):
         return [getattr(self, name).to(x) for name in names]
 
     @property
-    def straightening(self) -> Columnwise:
+    def _straightening(self) -> Columnwise:
         return _STRAIGHT_FROM_TAILS if self.compress else _STRAIGHT_AS_GIVEN
 
-    def tensors(self) -> list[Any]:
-        """Without a neuron the trend is a layer whose one term is `straightening`. These are its parameters."""
-        return [self._buffers[name] for name in ("weight", "bias", *self.straightening.settings)]
+    def as_layer(self) -> tuple[Basis, list[Any]] | None:
+        """The terms of a linear layer that computes the trend; and its weight, its bias and what those terms learn.
+
+        It is None if the neuron has a family, a learned parameter or a product of projections.
+        """
+        terms, settings = [self._straightening.term], dict(self._buffers)
+        if self.neuron:
+            if not (self.neuron.basis.is_sum and self.neuron.basis.is_elementary):
+                return None
+            held = [*terms, *self.neuron.basis.nodes]
+            for k, term in enumerate(held):
+                own = {name: learned(f"{name}_{k}", 0) for name in _HOLDING}
+                terms.append(substitute(_HELD, {"term": term, **own}))
+                settings |= {f"{name}_{k}": self.get_buffer(name).chunk(len(held))[k] for name in _HOLDING}
+        basis = basis_of(tuple(terms))
+        names = ["weight", "bias", *(parameter.name for parameter in basis.description.learned)]
+        return basis, [settings[name] for name in names]
 
     def _straight(self, x: Tensor) -> Tensor:
-        return self.straightening(x, {name: getattr(self, name) for name in self.straightening.settings})
+        return self._straightening(x, {name: getattr(self, name) for name in self._straightening.settings})
 
     def design(self, x: Tensor) -> Tensor:
         """What the weights multiply: the straightened inputs, and then with a neuron those and its terms, held."""
         straight = self._straight(x)
         if not self.neuron:
             return straight
-        least, most, mean, factor = self._like(x, "least", "most", "term_mean", "term_factor")
+        least, most, mean, factor = self._like(x, *_HOLDING)
         terms = torch.cat([straight, self.neuron.expand(x)], -1).clamp(least, most)
         return torch.cat([straight, (terms - mean) * factor], -1)
 
