@@ -85,8 +85,10 @@ def slots_of(description: Description) -> list[int]:
 
 
 @lru_cache(maxsize=1024)
-def terms_source(description: Description, tiling: Tiling, dense: bool = False) -> str:
-    """A module with `expand` and `contract`: the terms of a tile, and their gradient.
+def terms_source(
+    description: Description, tiling: Tiling, dense: bool = False, gradients: bool = True
+) -> str:
+    """A module with `expand`, which gives the terms of a tile; and if `gradients` are wanted, with `contract`.
 
     If it is `dense`, every spline has a slot for each member.
     """
@@ -98,7 +100,7 @@ def terms_source(description: Description, tiling: Tiling, dense: bool = False) 
         declared=[node.name for node in description.declared],
         learns=bool(description.learned),
         forward=_Printer(description, dense, backward=False).terms(),
-        backward=_Printer(description, dense, backward=True).terms(),
+        backward=_Printer(description, dense, backward=True).terms() if gradients else None,
     )
 
 

@@ -31,7 +31,8 @@ class Blend:
     ) -> None:
         tiling = tiling_of(torch.float64)
         others = [text for network in networks for text in sources_of(network, torch.float64, "blend")]
-        self._libraries = library.load(terms_source(scale, tiling), *others)  # so that all compile together
+        scaling = terms_source(scale, tiling, gradients=False)
+        self._libraries = library.load(scaling, *others)  # so that all compile together
         self._programs = programs = [Program(*pair, torch.float64, "blend") for pair in zip(networks, sizes)]
         self._entry = programs[0].entry("blend", "blend")
         self._widths = n_in, n_out = sizes[0][0], sizes[0][-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -48,22 +48,24 @@ def first_term_of(layer: Description) -> Description | None:
     return first if own == set(first.declared) and not layer.learned_by(0) else None
 
 
-def _modules(layer: Description, tiling: Tiling, has_simple: bool) -> list[str]:
+def _modules(layer: Description, tiling: Tiling, has_simple: bool, shared: Sequence[str]) -> list[str]:
     """The texts of a layer's activation, terms, formula and simple inputs. Each is "" if it needs none."""
     activation, own = _bases(layer)
     first = first_term_of(own) if has_simple else None
+    terms = partial(terms_source, tiling=tiling, gradients="blend" not in shared)  # a blend only predicts
     return [
-        terms_source(activation, tiling) if activation.terms != (X,) else "",
-        terms_source(own, tiling) if own.terms != (X,) else "",
+        terms(activation) if activation.terms != (X,) else "",
+        terms(own) if own.terms != (X,) else "",
         "" if own.is_sum else formula_source(own, tiling),
-        terms_source(first, tiling) if first else "",
+        terms(first) if first else "",
     ]
 
 
 def sources_of(network: Network, dtype: torch.dtype, *shared: str, simple: int = 0) -> list[str]:
     """Every text that such a `Program` runs: those of its layers, and then the shared ones."""
     tiling = tiling_of(dtype)
-    own = [text for i, layer in enumerate(network) for text in _modules(layer, tiling, simple > 0 and i == 0)]
+    layers = [_modules(layer, tiling, simple > 0 and i == 0, shared) for i, layer in enumerate(network)]
+    own = [text for texts in layers for text in texts]
     names = ["forward", *shared, *["splines"] * any(any(live_pieces(layer)) for layer in network)]
     return list(dict.fromkeys([*filter(None, own), *(shared_source(name, tiling) for name in names)]))
 
@@ -118,7 +120,8 @@ class Program:
     ) -> None:
         if simple and not (first_term_of(network[0]) and simple < sizes[0]):
             raise ValueError(f"this network cannot give {simple} of its inputs the first term alone")
-        self.sizes, self.tiling = sizes, (tiling := tiling_of(dtype))
+        tiling = tiling_of(dtype)
+        self.sizes, self.tiling, self._needs = sizes, tiling, shared
         sources = sources_of(network, dtype, *shared, simple=simple)
         self._libraries = dict(zip(sources, library.load(*sources)))
         self._memory: list[array[int]] = []
@@ -179,7 +182,7 @@ class Program:
         learned, first = layer.learned_rows[-1] * n_in, first_term_of(layer)
         weight_at = self._layers[-1].end_at if self._layers else 0
         bias_at = weight_at + n_out * columns
-        activation, own, formula, alone = _modules(layer, self.tiling, simple > 0)
+        activation, own, formula, alone = _modules(layer, self.tiling, simple > 0, self._needs)
         return records.Layer(
             expand_activation=self._address(activation, "expand"),
             contract_activation=self._address(activation, "contract"),
