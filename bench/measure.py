@@ -52,6 +52,8 @@ class Race:
         flops, traffic: the arithmetic and the bytes that the job needs at the least.
         dtype: what `flops` are done in, which picks the machine's limit to compare with.
         memory: whether to measure each contender's peak.
+        rest: whether each turn waits until the threads of the one before are idle. Those of OpenBLAS keep spinning
+            for a tenth of a second, on cores that the next contender needs.
         graphs: on a GPU, also time replays of each contender's CUDA graph, which leave out the host; and calls with
             autograd kept in the calling thread, which leave out the hand-over to its own.
     """
@@ -66,9 +68,10 @@ class Race:
         traffic=0,
         dtype="",
         memory=True,
+        rest=False,
         graphs=False,
     ):
-        self.device = device
+        self.device, self.rest = device, rest
         self.work = {"flops": flops, "traffic": traffic, "dtype": str(dtype).removeprefix("torch.")}
         outputs = {name: function() for name, function in contenders.items()}  # also the warm-up
         for name in agree:
@@ -90,6 +93,8 @@ class Race:
 
     def round(self):
         for (kind, name), function in self.timed.items():
+            if self.rest:
+                time.sleep(0.3)
             self.found[kind].setdefault(name, []).append(
                 seconds(function, self.device, self.calls[kind, name])
             )

@@ -85,7 +85,14 @@ def test_fit(race, old, device, neurons, rows, features, epochs, batch_size):
     if neurons == "x":
         contenders["scikit-learn"] = lambda: sklearn_mlp(epochs, batch_size).fit(X, y).predict(X)
     case = f"{neurons}, {rows}x{features}, {epochs} epochs, batches of {batch_size}"
-    race("MLPRegressor: fit and predict", case, contenders, rounds=5 if device == "cpu" else 2, memory=False)
+    race(
+        "MLPRegressor: fit and predict",
+        case,
+        contenders,
+        rounds=5 if device == "cpu" else 2,
+        memory=False,
+        rest=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +119,7 @@ def test_predict(race, device, rows, kind):
         name: partial(m.fit(X[:trained], y[:trained]).predict, X[:rows]) for name, m in models.items()
     }
     case = f"{neurons}, {rows}x16" + (f", {kind}" if kind and neurons == "x" else "")
-    race("MLPRegressor: predict", case, contenders, rounds=5, memory=False)
+    race("MLPRegressor: predict", case, contenders, rounds=5, memory=False, rest=True)
 
 
 @pytest.mark.parametrize("features", [pytest.param(8, marks=CPU), 16, pytest.param(57, marks=CPU)])

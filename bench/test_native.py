@@ -145,6 +145,7 @@ def test_predict(race, threads, rows):
         contenders,
         rounds=3 if rows > 1 else 9,
         memory=False,
+        rest=True,
     )
 
 
