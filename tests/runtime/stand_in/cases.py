@@ -76,7 +76,8 @@ def check_without_a_compiler():
         warnings.simplefilter("always")
         obstacles = [gpus.triton_obstacle(torch.device("cuda", index)) for index in (0, 1)]
     assert all("C compiler" in obstacle for obstacle in obstacles), obstacles
-    assert len(said) == 1 and "torch route" in str(said[0].message), said
+    messages = [str(warning.message) for warning in said]  # a CUDA build of torch has one of its own
+    assert sum("torch route" in message for message in messages) == 1, messages
     gpus._build_obstacle.cache_clear()
     assert gpus.triton_obstacle(torch.device("cuda", 2)) == ""
 
