@@ -43,6 +43,8 @@ SHAPES = {
     "ResNet late": Shape((16, 128), 512, 512, (7, 7), 3),
     "1x1": Shape((16, 256), 64, 64, (56, 56), 1),
     "depthwise": Shape((16, 128), 96, 96, (56, 56), 3, groups=96),
+    "depthwise 7x7": Shape((8, 64), 96, 96, (56, 56), 7, groups=96),
+    "groups of 4": Shape((8, 64), 128, 128, (56, 56), 3, groups=32),
     "long signal": Shape((16, 64), 4, 16, (32768,), 9),
     "small volume": Shape((8, 32), 4, 8, (32, 32, 32), 3),
     "transposed": Shape((16, 128), 64, 32, (32, 32), 4, 2, transposed=True),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tnlearn.ops import expand
+from tnlearn.ops.conv.op import CONV
 from tnlearn.ops.linear.op import LINEAR
 from tnlearn.ops.network import op
 from tnlearn.ops.recurrent import op as recurrent
@@ -19,6 +20,7 @@ def _automatic(monkeypatch):
     def forget_plans():
         op._plans.clear()
         expand._on_cpu.cache_clear()
+        CONV.plans.cache_clear()
         LINEAR.plans.cache_clear()
         recurrent._native_plans.clear()
         recurrent.plan_for.cache_clear()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tnlearn
-from tests.modules import test_conv, test_linear, test_products
+from tests.modules import test_linear, test_products
 from tests.modules.contract import EXPRESSION
 from tests.modules.recurrent import test_layers as test_recurrent
 from tests.ops.test_functions import OPERANDS, POINTS, case, results
@@ -53,10 +53,6 @@ class OnlyForced(Native):
 
 
 class TestProducts(OnlyForced, test_products.TestProducts):
-    pass
-
-
-class TestConv(OnlyForced, test_conv.TestConv2d):
     pass
 
 

@@ -243,10 +243,13 @@ def test_the_operator_keeps_its_promises_to_torch_compile(route, kernel, channel
     small = case((1, 4, 5, 6), 6, kernel, channels_last=channels_last)
     static = (small.expression, route, [int(channels_last), 1, 0, 1, 1, 1, 1, 0, 0, 0, 0])
     tensors, checks = small.tensors(), ("test_schema", "test_faketensor")
-    torch.library.opcheck(torch.ops.tnlearn.conv, (*static, *tensors), test_utils=checks)
     grads = [torch.randn_like(small.ours(*tensors))]
+    tensors.append(None)  # nothing is learned
+    torch.library.opcheck(torch.ops.tnlearn.conv, (*static, *tensors), test_utils=checks)
     torch.library.opcheck(
-        torch.ops.tnlearn.conv_backward, (*static, [True] * 3, grads, tensors), test_utils=checks
+        torch.ops.tnlearn.conv_backward,
+        (*static, [True, True, True, False], grads, tensors),
+        test_utils=checks,
     )
 
 

@@ -14,6 +14,7 @@ from tnlearn.ops.conv import builtin, composed, routes, torch_route
 from tnlearn.ops.conv.expand_route import ExpandedConv
 from tnlearn.ops.conv.fused_route import FusedConv
 from tnlearn.ops.conv.geometry import Geometry
+from tnlearn.ops.conv.native_route import NativeConv, takes_native
 from tnlearn.ops.conv.shape import ConvShape
 from tnlearn.ops.linear import op as linear_op
 from tnlearn.ops.linear.tuning import LinearShape
@@ -99,30 +100,46 @@ def passes(basis: Basis, forward: str, backward: str, layer: ConvShape, batch: i
 
 
 class Conv(WeightedOp):
+    """Its tensors are x, the weight, the bias and `inner`. Only the native route takes families and `inner`."""
+
     is_convolution = True
 
     def reference(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        return [builtin.reference(call.basis, *_read(call.options), *tensors)]
+        basis, (geometry, channels_last), (x, weight, bias, inner) = call.basis, _read(call.options), tensors
+        if basis.is_elementary:
+            return [builtin.reference(basis, geometry, channels_last, x, weight, bias)]
+        return [composed.of_expansion(basis, x, weight, bias, geometry, basis.split_learned(inner))]
 
-    def passes(self, call: Call, traits: Traits) -> Passes:
+    def passes(self, call: Call, traits: Traits) -> Any:
         basis, (geometry, channels_last), (device, x, weight) = call.basis, _read(call.options), traits[:3]
         n_in, n_out = (channels // geometry.groups for channels in geometry.channels(weight, basis.size))
-        sizes = (tuple(weight[2:]), tuple(x[2:]), n_in, n_out, basis.size)
+        sizes, batch = (tuple(weight[2:]), tuple(x[2:]), n_in, n_out, basis.size), x[0]
         layer = ConvShape(basis.gpu(device), geometry, *sizes, channels_last, *traits[3:])
+        if takes_native(basis, call.route, device, layer, batch):
+            return NativeConv(basis, layer, batch)
         forward, backward = (
-            _choose_route(basis, call.route, device, layer, x[0], back) for back in (False, True)
+            _choose_route(basis, call.route, device, layer, batch, back) for back in (False, True)
         )
-        return passes(basis, forward, backward, layer, x[0])
+        return passes(basis, forward, backward, layer, batch)
+
+    def forward(self, plan: Any, *tensors: Any) -> Sequence[Tensor]:
+        return (plan.forward(*(tensors[:3] if tensors[3] is None else tensors)),)
+
+    def backward(self, plan: Any, needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> Grads:
+        x, weight, _, inner = saved
+        if inner is None:
+            return *plan.backward(needs[:3], grads[0], x, weight), None
+        return plan.backward(needs, grads[0], x, weight, inner)
 
     def empty_outputs(self, call: Call, *tensors: Any) -> Sequence[Tensor]:
-        (x, weight, _), (geometry, channels_last) = tensors, _read(call.options)
+        (x, weight), (geometry, channels_last) = tensors[:2], _read(call.options)
         return [builtin.empty(weight, geometry.output_shape(x.shape, weight.shape), channels_last)]
 
     def empty_grad(self, call: Call, tensor: Tensor) -> Tensor:
         return builtin.empty(tensor, tensor.shape, _read(call.options)[1])
 
 
-CONV = Conv("conv")
+CONV = Conv("conv", inputs=4)
 
 
 def conv(
@@ -153,36 +170,51 @@ def conv(
             basis, x, weight, bias, geometry, lambda terms, w: conv(terms, x, w, None, geometry)
         )
     weight, bias = match_parameters(x, weight, bias)
-    if _takes_reference(basis, forced, geometry, x, weight):
-        return builtin.reference(basis, geometry, channels_last, x, weight, bias, learned)
-    if not basis.is_elementary or forced == "native":
-        return composed.of_expansion(basis, x, weight, bias, geometry, learned)
-    return CONV(Call(basis, forced, _options(geometry, channels_last)), x, weight, bias)[0]
+    call = Call(basis, forced, _options(geometry, channels_last))
+    if not _is_native(call, x, weight):
+        if _takes_reference(basis, forced, geometry, x, weight):
+            return builtin.reference(basis, geometry, channels_last, x, weight, bias, learned)
+        if not basis.is_elementary:
+            return composed.of_expansion(basis, x, weight, bias, geometry, learned)
+    return CONV(call, x, weight, bias, basis.join_learned(learned))[0]
 
 
 def route(basis: Basis, x: Tensor, weight: Tensor, geometry: Geometry) -> str:
     """The route that the forward pass of `conv` would take; with products, that of their first convolution."""
     forced, channels_last = forced_route(), builtin.has_channels_last(x, weight)
+    if basis.blocks:
+        _check_shapes(basis.blocks, geometry, x, weight, None)
     if _is_native_linear(basis, geometry, x, weight):
         return "native"
-    if not basis.is_elementary or forced == "native":
-        return "torch" if _takes_reference(basis, forced, geometry, x, weight) else expand.route(basis, x)
-    if not basis.is_sum:
+    if basis.is_elementary and not basis.is_sum:
         basis, weight = composed.calls_of(basis, x, weight, geometry)[0]
-    _check_shapes(basis.blocks, geometry, x, weight, None)
     weight, _ = match_parameters(x, weight, None)
-    if (basis.is_identity and allows_torch(forced)) or _takes_reference(basis, forced, geometry, x, weight):
+    call = Call(basis, forced, _options(geometry, channels_last))
+    if basis.is_identity and allows_torch(forced):
         return "torch"
-    return CONV.plan(Call(basis, forced, _options(geometry, channels_last)), x, weight).route
+    if _is_native(call, x, weight):
+        return "native"
+    if _takes_reference(basis, forced, geometry, x, weight):
+        return "torch"
+    return CONV.plan(call, x, weight).route if basis.is_elementary else expand.route(basis, x)
 
 
 def _is_native_linear(basis: Basis, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:
-    """Whether a 1x1 layer runs as a native linear one, which is faster even if x and y must be transposed for it."""
+    """Whether a 1x1 layer runs as a native linear one, which is the quickest even if x and y must be transposed."""
     if not x.is_cpu or basis.size == 1 or torch.compiler.is_compiling() or needs_plain_torch(x, weight):
         return False
     if x.numel() * basis.size < _SMALL_1X1 or not geometry.is_linear(weight.shape[2:]):
         return False
     return linear_op.route(basis, x.movedim(1, -1), weight.flatten(1)) == "native"
+
+
+def _is_native(call: Call, x: Tensor, weight: Tensor) -> bool:
+    """Where a call is compiled, that is left to the operation's plan."""
+    if not x.is_cpu or not call.basis.is_sum or call.route not in ("auto", "native"):
+        return False
+    if torch.compiler.is_compiling() or needs_plain_torch(x, weight):
+        return False
+    return CONV.plan(call, x, weight).route == "native"
 
 
 def _takes_reference(basis: Basis, forced: str, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:

@@ -3,14 +3,13 @@
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlearn.compiler.backends.native import shared_source, terms_source
 from tnlearn.compiler.cells import CELLS
-from tnlearn.errors import InputError
 from tnlearn.ops.op import Grads
 from tnlearn.ops.recurrent.scan import Outputs, Scan, first_rows
 from tnlearn.runtime.basis import Basis
@@ -111,13 +110,9 @@ class NativeRecurrent:
             t if t is None or (t.dtype is dtype and t.is_contiguous()) else t.to(dtype).contiguous()
             for t in tensors
         ]
-        addresses = [0 if t is None else t.data_ptr() or _freed() for t in (starts, *ready)]
+        addresses = threads.addresses((starts, *ready))
         parts = min(torch.get_num_threads(), self._most_parts)
         work, each = threads.working_memory(parts * self._work), parts * self._call_steps
         for start in range(0, steps, each):
             head = 0, 0, start, min(steps, start + each), parts, self._address, work.address, learns
             threads.run(entry, job.pack(*head, *addresses), parts)
-
-
-def _freed() -> NoReturn:
-    raise InputError("the memory of the input, a state or a parameter has been freed")

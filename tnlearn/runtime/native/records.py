@@ -307,6 +307,82 @@ class Steps(NamedTuple):
     c: Numbers
 
 
+class Phase(NamedTuple):
+    """The pixels of a tensor that share their place within a stride, as a tensor of their own."""
+
+    start: int  # its first element
+    depth: int
+    height: int
+    width: int
+    image_step: int
+    pitch: int  # from one channel to the next
+    depth_step: int
+    height_step: int
+    step: int
+    first_tap: int  # in a target, its share of the `Convolution`'s taps
+    taps: int
+
+
+class Convolution(NamedTuple):
+    """One pass of a convolution, for one shape of input. Its first fields are the addresses of the terms' entries."""
+
+    expand: int
+    contract: int
+    null: Numbers  # always 0
+    size: int  # how many values the terms give for each element
+    groups: int
+    bundle: int  # groups that are taken together; more than one only if `n_in` is 1
+    n_in: int  # of one group
+    n_out: int
+    x_pitch: int  # from one channel to the next
+    y_pitch: int
+    batch: int
+    depth: int  # these three are the grid's
+    height: int
+    width: int
+    tiles: int  # of the whole grid
+    span: int  # the most tiles that the planes serve at once
+    lead: int  # points that the planes hold before those
+    halo: int  # and before and after them together
+    sources: int  # the address of `Phase`s
+    source_count: int
+    targets: int
+    target_count: int
+    outputs: int  # one group's weights are (outputs, taps)
+    taps: int
+    offsets: int  # the address of a 64-bit place in the planes for each tap
+    pitch: int  # the planes are (phases, terms, channels, points), with these three strides from the inside
+    term_pitch: int
+    phase_pitch: int
+    inputs_at: int  # a tile's mask comes before it, and its gradient after it
+    terms_at: int
+    planes_at: int
+    work: int  # how many numbers one thread needs
+    bias_at: int  # these two are in a thread's gradients, after those of the weights
+    inner_at: int
+    sums: int  # how many those are
+
+
+class Sweep(NamedTuple):
+    """A pass of a convolution over the tiles from `start` to `stop`, which are counted bundle after bundle."""
+
+    begun: int  # how many parts the threads have taken
+    start: int
+    stop: int
+    parts: int
+    convolution: int
+    work: Numbers
+    contracts: int  # whether x or a learned parameter needs its gradient
+    learns: int  # whether the weight does
+    x: Numbers
+    y: Numbers  # in a backward pass, its gradient
+    weight: Numbers
+    bias: Numbers
+    inner: Numbers
+    dx: Numbers
+    sums: Numbers  # each part's gradients
+
+
 @cache
 def layout(kind: type) -> struct.Struct:
     return struct.Struct("".join("d" if field is float else "q" for field in kind.__annotations__.values()))

@@ -4,11 +4,14 @@ import ctypes
 import mmap
 import os
 import threading
+from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
+
+from tnlearn.errors import InputError
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 """An entry whose one parameter is its job: packed records, in new bytes that it may write to. It releases the GIL."""
@@ -35,6 +38,15 @@ kept = _Kept()
 def working_memory(size: int) -> _Memory:
     """At least `size` bytes at an `address`, for one call."""
     return kept if size <= KEPT else _Memory(size)
+
+
+def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    """Those of tensors that are not empty, and 0 for each None."""
+    return [0 if tensor is None else tensor.data_ptr() or _freed() for tensor in tensors]
+
+
+def _freed() -> NoReturn:
+    raise InputError("the memory of the input, a state or a parameter has been freed")
 
 
 def use_huge_pages(*tensors: Tensor | None) -> None:
