@@ -139,11 +139,17 @@ def test_a_column_that_could_be_read_in_two_ways_is_refused_unless_it_is_declare
         *(["2011-12", "2012-13"], ["May", "June"], ["1-5", "6-10"], ["5:95", "10:90", "20:80"]),
         *(["1-2-3"], ["20-45-67", "40-47-84"], ["10-10-10", "20-20-20"], ["40/60/80"]),
         *(["4711-01", "5230-02"], ["1234-56-78"], ["MAR5001", "DEC7002"]),
+        ["2008-09", "2009-10", "2010-11"],  # seasons
     ],
     ids=str,
 )
 def test_labels_that_only_resemble_dates_stay_labels(cells):
     assert Columns.of(pd.DataFrame({"c": cells}))[0].each[0].levels == tuple(sorted(cells))
+
+
+@pytest.mark.parametrize("cells", [["2009-10"], ["2009-10", "2009-11"], ["2009-10", "2010-11", "2010-11-05"]])
+def test_months_that_only_resemble_seasons_stay_dates(cells):
+    assert Columns.of(pd.DataFrame({"c": cells}))[0].each[0].kind == "date"
 
 
 def test_masked_cells_are_gaps():

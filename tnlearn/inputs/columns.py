@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from tnlearn.inputs.cells import Plain, is_formatted, is_gap, meaning, unit_of
-from tnlearn.inputs.dates import days, is_day_first, looks_like_date, may_be_minutes
+from tnlearn.inputs.dates import are_seasons, days, is_day_first, looks_like_date, may_be_minutes
 from tnlearn.inputs.frames import RawColumn, column_names, frame_or_array, plain_numbers, raw_columns
 
 FEW_LEVELS = 16
@@ -123,6 +124,8 @@ def _kind_of_cells(raw: RawColumn, day_first: bool | None) -> str:
     padded = any(isinstance(cell, str) and re.fullmatch(r"0\d+", cell) for cell in cells)
     if padded and not any(isinstance(value, float) for value in values):
         return "category"  # codes, such as "02139"
+    if kind == "date" and are_seasons([str(cell).strip() for cell in compress(cells, kinds == kind)]):
+        return "category"
     plain_words = len(words) <= _FEW_WORDS and not any(map(_has_digits, words))
     if plain_words and (mostly or (kinds == kind).sum() > FEW_LEVELS):
         return kind

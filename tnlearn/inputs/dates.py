@@ -82,6 +82,12 @@ def read_duration(text: str) -> timedelta | None:
     return timedelta(int(found["days"] or 0)) + _clock(found)
 
 
+def are_seasons(texts: list[str]) -> bool:
+    """Whether there are several texts, and each names two years in a row, as 2009-10 does. Those are no months."""
+    years = (re.fullmatch(r"\d\d(\d\d)-(\d\d)", text) for text in texts)
+    return all(found and int(found[2]) == int(found[1]) + 1 for found in years) and len(set(texts)) > 1
+
+
 def may_be_minutes(texts: list[str]) -> str | None:
     """A text such as 3:45 that stands beside one such as 1:02:03, as among the lengths of videos."""
     if not any(re.fullmatch(r"\d+:\d\d:\d\d", text) for text in texts):
