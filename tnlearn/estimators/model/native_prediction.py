@@ -75,22 +75,22 @@ class NativePrediction:
                     return None  # a parametrization computes it anew
                 tensors += own
         sizes, shares = [member.layer_sizes for member, _ in members], [share for _, share in members]
-        trend = getattr(members[0][0], "trend", None)
-        as_layer, ends = trend and trend.as_layer(), (sizes[0][0], sizes[0][-1])
-        has_trend = as_layer and _is_native(lone_layer(as_layer[0]), ends, forced)
-        if as_layer and has_trend:
-            networks.append(lone_layer(as_layer[0]))
+        if not all(_is_native(network, own, forced) for network, own in zip(networks, sizes)):
+            return None
+        trend, ends = getattr(members[0][0], "trend", None), (sizes[0][0], sizes[0][-1])
+        is_whole = trend is None
+        if trend and (layer := trend.as_layer()) and _is_native(lone_layer(layer[0]), ends, forced):
+            networks.append(lone_layer(layer[0]))
             sizes.append(ends)
             shares.append(1.0)
-            tensors += as_layer[1]
+            tensors += layer[1]
+            is_whole = True
         if not all(map(_is_plain, tensors)):
-            return None
-        if not all(_is_native(network, own, forced) for network, own in zip(networks, sizes)):
             return None
         blend = blends.Blend(standard.basis.description, [net.description for net in networks], sizes, shares)
         if sum(tensor.numel() for tensor in tensors) != len(blend.parameters):
             return None
-        return cls(blend, tensors, is_whole=bool(has_trend or not trend))
+        return cls(blend, tensors, is_whole)
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         np.concatenate(self._views, out=self._blend.parameters)
