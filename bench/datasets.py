@@ -51,6 +51,19 @@ RAW = {
     ),
 }
 
+# Those of both kinds that have 7,000 to 43,000 training rows.
+LONG = [
+    "diamonds",
+    "nycflights",
+    "check_times",
+    "lending_club",
+    "htru2",
+    "letter",
+    "magic",
+    "power",
+    "protein",
+]
+
 # Plain `x` in release 1.1.0, after a `DataPreprocessor` that names every column: the geometric mean of splits 0 to 2.
 RAW_ERRORS_1_1 = {
     "ames": 26950,

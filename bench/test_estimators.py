@@ -273,13 +273,13 @@ def rival(kind, classify, texts):
     return getattr(library, f"RealMLP_TD_{task}")(device="cpu", n_threads=1, random_state=0, **advised)
 
 
-def error_and_time(kind, folder, name, split):
+def error_and_time(kind, folder, name, split, rows=3000):
     """The test RMSE or log loss on a raw table, or on a UCI set in `folder`, and the processor time of the fit."""
     if folder:
-        parts = zip(datasets.load(folder, name, split), (3000, 5000) * 2)
+        parts = zip(datasets.load(folder, name, split), (rows, 5000) * 2)
         X_train, X_test, y_train, y_test = (part[:most] for part, most in parts)
     else:
-        X_train, X_test, y_train, y_test = datasets.load_raw(name, split)
+        X_train, X_test, y_train, y_test = datasets.load_raw(name, split, rows)
     classify = name in datasets.CLASSIFICATION if folder else datasets.RAW[name][2]
     plain = [each._replace(neuron="g*x; g=1") for each in auto.KINDS]
     if kind in RIVALS:
@@ -300,21 +300,22 @@ def error_and_time(kind, folder, name, split):
     return root_mean_squared_error(y_test, model.predict(X_test)), seconds
 
 
-def compared(folder, kinds, splits):
-    """Each kind's error over the first kind's, as a geometric mean over the splits, and its seconds.
-
-    The tables are the raw ones; or with a `folder`, the UCI sets but banknote, where the loss is near 0.
-    """
-    names = [name for name in (datasets.NAMES if folder else datasets.RAW) if name != "banknote"]
-    jobs = [(kind, folder, name, split) for name in names for split in splits for kind in kinds]
+def compared(folder, names, kinds, splits, rows=3000):
+    """Each kind's error over the first kind's, as a geometric mean over the splits, and its seconds."""
+    jobs = [
+        (kind, None if name in datasets.RAW else folder, name, split, rows)
+        for name in names
+        for split in splits
+        for kind in kinds
+    ]
     found = Parallel(n_jobs=-1)(delayed(error_and_time)(*job) for job in jobs)
     errors, seconds = np.moveaxis(np.reshape(found, (len(names), len(splits), len(kinds), 2)), -1, 0)
     ratios, seconds = np.log(errors / errors[..., :1]).mean(1), np.median(seconds, 1)
-    rows = np.c_[np.exp([*ratios, ratios.mean(0)]), [*seconds, np.median(seconds, 0)]]
+    figures = np.c_[np.exp([*ratios, ratios.mean(0)]), [*seconds, np.median(seconds, 0)]]
     columns = [*kinds, *(f"{kind}, s" for kind in kinds)]
     return {
         name: dict(zip(columns, row))
-        for name, row in zip([*names, "geometric mean; median s"], rows.tolist())
+        for name, row in zip([*names, "geometric mean; median s"], figures.tolist())
     }
 
 
@@ -330,13 +331,27 @@ def compared(folder, kinds, splits):
     ],
 )
 def test_errors(record, request, tables, title, kinds, splits):
-    """Up to half an hour of one core each."""
+    """Up to half an hour of one core each. The UCI sets leave out banknote, where the loss is near 0."""
     for kind in set(kinds) & set(RIVALS):
         pytest.importorskip(RIVALS[kind])
     folder = request.getfixturevalue("data") if tables == "UCI sets" else None
+    names = [name for name in (datasets.NAMES if folder else datasets.RAW) if name != "banknote"]
     record(
         f"Test error over that of {title} on the {tables}, at most 3,000 rows",
-        lambda: compared(folder, kinds, splits),
+        lambda: compared(folder, names, kinds, splits),
+    )
+
+
+@CPU
+@pytest.mark.optin
+def test_errors_on_long_tables(record, data):
+    """About a quarter of an hour of one core."""
+    kinds = ["CatBoost", "auto", "auto with plain x", "LightGBM"]
+    for kind in set(kinds) & set(RIVALS):
+        pytest.importorskip(RIVALS[kind])
+    record(
+        "Test error over that of CatBoost on the long tables, with all their rows",
+        lambda: compared(data, datasets.LONG, kinds, SPLITS[-1:], rows=None),
     )
 
 
