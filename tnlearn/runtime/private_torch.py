@@ -17,10 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 in_torch_func = torch._C._are_functorch_transforms_active
 
 # Nor whether make_fx(pre_dispatch=True) is tracing it. That mode is on no stack of the dispatcher's.
-_is_included, _PRE_DISPATCH = (
-    torch._C._dispatch_tls_is_dispatch_key_included,
-    torch._C.DispatchKey.PreDispatch,
-)
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 # A tensor that outlived its torch.func transform has no address until it is unwrapped.
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
