@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 import tnlearn
 from tests.modules import test_conv
@@ -144,3 +145,11 @@ def test_backward_keeps_no_terms_of_a_family():
     with kept_for_backward() as kept:
         layer(x)
     assert [tensor.data_ptr() for tensor in kept] == [t.data_ptr() for t in (x, layer.weight, layer.bias)]
+
+
+def test_a_plan_that_was_made_among_fake_tensors_serves_real_ones():
+    layer = case((4, 4, 20, 20), 6, 3, 2)
+    tensors = layer.tensors()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        layer.ours(*tensors)
+    assert_same_function(layer.ours, layer.expected, tensors)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +48,11 @@ def _dtype(layer: ConvShape) -> torch.dtype:
     return torch.float64 if layer.itemsize == 8 else torch.float32
 
 
+def _in_order(weights: Tensor, order: np.ndarray) -> Tensor:
+    """A plan keeps no tensor, which would be a fake one for good if the first call came under `FakeTensorMode`."""
+    return weights.index_select(2, torch.from_numpy(order))
+
+
 class NativeConv:
     """The two passes, for a sum of any terms. Types of 16 bits are computed in float32."""
 
@@ -61,7 +67,7 @@ class NativeConv:
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, inner: Tensor | None = None) -> Tensor:
         x, sweep = self._dense(x), self._forward
-        weights = self._by_group(cast(weight, self._dtype)).flatten(2).index_select(2, sweep.order)
+        weights = _in_order(self._by_group(cast(weight, self._dtype)).flatten(2), sweep.order)
         y = builtin.empty(x, self._shape, self._layer.channels_last)
         threads.use_huge_pages(y)
         sweep.run(sweep.parts(), x, y, weights, self._ready(bias), self._ready(inner), None, None)
@@ -72,7 +78,7 @@ class NativeConv:
     ) -> Grads:
         wide, sweep, channels_last = self._dense(x), self._backward, self._layer.channels_last
         by_term = self._by_group(cast(weight, self._dtype)).movedim(1, 3)
-        weights = by_term.flatten(3).flatten(1, 2).index_select(2, sweep.order)
+        weights = _in_order(by_term.flatten(3).flatten(1, 2), sweep.order)
         dx = builtin.empty(wide, x.shape, channels_last) if needs[0] else None
         threads.use_huge_pages(dx)
         sums = wide.new_zeros(sweep.parts(), sum(sweep.sums))
@@ -81,7 +87,7 @@ class NativeConv:
         d_weights, d_bias, d_inner = sums.sum(0).split_with_sizes(sweep.sums)
         dw = builtin.empty(weight, weight.shape, channels_last) if needs[1] else None
         if dw is not None:
-            unsorted = d_weights.view(weights.shape).index_select(2, self._unsorted)
+            unsorted = _in_order(d_weights.view(weights.shape), self._unsorted)
             self._by_group(dw).movedim(1, 3).copy_(unsorted.view(by_term.shape))
         db = d_bias.to(weight.dtype, copy=True) if needs[2] else None
         grads = None if dx is None else cast(dx, x.dtype), dw, db

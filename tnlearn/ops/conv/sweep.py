@@ -59,7 +59,7 @@ class Sweep:
         plane = (source.tap_phases[tap] * size + term) * bundle * channels + channel
         order = np.argsort(target.tap_phases[tap], kind="stable")
         counts = np.bincount(target.tap_phases[tap], minlength=math.prod(target.stride)).tolist()
-        self.order, self._offsets = torch.from_numpy(order), (plane * pitch + lead + shifts[tap])[order]
+        self.order, self._offsets = order, (plane * pitch + lead + shifts[tap])[order]
         self._sources = records.packed(source.phases())
         self._targets = records.packed(
             phase._replace(first_tap=stop - count, taps=count)
