@@ -132,6 +132,9 @@ def test_an_infinite_pixel_or_gradient_spoils_only_what_it_reaches(kernel, strid
         ((3, 16, 3), {"padding": 1}, (1, 3, 8, 8), "torch"),  # small
         ((128, 128, 3), {"padding": 1}, (1, 128, 16, 16), "torch"),  # wide
         ((16, 16, 3), {"padding": 12, "dilation": 12}, (16, 16, 7, 7), "torch"),  # mostly padding
+        ((16, 16, 1), {"stride": 2}, (16, 16, 32, 32), "native"),
+        ((3, 4, 16), {"stride": 16}, (8, 3, 64, 64), "native"),
+        ((16, 16, 1), {"stride": 64}, (128, 16, 8, 8), "torch"),  # mostly phases that no tap reads
         ((3, 16, 3), {"dtype": torch.bfloat16}, (4, 3, 32, 32), "torch"),
     ],
 )

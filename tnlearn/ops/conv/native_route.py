@@ -22,6 +22,7 @@ from tnlearn.runtime.tiles import cdiv
 
 _SMALL = 1 << 13  # values of terms; for fewer, plain torch needs less Python
 _MOST_WEIGHTS = 1 << 16  # of a group; with more, oneDNN runs near the processor's peak too
+_MOST_PHASES = 64  # or one for each tap; a phase takes memory and time even if it has no tap and no pixel
 
 
 def takes_native(basis: Basis, forced: str, device: torch.device, layer: ConvShape, batch: int) -> bool:
@@ -37,6 +38,8 @@ def takes_native(basis: Basis, forced: str, device: torch.device, layer: ConvSha
 def _wins(layer: ConvShape, batch: int) -> bool:
     """The kernel also multiplies the points between the images, which are many if those are small or few."""
     if batch * layer.geometry.groups * layer.n_in * math.prod(layer.size) * layer.terms < _SMALL:
+        return False
+    if math.prod(layer.geometry.stride) > max(_MOST_PHASES, math.prod(layer.kernel)):
         return False
     grid, tile = grid_of(layer, batch), tiling_of(_dtype(layer)).rows
     pixels = batch * math.prod((grid.x if layer.geometry.transposed else grid.y).size)
