@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 import tnlearn
 from tests.modules import test_conv
@@ -131,6 +132,9 @@ def test_an_infinite_pixel_or_gradient_spoils_only_what_it_reaches(kernel, strid
         ((3, 16, 3), {"padding": 1}, (1, 3, 8, 8), "torch"),  # small
         ((128, 128, 3), {"padding": 1}, (1, 128, 16, 16), "torch"),  # wide
         ((16, 16, 3), {"padding": 12, "dilation": 12}, (16, 16, 7, 7), "torch"),  # mostly padding
+        ((16, 16, 1), {"stride": 2}, (16, 16, 32, 32), "native"),
+        ((3, 4, 16), {"stride": 16}, (8, 3, 64, 64), "native"),
+        ((16, 16, 1), {"stride": 64}, (128, 16, 8, 8), "torch"),  # mostly phases that no tap reads
         ((3, 16, 3), {"dtype": torch.bfloat16}, (4, 3, 32, 32), "torch"),
     ],
 )
@@ -144,3 +148,11 @@ def test_backward_keeps_no_terms_of_a_family():
     with kept_for_backward() as kept:
         layer(x)
     assert [tensor.data_ptr() for tensor in kept] == [t.data_ptr() for t in (x, layer.weight, layer.bias)]
+
+
+def test_a_plan_that_was_made_among_fake_tensors_serves_real_ones():
+    layer = case((4, 4, 20, 20), 6, 3, 2)
+    tensors = layer.tensors()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        layer.ours(*tensors)
+    assert_same_function(layer.ours, layer.expected, tensors)
