@@ -125,6 +125,26 @@ def test_an_infinite_pixel_or_gradient_spoils_only_what_it_reaches(kernel, strid
 
 
 @pytest.mark.parametrize(
+    ("layer", "skipped"),
+    [
+        (case((2, 2, 7), 4, 2, 2), 6),
+        (case((2, 3, 7), 3, 2, 2, groups=3), 6),
+        (case((2, 2, 7), 4, 2, dilation=5), 3),
+        (case((2, 2, 7), 4, 3, 2, 3, transposed=True), 0),
+    ],
+)
+def test_a_pixel_that_reaches_no_output_does_not_reach_the_weights_gradient(layer, skipped):
+    x, weight, bias = layer.tensors()
+    with_gap = x.index_fill(2, torch.tensor(skipped), torch.nan)
+    with tnlearn.backend("native"):
+        assert_same_function(
+            lambda weight: layer.ours(with_gap, weight, bias),
+            lambda weight: layer.expected(x.double(), weight, bias.double()),
+            [weight],
+        )
+
+
+@pytest.mark.parametrize(
     ("sizes", "options", "x", "route"),
     [
         ((3, 16, 3), {"padding": 1}, (4, 3, 32, 32), "native"),

@@ -48,7 +48,8 @@ class Sweep:
             size, channels, outputs = 1, n_out, basis.size * n_in
 
         bundle = min(groups, _BUNDLE) if n_in == 1 else 1
-        planes = math.prod(source.stride) * size * bundle * channels
+        in_phase = size * bundle * channels + 1  # planes; the last one marks the pixels
+        planes = math.prod(source.stride) * in_phase
         lead = cdiv(-int(shifts.min(initial=0)), tiling.wide) * tiling.wide
         halo, tiles = cdiv(lead + int(shifts.max(initial=0)), tiling.rows), cdiv(grid.points, tiling.rows)
         span = min(tiles, max(1, 4 * halo, _PLANES // (planes * tiling.rows * tiling.itemsize) - halo))
@@ -56,7 +57,7 @@ class Sweep:
 
         # The kernel has a tap for each feature of the source and each tap of the layer, sorted by the target's phase.
         term, channel, tap = np.indices((size, channels, len(shifts))).reshape(3, -1)
-        plane = (source.tap_phases[tap] * size + term) * bundle * channels + channel
+        plane = source.tap_phases[tap] * in_phase + term * bundle * channels + channel
         order = np.argsort(target.tap_phases[tap], kind="stable")
         counts = np.bincount(target.tap_phases[tap], minlength=math.prod(target.stride)).tolist()
         self.order, self._offsets = order, (plane * pitch + lead + shifts[tap])[order]
@@ -98,7 +99,8 @@ class Sweep:
             offsets=self._offsets.ctypes.data,
             pitch=pitch,
             term_pitch=bundle * channels * pitch,
-            phase_pitch=size * bundle * channels * pitch,
+            phase_pitch=in_phase * pitch,
+            marks_at=(in_phase - 1) * pitch,
             inputs_at=inputs_at,
             terms_at=terms_at,
             planes_at=planes_at,

@@ -354,6 +354,7 @@ class Convolution(NamedTuple):
     pitch: int  # the planes are (phases, terms, channels, points), with these three strides from the inside
     term_pitch: int
     phase_pitch: int
+    marks_at: int  # in a phase, a plane that is 1 at each pixel; only the backward pass fills it
     inputs_at: int  # a tile's mask comes before it, and its gradient after it
     terms_at: int
     planes_at: int
