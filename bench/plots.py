@@ -96,9 +96,14 @@ def beside_the_fastest_rival(figures):
 
 
 def beside_catboost(figures):
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    for axes, tables in zip(figure.subplots(1, 2), ["raw tables", "UCI sets"]):
-        rows = rows_of(figures, "", f"Test error over that of CatBoost on the {tables}, at most 3,000 rows")
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    panels = [
+        ("raw tables", "at most 3,000 rows"),
+        ("UCI sets", "at most 3,000 rows"),
+        ("long tables", "with all their rows"),
+    ]
+    for axes, (tables, length) in zip(figure.subplots(1, 3), panels):
+        rows = rows_of(figures, "", f"Test error over that of CatBoost on the {tables}, {length}")
         names = [name.partition(";")[0] for name in rows]
         for kind, colour in [("LightGBM", PALE), ("auto with plain x", GREY), ("auto", BLUE)]:
             axes.plot(
