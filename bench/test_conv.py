@@ -103,10 +103,9 @@ def contenders(shape, dtype, channels_last, device, compiled=True):
         if shape.groups == 1:
             return wide(torch.cat(terms(x), 1))
         if channels_last:
-            return wide(
-                torch.stack([term.movedim(1, -1) for term in terms(x)], -1).flatten(-2).movedim(-1, 1)
-            )
-        return wide(torch.stack(terms(x), 2).flatten(1, 2))
+            grouped = [term.movedim(1, -1).unflatten(-1, (shape.groups, -1)) for term in terms(x)]
+            return wide(torch.cat(grouped, -1).flatten(-2).movedim(-1, 1))
+        return wide(torch.cat([term.unflatten(1, (shape.groups, -1)) for term in terms(x)], 2).flatten(1, 2))
 
     def step(forward, module, x):
         return training_step(forward, [x], list(module.parameters()))
