@@ -14,6 +14,7 @@ from tests.support import DEVICE, assert_same_function, check_each_set_of_gradie
 from tnlearn.compiler.backends.native import Tiling
 from tnlearn.ops.conv import builtin, native_route, sweep
 from tnlearn.ops.conv.op import conv
+from tnlearn.runtime.native import library
 from tnlearn.runtime.native import threads as native_threads
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="these layers are built on the GPU")
@@ -158,7 +159,8 @@ def test_a_pixel_that_reaches_no_output_does_not_reach_the_weights_gradient(laye
         ((3, 16, 3), {"dtype": torch.bfloat16}, (4, 3, 32, 32), "torch"),
     ],
 )
-def test_what_auto_takes(sizes, options, x, route):
+def test_what_auto_takes(monkeypatch, sizes, options, x, route):
+    monkeypatch.delattr(library, "load")  # asking compiles nothing
     layer = tnlearn.TNConv2d(*sizes, symbolic_expression=EXPRESSION, **options)
     assert layer.route(torch.empty(x, dtype=layer.weight.dtype)) == route
 

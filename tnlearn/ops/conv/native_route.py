@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnlearn.locks import compiled_once
 from tnlearn.ops.conv import builtin
 from tnlearn.ops.conv.grid import grid_of
 from tnlearn.ops.conv.shape import ConvShape
@@ -62,11 +63,17 @@ class NativeConv:
     route = "native"
 
     def __init__(self, basis: Basis, layer: ConvShape, batch: int) -> None:
-        self._layer, self._shape, self._dtype = layer, layer.output_shape(batch), _dtype(layer)
-        grid, tiling = grid_of(layer, batch), tiling_of(self._dtype)
-        self._forward = Sweep("forward", basis, layer, grid, tiling)
-        self._backward = Sweep("backward", basis, layer, grid, tiling)
-        self._unsorted = self._backward.order.argsort()
+        self._basis, self._layer, self._grid = basis, layer, grid_of(layer, batch)
+        self._shape, self._dtype = layer.output_shape(batch), _dtype(layer)
+
+    # Each is made when it first runs, so asking for the route compiles nothing, and inference plans no backward.
+    @compiled_once
+    def _forward(self) -> Sweep:
+        return Sweep("forward", self._basis, self._layer, self._grid, tiling_of(self._dtype))
+
+    @compiled_once
+    def _backward(self) -> Sweep:
+        return Sweep("backward", self._basis, self._layer, self._grid, tiling_of(self._dtype))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, inner: Tensor | None = None) -> Tensor:
         x, sweep = self._dense(x), self._forward
@@ -90,7 +97,7 @@ class NativeConv:
         d_weights, d_bias, d_inner = sums.sum(0).split_with_sizes(sweep.sums)
         dw = builtin.empty(weight, weight.shape, channels_last) if needs[1] else None
         if dw is not None:
-            unsorted = _in_order(d_weights.view(weights.shape), self._unsorted)
+            unsorted = _in_order(d_weights.view(weights.shape), sweep.unsorted)
             self._by_group(dw).movedim(1, 3).copy_(unsorted.view(by_term.shape))
         db = d_bias.to(weight.dtype, copy=True) if needs[2] else None
         grads = None if dx is None else cast(dx, x.dtype), dw, db

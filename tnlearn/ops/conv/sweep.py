@@ -32,6 +32,7 @@ class Sweep:
     Its weights are (groups, features of the target, features of the source * taps), with the last axis in `order`.
 
     Attributes:
+        unsorted: the order that undoes `order`.
         sums: how many numbers a thread has for the gradients of those weights, of the bias and of `inner`.
     """
 
@@ -60,7 +61,8 @@ class Sweep:
         plane = source.tap_phases[tap] * in_phase + term * bundle * channels + channel
         order = np.argsort(target.tap_phases[tap], kind="stable")
         counts = np.bincount(target.tap_phases[tap], minlength=math.prod(target.stride)).tolist()
-        self.order, self._offsets = order, (plane * pitch + lead + shifts[tap])[order]
+        self.order, self.unsorted = order, order.argsort()
+        self._offsets = (plane * pitch + lead + shifts[tap])[order]
         self._sources = records.packed(source.phases())
         self._targets = records.packed(
             phase._replace(first_tap=stop - count, taps=count)
